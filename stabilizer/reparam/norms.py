@@ -1,0 +1,64 @@
+"""The spectral norm of every weight matrix, for monitoring."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stabilizer.reparam.layer import Wrapped
+from stabilizer.reparam.power import as_matrix, aside, batch_size, cold_start, iterate, stretch
+from stabilizer.reparam.state import is_whole
+from stabilizer.reparam.wrap import weight_names
+
+_STEPS = 24  # Within 1% even on a random matrix, whose largest singular values are the hardest to part.
+
+
+def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
+    """Spectral norms by layer name, as 0-d tensors on the device: |γ| if wrapped, else σ(W) within 1%.
+
+    A layer with several matrices gives the largest. Sharded, quantised and computed weights are left out.
+    Nothing is changed, and nothing waits for the device or for another process.
+    """
+    norms: dict[str, list[Tensor]] = {}
+    alike: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
+    for name, layer in model.named_modules():
+        norms[name] = []
+        for matrix in weight_names(layer):
+            wrapped = isinstance(layer, Wrapped)
+            weight = layer._parameters.get(f"{matrix}_raw" if wrapped else matrix)
+            if weight is None or not _measurable(weight):
+                continue
+            if wrapped:
+                norms[name].append(_wrapped_norm(layer, matrix))
+            else:
+                alike[weight.shape, weight.dtype, weight.device].append((name, weight))
+    for (shape, _, device), weights in alike.items():
+        size = batch_size(shape, device)
+        with aside(device):
+            for first in range(0, len(weights), size):
+                batch = weights[first : first + size]
+                matrices = [as_matrix(weight) for _, weight in batch]
+                vectors = iterate(matrices, cold_start(matrices[0]).expand(len(batch), -1), _STEPS)
+                for (name, _), weight, u in zip(batch, matrices, vectors, strict=True):
+                    norms[name].append(stretch(weight, u)[1])
+    return {name: torch.cat(found).max() for name, found in norms.items() if found}
+
+
+def _measurable(weight: Tensor) -> bool:
+    plain = type(weight) is nn.Parameter and weight.layout == torch.strided and not weight.is_meta
+    return (
+        plain
+        and is_whole(weight)
+        and weight.is_floating_point()
+        and weight.itemsize > 1
+        and weight.numel() > 0
+    )
+
+
+def _wrapped_norm(layer: nn.Module, name: str) -> Tensor:
+    gamma, sigma, floor = (
+        getattr(layer, f"{name}_{field}").detach() for field in ("gamma", "sigma", "floor")
+    )
+    # A layer that began as zeros is below |γ| until σ reaches the floor.
+    return gamma.float().abs() * torch.where(sigma < floor, sigma / floor, 1.0).float()

@@ -1,0 +1,58 @@
+"""The tensor that a wrapped layer's `.weight` gives. It is computed, so a write to it would be lost."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
+_HARMLESS = {"requires_grad_", "share_memory_"}
+
+
+def refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "This weight is computed by σReparam as γ·W/σ(W), so a change to it would be lost. Initialise, tie "
+        "and resize weights before sigma_reparam(model). Call merge_reparam(model) before merging a LoRA "
+        "adapter, pruning or quantising."
+    )
+
+
+class ReadOnlyWeight(Tensor):
+    """Refuses in-place changes, also through `.data` and other views. All other results are plain tensors."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+        if in_place or name in _OPERATORS or name in ("__setitem__", "__set__"):
+            written = args[0] if args else kwargs.get("tensor")  # nn.init passes it by keyword.
+        else:
+            written = kwargs.get("out")
+        if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
+            refuse_write()
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if not args or not isinstance(args[0], cls) or name == "_base":
+                return result
+
+            def guard(tensor: Tensor) -> Tensor:
+                shared = tensor.layout == torch.strided and torch._C._is_alias_of(tensor, args[0])
+                return tensor.as_subclass(cls) if shared and not isinstance(tensor, cls) else tensor
+
+            return tree_map_only(Tensor, guard, result) if isinstance(result, Tensor | tuple) else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A saved or copied weight is the user's own, and must load where this library is not installed.
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._plain().clone()
+
+    def _plain(self) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.detach()

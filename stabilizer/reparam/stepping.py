@@ -1,0 +1,115 @@
+"""Once per optimizer step: move each singular vector on, and notice optimizers that miss a parameter.
+
+Wrapping comes before any optimizer exists, so the hooks are torch's global ones. They are installed with the
+first wrapped layer, and touch only wrapped layers.
+"""
+
+import functools
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from stabilizer.reparam.power import TRACKING_STEPS, as_matrix, aside, batch_size, iterate, stretch
+from stabilizer.reparam.state import Parts, is_managed_by_fsdp, is_whole, parts_of
+from stabilizer.reparam.tracker import Tracker
+
+# By id: a module may define __eq__, and a tensor does.
+_LAYERS: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_RETIRED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def follow(layer: nn.Module) -> None:
+    _install_hooks()
+    _LAYERS[id(layer)] = layer
+
+
+def retire(layer: Any) -> None:
+    _LAYERS.pop(id(layer), None)
+    for name in layer._trackers:
+        gamma = parts_of(layer, name).gamma
+        _RETIRED[id(gamma)] = gamma
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _weights() -> Iterator[tuple[nn.Module, str, Tracker]]:
+    for layer in list(_LAYERS.values()):
+        for name, tracker in vars(layer).get("_trackers", {}).items():
+            yield layer, name, tracker
+
+
+def _held(optimizer: Optimizer) -> set[int]:
+    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not _LAYERS and not _RETIRED:
+        return
+    held = _held(optimizer)
+    if not held.isdisjoint(_RETIRED):
+        raise RuntimeError(
+            "This optimizer was built before merge_reparam, so it would not train the merged weights. "
+            "Build a new one from model.parameters()."
+        )
+    gammas = [
+        layer._parameters.get(f"{name}_gamma")
+        for layer, name, tracker in _weights()
+        if not tracker.stepped and id(layer._parameters.get(f"{name}_raw")) in held
+    ]
+    missing = {id(gamma) for gamma in gammas if gamma is not None and gamma.requires_grad} - held
+    if missing:  # Another optimizer may have them, as AdamW does beside Muon. This search runs once.
+        for other in gc.get_objects():
+            if issubclass(type(other), Optimizer):
+                missing -= _held(other)
+    if missing:
+        raise RuntimeError(
+            f"No optimizer holds the γ of {len(missing)} σReparam weights, so γ would never train. Build the "
+            "optimizer after sigma_reparam(model), or give it the parameters named '*_gamma' with "
+            "add_param_group. To keep γ fixed, set its requires_grad to False."
+        )
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if not _LAYERS:
+        return
+    held = _held(optimizer)
+    alike: dict[Any, list[Parts]] = defaultdict(list)
+    for layer, name, tracker in _weights():
+        if tracker.staged is not None:
+            for field, value in zip(("u", "sigma"), tracker.staged, strict=True):
+                getattr(layer, f"{name}_{field}").copy_(value)
+            tracker.staged = None
+        raw = layer._parameters.get(f"{name}_raw")
+        if raw is None or id(raw) not in held:
+            continue
+        tracker.stepped = True
+        if raw.requires_grad and is_whole(raw) and not is_managed_by_fsdp(layer):
+            tracker.version = raw._version
+            alike[raw.shape, raw.dtype, raw.device].append(parts_of(layer, name))
+    for (shape, _, device), weights in alike.items():
+        size = batch_size(shape, device)
+        with aside(device):
+            for first in range(0, len(weights), size):
+                _advance(weights[first : first + size])
+
+
+def _advance(weights: list[Parts]) -> None:
+    matrices = [as_matrix(parts.raw) for parts in weights]
+    start = torch.stack([parts.u for parts in weights]).to(matrices[0].dtype)
+    for parts, matrix, u in zip(weights, matrices, iterate(matrices, start, TRACKING_STEPS), strict=True):
+        parts.u.copy_(u)
+        parts.sigma.copy_(stretch(matrix, parts.u)[1])

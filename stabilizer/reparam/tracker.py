@@ -1,0 +1,83 @@
+"""Which singular vector a forward pass uses.
+
+The iteration is staged: a forward pass never changes u, so recomputation, accumulation and evaluation all
+see the same weight. Only an optimizer step moves u on (see stepping.py).
+"""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stabilizer.reparam.power import TRACKING_STEPS, as_matrix, aside, converge, iterate, stretch
+from stabilizer.reparam.state import is_current
+
+_TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+def syncs(tensor: Tensor) -> bool:
+    """Whether reading a value of this tensor waits for a device."""
+    return not tensor.is_cpu
+
+
+class Tracker:
+    """What is remembered about one wrapped weight. None of it belongs in a checkpoint or a copy."""
+
+    def __init__(self) -> None:
+        number = next(_NUMBERS)
+        _TRACKERS[number] = self
+        with torch.inference_mode(False):
+            self.handle = torch.tensor(number, device="cpu")  # How compiled code finds this object.
+        self.staged: tuple[Tensor, Tensor] | None = None  # u and σ for the next step to commit, if sharded
+        self.found: tuple[Tensor, Tensor] | None = None  # u and |Wᵀ·stored u| for a W that someone else set
+        self.version: int | None = None  # W's version when the stored u was last known to be right
+        self.stepped = False  # Whether an optimizer has been seen to update W.
+
+    def __reduce__(self) -> Any:
+        return Tracker, ()
+
+    def resolve(
+        self, raw: Tensor, stored: Tensor, recorded: Tensor, *, training: bool, sharded: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """u [rows], Wᵀu [columns] and σ [1], as new tensors without gradients."""
+        with aside(raw.device):
+            matrix = as_matrix(raw)
+            u = stored.to(matrix.dtype, copy=True)
+            product, sigma = stretch(matrix, u)
+            if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
+                u = torch.where(sigma == recorded, u, iterate([matrix], u[None], TRACKING_STEPS)[0])
+                product, sigma = stretch(matrix, u)
+                self.staged = u, sigma
+                return u, product, sigma
+            if training and syncs(raw) and self._vouches_for(raw):
+                return u, product, sigma
+            if is_current(sigma, recorded):
+                self.version = None if raw.is_inference() else raw._version
+                return u, product, sigma
+            # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
+            self.version = None
+            if self.found is None or self.found[0].device != u.device or self.found[1].item() != sigma.item():
+                self.found = converge(matrix), sigma
+            u = self.found[0].to(matrix.dtype, copy=True)
+            return u, *stretch(matrix, u)
+
+    def _vouches_for(self, raw: Tensor) -> bool:
+        followed = self.stepped or not raw.requires_grad
+        return followed and not raw.is_inference() and self.version == raw._version
+
+
+@torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def resolve_in_graph(
+    handle: Tensor, raw: Tensor, stored: Tensor, recorded: Tensor, training: bool, sharded: bool
+) -> Tensor:
+    """`Tracker.resolve` as one opaque operation, since a compiled graph cannot branch on values."""
+    tracker = _TRACKERS.get(int(handle)) or Tracker()
+    return tracker.resolve(raw, stored, recorded, training=training, sharded=sharded)[0]
+
+
+@resolve_in_graph.register_fake
+def _(handle: Tensor, raw: Tensor, stored: Tensor, recorded: Tensor, training: bool, sharded: bool) -> Tensor:
+    return torch.empty_like(stored, dtype=torch.promote_types(raw.dtype, torch.float32))
