@@ -1,0 +1,1 @@
+"""Training data, held as tensors and drawn in random batches."""

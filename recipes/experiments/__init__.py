@@ -1,0 +1,1 @@
+"""Experiments on the shared runner and model body."""

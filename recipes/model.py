@@ -1,0 +1,112 @@
+"""One transformer body, and the GPT and ViT around it. Nothing here knows about the monitor."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LINEAR_STD = 0.02
+# At the usual 0.02 the learning rate at which a small model collapses moves from seed to seed.
+EMBEDDING_STD = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The body's size, and where it normalises: before each branch, after each sum, or nowhere."""
+
+    layers: int = 4
+    width: int = 64
+    heads: int = 4
+    norm: Literal["pre", "post", "none"] = "pre"
+    qk_norm: bool = False
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=LINEAR_STD)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _norm(width: int, *, enabled: bool) -> nn.Module:
+    return nn.LayerNorm(width) if enabled else nn.Identity()
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, *, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.causal = arch.heads, causal
+        self.qkv = _linear(arch.width, 3 * arch.width)
+        self.q_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
+        self.k_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
+        self.out = _linear(arch.width, arch.width)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[batch, tokens, width] -> queries, keys and values, each [batch, heads, tokens, head size]."""
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)  # autocast runs LayerNorm in fp32
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = F.scaled_dot_product_attention(*self.project(x), is_causal=self.causal)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, *, causal: bool) -> None:
+        super().__init__()
+        self.post_norm = arch.norm == "post"
+        self.attn_norm = _norm(arch.width, enabled=arch.norm != "none")
+        self.attn = Attention(arch, causal=causal)
+        self.mlp_norm = _norm(arch.width, enabled=arch.norm != "none")
+        self.mlp = nn.Sequential(
+            _linear(arch.width, 4 * arch.width), nn.GELU(), _linear(4 * arch.width, arch.width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.post_norm:
+            x = self.attn_norm(x + self.attn(x))
+            return self.mlp_norm(x + self.mlp(x))
+        x = x + self.attn(self.attn_norm(x))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Body(nn.Module):
+    """Learned positions, the blocks and a last norm. Attention modules are named ``blocks.<i>.attn``."""
+
+    def __init__(self, arch: Architecture, *, length: int, causal: bool) -> None:
+        super().__init__()
+        self.positions = nn.Parameter(torch.randn(length, arch.width) * EMBEDDING_STD)
+        self.blocks = nn.Sequential(*(Block(arch, causal=causal) for _ in range(arch.layers)))
+        self.norm = _norm(arch.width, enabled=arch.norm == "pre")
+
+    def encode(self, x: Tensor) -> Tensor:
+        """[batch, tokens, width] -> the same shape."""
+        return self.norm(self.blocks(x + self.positions[: x.shape[1]]))
+
+
+class GPT(Body):
+    def __init__(self, arch: Architecture, *, vocab: int = 256, length: int = 32) -> None:
+        super().__init__(arch, length=length, causal=True)
+        self.embed = nn.Embedding(vocab, arch.width)
+        nn.init.normal_(self.embed.weight, std=EMBEDDING_STD)
+        self.head = _linear(arch.width, vocab)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, tokens] -> logits [batch, tokens, vocab]."""
+        return self.head(self.encode(self.embed(tokens)))
+
+
+class ViT(Body):
+    def __init__(self, arch: Architecture, *, channels: int, side: int, patch: int, classes: int) -> None:
+        super().__init__(arch, length=(side // patch) ** 2, causal=False)
+        self.patch = patch
+        self.embed = _linear(channels * patch**2, arch.width)
+        self.head = _linear(arch.width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[batch, channels, side, side] -> logits [batch, classes], from the mean of the tokens."""
+        patches = F.unfold(images, self.patch, stride=self.patch).transpose(1, 2)  # [batch, tokens, pixels]
+        return self.head(self.encode(self.embed(patches)).mean(1))

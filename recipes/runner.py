@@ -1,0 +1,177 @@
+"""Train any module on any task with Lightning, and return what happened.
+
+torch.manual_seed(0)
+run = train(GPT(Architecture()), NextToken(python_manual()), lr=0.016, steps=600, seed=0)
+"""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Protocol
+
+import lightning
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor, nn
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+import stabilizer
+
+from .hardware import Hardware, cpu_settings
+
+FINAL_STEPS = 40
+Schedule = Callable[[int], float]
+"""Optimizer step, from 0 -> factor on the peak learning rate."""
+
+
+class Task(Protocol):
+    def batches(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        """Endless (inputs, class targets) on the generator's device, drawn from that generator alone."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Loss and scheduled rate at every step; with a monitor, its ``latest`` samples and its events."""
+
+    losses: list[float]
+    lrs: list[float]
+    samples: list[Any]
+    events: list["stabilizer.Event"]
+
+    @property
+    def final_loss(self) -> float:
+        """Mean training loss of the last 40 steps; infinite if the run diverged, so that it sorts last."""
+        loss = fmean(self.losses[-FINAL_STEPS:])
+        return loss if math.isfinite(loss) else math.inf
+
+
+def warmup_cosine(steps: int, *, warmup: int = 50) -> Schedule:
+    """A linear ramp over ``warmup`` steps, times a cosine that reaches zero at ``steps``."""
+    return lambda step: min(1, (step + 1) / max(warmup, 1)) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def train(
+    model: nn.Module,
+    task: Task,
+    *,
+    lr: float,
+    steps: int,
+    seed: int,
+    schedule: Schedule | None = None,
+    monitor: "stabilizer.EntropyCallback | None" = None,
+    callbacks: Sequence[lightning.Callback] = (),
+    logdir: Path | None = None,
+    progress: str | None = None,
+    hardware: Hardware | None = None,
+) -> Run:
+    """Train in place with AdamW and cross-entropy. By default it prints and writes nothing.
+
+    ``model(inputs)`` returns logits, or an object with ``.logits``. ``seed`` fixes the batches; seed torch
+    yourself before building the model. ``schedule`` defaults to ``warmup_cosine(steps)``. ``logdir`` turns on
+    event files, and ``progress`` a bar with that title, with the monitor's messages above it.
+    """
+    module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps))
+    recorder = _Recorder(monitor)
+    watchers = [monitor, recorder] if monitor else []
+    with _console(messages=progress is not None), cpu_settings():
+        trainer = lightning.Trainer(
+            **(hardware or Hardware()).trainer_arguments(),
+            max_epochs=1,
+            max_steps=steps,
+            callbacks=[*watchers, *callbacks, *([_Bar(progress)] if progress else [])],
+            logger=TensorBoardLogger(logdir, name="", version="", default_hp_metric=False)
+            if logdir
+            else False,
+            enable_progress_bar=bool(progress),
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+        )
+        trainer.fit(module)
+    losses = trainer.strategy.reduce(torch.stack(module.losses).to(trainer.strategy.root_device)).tolist()
+    lrs = [lr * module.schedule(step) for step in range(len(losses))]
+    return Run(losses, lrs, recorder.samples, list(monitor.events) if monitor else [])
+
+
+class _Training(lightning.LightningModule):
+    def __init__(
+        self, model: nn.Module, task: Task, lr: float, steps: int, seed: int, schedule: Schedule
+    ) -> None:
+        super().__init__()
+        self.model = model.train()  # Lightning keeps the mode it is given, and pretrained models load in eval
+        self.task, self.lr, self.steps, self.seed, self.schedule = task, lr, steps, seed, schedule
+        self.losses: list[Tensor] = []  # left on the device: reading one would stall a GPU at every step
+
+    def train_dataloader(self) -> Iterator[tuple[Tensor, Tensor]]:
+        generator = torch.Generator(self.trainer.strategy.root_device)
+        generator.manual_seed(self.seed * self.trainer.world_size + self.global_rank)
+        return islice(self.task.batches(generator), self.steps)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        inputs, targets = batch
+        output = self.model(inputs)
+        logits = getattr(output, "logits", output)
+        loss = F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+        self.losses.append(loss.detach())
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(
+            self.parameters(), self.lr, betas=(0.9, 0.95), weight_decay=0, fused=True
+        )
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class _Recorder(lightning.Callback):
+    """Keeps every sample of the monitor, whose own history is bounded."""
+
+    def __init__(self, monitor: "stabilizer.EntropyCallback | None") -> None:
+        self.monitor = monitor
+        self.samples: list[Any] = []
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        latest = self.monitor.latest if self.monitor else None
+        if latest is not None and not (self.samples and self.samples[-1] is latest):
+            self.samples.append(latest)
+
+
+class _Bar(TQDMProgressBar):
+    def __init__(self, title: str) -> None:
+        super().__init__(refresh_rate=20)
+        self.title = title
+
+    def on_train_epoch_start(self, trainer: lightning.Trainer, *args: Any) -> None:
+        super().on_train_epoch_start(trainer, *args)
+        self.train_progress_bar.total = trainer.max_steps
+        self.train_progress_bar.set_description(self.title)
+
+    def get_metrics(self, trainer: lightning.Trainer, pl_module: Any) -> dict[str, Any]:
+        recent = pl_module.losses[-FINAL_STEPS:]
+        return {"loss": torch.stack(recent).mean().item()} if recent else {}
+
+
+@contextmanager
+def _console(*, messages: bool) -> Iterator[None]:
+    """Hide Lightning's banners and tips; show the monitor's messages above the bar, or not at all."""
+    ours = logging.getLogger("stabilizer")
+    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
+    loggers += [] if messages else [ours]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), logging_redirect_tqdm([ours]):
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
