@@ -1,0 +1,44 @@
+"""See attention entropy collapse in any transformer, early, and fix it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .capture.handover import observe_attention
+from .measuring import measure
+from .monitor import AttentionMonitor
+from .records import Event, LayerStats
+from .reparam import merge_reparam, sigma_reparam
+from .stats.formulas import entropy_bound
+
+if TYPE_CHECKING:
+    from .integrations.lightning import EntropyCallback
+    from .metrics import AttentionEntropy
+
+# These bring in Lightning, torchmetrics or transformers, and so load on first use.
+_LAZY = {
+    "AttentionEntropy": ".metrics",
+    "EntropyCallback": ".integrations.lightning",
+}
+
+__all__ = [
+    "AttentionEntropy",
+    "AttentionMonitor",
+    "EntropyCallback",
+    "Event",
+    "LayerStats",
+    "entropy_bound",
+    "measure",
+    "merge_reparam",
+    "observe_attention",
+    "sigma_reparam",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -29,6 +29,8 @@ def _matches(names: list[str], patterns: str | Sequence[str], argument: str) -> 
         found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not found:
             example = f", such as {names[len(names) // 2]!r}" if names else ""
-            raise ValueError(f"{argument}={pattern!r} matches no module. Patterns match module names{example}.")
+            raise ValueError(
+                f"{argument}={pattern!r} matches no module. Patterns match module names{example}."
+            )
         matched.update(found)
     return matched

@@ -1,0 +1,1 @@
+"""Statistics and events to scalars, pictures and words."""

@@ -1,0 +1,1 @@
+"""Tensors to tensors: pure functions, with no knowledge of models or training."""

@@ -1,0 +1,54 @@
+"""``flex_attention``, met as the higher-order operator that it calls."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..records import HIDDEN, AttentionCall
+from .fused import Arguments, require_dense, temper
+from .origins import Origins
+
+__all__ = ["PARAMETERS", "read", "temper"]  # a temperature scales the queries, as for the fused kernel
+
+PARAMETERS = ("query", "key", "value", "score_mod", "block_mask", "scale", "kernel_options")
+
+
+def read(arguments: Arguments, origins: Origins) -> AttentionCall:
+    query, key = arguments["query"], arguments["key"]
+    require_dense(query, key)
+    score_mod, mask_mod = _elementwise(arguments["score_mod"]), _elementwise(arguments["block_mask"][-1])
+
+    def visible(*index: Tensor) -> Tensor:
+        # A score_mod can hide keys too; what it makes of a zero score shows which.
+        bias = score_mod(torch.zeros(1, 1, 1, 1, device=query.device), *index)
+        return mask_mod(*index) & ~(bias <= HIDDEN)
+
+    return AttentionCall(
+        query=query,
+        key=key.expand(len(query), -1, -1, -1),
+        scale=arguments["scale"],
+        score_mod=score_mod,
+        mask_mod=visible,
+        self_attention=query.shape[2] == key.shape[2] and origins.same_tokens(query, key),
+    )
+
+
+def _elementwise(mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A mod is written for scalars. Run it on four-axis tensors that broadcast against each other."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    def over(axes: int, *tensors: Tensor) -> Tensor:
+        if axes == 0:
+            return mod(*tensors)
+        varies = tuple(0 if len(tensor) > 1 else None for tensor in tensors)
+        inner = [tensor if len(tensor) > 1 else tensor[0] for tensor in tensors]
+        if not any(axis == 0 for axis in varies):
+            return over(axes - 1, *inner).unsqueeze(0)
+        return torch.vmap(lambda *rest: over(axes - 1, *rest), varies)(*inner)
+
+    def run(*tensors: Tensor) -> Tensor:
+        with TransformGetItemToIndex():  # lets a mod index its own tensors under vmap, as flex does
+            return over(4, *tensors)
+
+    return run

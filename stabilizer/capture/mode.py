@@ -1,0 +1,117 @@
+"""The function mode that recognises attention among a model's operations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import flex, fused, handwritten, multihead
+from .fused import Unmeasurable
+from .handwritten import Softmax
+from .origins import Origins
+from .taps import Frame, factors, report, tempering, thread
+from .traces import PRODUCTS, Traces, operands
+
+_KINDS: dict[Callable[..., Any], ModuleType] = {
+    F.scaled_dot_product_attention: fused,
+    F.multi_head_attention_forward: multihead,
+}
+
+
+class AttentionMode(TorchFunctionMode):
+    """Runs every operation as it is, unless a temperature is in force, and reports the attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins = Origins()
+        self._traces = Traces()
+        self._weights = WeakIdKeyDictionary()  # softmax output -> [(Softmax, Frame)] until it is reported
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not thread.frames:
+            return func(*args, **kwargs)
+        frame = thread.frames[-1]
+        name = getattr(func, "__name__", "").strip("_")
+        kind = flex if name == "flex_attention" else _KINDS.get(func)
+        if kind is not None:
+            return self._attend(kind, frame, func, args, kwargs)
+        if name == "softmax":
+            return self._softmax(frame, func, args, kwargs)
+        result = func(*args, **kwargs)
+        if name == "get":  # attributes: .shape, .dtype, and views such as .mT
+            if isinstance(result, Tensor):
+                self.origins.record(func, args, result, frame)
+            return result
+        if len(self._weights) and self._follow_weights(name, args, result):
+            return result
+        try:
+            self.origins.record(func, args, result, frame)
+            self._traces.record(name, func, args, kwargs, result)
+        except Exception:
+            # Tensors with no ordinary shape (nested, sparse). Untraced scores are still measured.
+            return result
+        return result
+
+    def _attend(
+        self, kind: ModuleType, frame: Frame, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        arguments = dict(zip(kind.PARAMETERS, args, strict=False)) | kwargs
+        if tempering():
+            with _naming(frame):
+                arguments = kind.temper(arguments, self.origins, partial(factors, frame))
+            args = (
+                *(arguments[name] for name in kind.PARAMETERS[: len(args)]),
+                *args[len(kind.PARAMETERS) :],
+            )
+            kwargs = {name: arguments[name] for name in kwargs}
+        result = func(*args, **kwargs)
+        report(frame, lambda: kind.read(arguments, self.origins))
+        return result
+
+    def _softmax(self, frame: Frame, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        scores = args[0] if args else None
+        axis = args[1] if len(args) > 1 else kwargs.get("dim")
+        trace = self._traces.get(scores)
+        if not isinstance(scores, Tensor) or not isinstance(axis, int) or (trace is None and scores.ndim < 4):
+            return func(*args, **kwargs)
+        softmax = Softmax(scores, axis % scores.ndim, trace)
+        if tempering() and trace is not None:
+            with _naming(frame):
+                softmax = handwritten.temper(softmax, self.origins, partial(factors, frame))
+        weights = func(softmax.scores, *args[1:], **kwargs)
+        self._weights[weights] = [(softmax, frame)]
+        return weights
+
+    def _follow_weights(self, name: str, args: tuple[Any, ...], result: Any) -> bool:
+        """Carry softmax outputs through dropout and casts, and report them once they multiply values."""
+        product = name in PRODUCTS
+        for operand in operands(name, args) if product else args[:2]:
+            if not isinstance(operand, Tensor) or not self._weights.get(operand):
+                continue
+            if product:
+                softmax, frame = self._weights[operand].pop()
+                if tempering() and softmax.trace is None:
+                    with _naming(frame):  # refuses, if a temperature applies here
+                        handwritten.temper(softmax, self.origins, partial(factors, frame))
+                report(frame, partial(handwritten.read, softmax, self.origins))
+            elif isinstance(result, Tensor) and result.ndim > 2:
+                self._weights[result] = self._weights[operand]
+            return True
+        return False
+
+
+@contextmanager
+def _naming(frame: Frame) -> Iterator[None]:
+    try:
+        yield
+    except Unmeasurable as error:
+        raise ValueError(f"No temperature can be set on {type(frame.module).__name__}: {error}.") from None

@@ -1,0 +1,83 @@
+"""``nn.MultiheadAttention``, whose insides a function mode cannot see: q and k are projected again."""
+
+import inspect
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import AttentionCall
+from .fused import Arguments, Factors, require_dense, scaled
+from .origins import Origins, same_values
+
+PARAMETERS = tuple(inspect.signature(F.multi_head_attention_forward).parameters)
+
+
+def read(arguments: Arguments, origins: Origins) -> AttentionCall:
+    require_dense(arguments["query"], arguments["key"])
+    heads = arguments["num_heads"]
+    query, key = _project(arguments, 0), _project(arguments, 1)  # [B, H, T, D]
+    sequences, _, queries, size = query.shape
+    if arguments.get("static_k") is not None:
+        key = arguments["static_k"].unflatten(0, (sequences, heads))
+    given = key.shape[2]
+    if arguments["bias_k"] is not None:
+        extra = arguments["bias_k"].view(1, heads, 1, size).expand(sequences, -1, -1, -1)
+        key = torch.cat([key, extra.to(key.dtype)], dim=2)
+    if arguments["add_zero_attn"]:
+        key = F.pad(key, (0, 0, 0, 1))
+
+    pattern, padding = arguments.get("attn_mask"), arguments.get("key_padding_mask")
+    # Only on this path does the layer trust the hint and drop the mask.
+    causal = bool(arguments.get("is_causal")) and padding is None and not arguments.get("need_weights", True)
+    masks = []
+    if pattern is not None and not causal:
+        masks.append(_additive(pattern).reshape(-1, heads if pattern.ndim == 3 else 1, queries, given))
+    if padding is not None:
+        masks.append(_additive(padding).reshape(sequences, 1, 1, given))
+    mask = F.pad(sum(masks[1:], masks[0]), (0, key.shape[2] - given)) if masks else None
+    return AttentionCall(
+        query=query,
+        key=key,
+        scale=1 / math.sqrt(size),
+        causal=causal,
+        mask=mask,
+        self_attention=mask is not None and same_values(arguments["query"], arguments["key"]),
+    )
+
+
+def temper(arguments: Arguments, origins: Origins, factors: Factors) -> Arguments:
+    factor = factors(arguments["num_heads"])
+    if factor is None:
+        return arguments
+    width = arguments["query"].shape[-1]
+    rows = F.pad(factor.repeat_interleave(width // len(factor)), (0, 2 * width), value=1.0)  # q, k, v
+    changed = dict(arguments)
+    if arguments.get("use_separate_proj_weight"):
+        changed["q_proj_weight"] = scaled(arguments["q_proj_weight"], rows[:width, None])
+    else:
+        changed["in_proj_weight"] = scaled(arguments["in_proj_weight"], rows[:, None])
+    if arguments["in_proj_bias"] is not None:
+        changed["in_proj_bias"] = scaled(arguments["in_proj_bias"], rows)
+    return changed
+
+
+def _project(arguments: Arguments, index: int) -> Tensor:
+    """The queries (0) or keys (1), as [B, H, T, D]."""
+    tokens = arguments[("query", "key")[index]]
+    if arguments.get("use_separate_proj_weight"):
+        weight = arguments[("q_proj_weight", "k_proj_weight")[index]]
+    else:
+        weight = arguments["in_proj_weight"].chunk(3)[index]
+    bias = arguments["in_proj_bias"]
+    # Detached, or autocast would cache a copy made without gradients and hand it to the model.
+    bias = None if bias is None else bias.detach().chunk(3)[index]
+    projected = F.linear(tokens.detach(), weight.detach(), bias)
+    heads = arguments["num_heads"]
+    return projected.view(len(tokens), -1, heads, len(weight) // heads).permute(1, 2, 0, 3)
+
+
+def _additive(mask: Tensor) -> Tensor:
+    """Here True means hidden."""
+    return torch.where(mask, -math.inf, 0.0) if mask.dtype == torch.bool else mask

@@ -1,0 +1,191 @@
+"""Attaching to a model and leaving it again.
+
+The hooks are PyTorch's process-wide ones, so nothing is put on the user's modules: a copy or a checkpoint
+taken meanwhile is clean. They name the running module, and keep the function mode on only inside the model.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as nn_module
+from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack
+
+from ..patterns import Patterns, select
+from ..records import AttentionCall
+from .mode import AttentionMode
+from .taps import Frame, Tap, aside, explain, observers, taps, tempering, thread
+
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
+_FAST_FORWARDS = [
+    cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+]
+HAND_OVER = "call stabilizer.observe_attention(q, k) beside the kernel"
+_attached = ExitStack()
+
+
+def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[int, str]:
+    """The chosen modules' names by id, as they are without compile, FSDP and checkpoint wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
+    names = {
+        id(module): ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        for name, module in model.named_modules()
+    }
+    chosen = set(select(names.values(), include, exclude))
+    return {key: name for key, name in names.items() if name in chosen}
+
+
+@contextmanager
+def intercept(
+    model: nn.Module,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    observe: Callable[[str, AttentionCall], None] | None = None,
+    miss: Callable[[str, str], None] | None = None,
+    temperature: Callable[[str, int], Tensor | None] | None = None,
+) -> Iterator[None]:
+    """Watch or temper the attention that ``model`` runs inside the block.
+
+    ``observe(layer, call)`` gets each call, without gradients and after any temperature, and
+    ``miss(layer, reason)`` each that cannot be read. ``temperature(layer, heads)`` returns positive
+    values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
+    """
+    names = module_names(model, include, exclude)
+    # PyTorch's own leaves hold no attention, and an nn.Softmax should not lend its name to the layer.
+    modules = frozenset(
+        id(module)
+        for module in model.modules()
+        if module is model or module._modules or not type(module).__module__.startswith("torch.nn.")
+    )
+    tap, depth = Tap(modules, names, observe, miss, temperature), len(thread.frames)
+    if not taps:
+        _attach()
+    taps.append(tap)
+    try:
+        yield
+    finally:
+        while len(thread.frames) > depth:  # KeyboardInterrupt skips the hooks that would close them
+            thread.frames.pop().exits.close()
+        taps.remove(tap)
+        if not taps:
+            _attached.close()
+
+
+def _attach() -> None:
+    # Compiled code would trace the hooks and the mode into its graphs, and compile again for each.
+    _attached.enter_context(torch.compiler.set_stance("force_eager"))
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    _attached.enter_context(nn_module.register_module_forward_pre_hook(_enter))
+    handle = nn_module.register_module_forward_hook(_exit, with_kwargs=True, always_call=True)
+    _attached.enter_context(handle)
+    _attached.callback(
+        nn_module._global_forward_hooks_with_kwargs.pop, handle.id, None
+    )  # remove() forgets it
+
+
+@contextmanager
+def detached() -> Iterator[None]:
+    """Let compiled code run as if nobody were watching."""
+    _attached.close()
+    try:
+        with _mode_off():
+            yield
+    finally:
+        _attach()
+
+
+@contextmanager
+def _mode_off() -> Iterator[None]:
+    mode = _get_current_function_mode()
+    ours = isinstance(mode, AttentionMode)
+    before, thread.hands_off = thread.hands_off, True
+    if ours:
+        mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        thread.hands_off = before
+        if ours:
+            mode.__enter__()
+
+
+def current_mode() -> AttentionMode | None:
+    return next(
+        (mode for mode in _get_current_function_mode_stack() if isinstance(mode, AttentionMode)), None
+    )
+
+
+def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
+    if thread.hands_off or not any(id(module) in tap.modules for tap in taps):
+        return
+    if not tempering() and not observers():
+        return
+    frame = Frame(module)
+    thread.frames.append(frame)
+    if isinstance(module, torch.jit.ScriptModule):
+        frame.exits.enter_context(_mode_off())
+    elif not tempering() and not thread.replaying and _has_fast_path(module):
+        frame.replay = True
+        frame.exits.enter_context(_mode_off())
+    elif current_mode() is None:
+        frame.exits.enter_context(AttentionMode())
+
+
+def _exit(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+    if not thread.frames or thread.frames[-1].module is not module:
+        return
+    frame = thread.frames.pop()
+    frame.exits.close()
+    if len(rest) == 2:  # (kwargs, result); a forward that raised passes no kwargs
+        if frame.replay:
+            frame.attended = True
+            replay(module, args, rest[0])
+        elif not frame.attended and _looks_like_attention(module):
+            frame.attended = True
+            _miss(module, _unseen(module))
+    if thread.frames:
+        thread.frames[-1].attended |= frame.attended
+
+
+def replay(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Measure a module by running it once more, on the side."""
+    thread.replaying = True
+    try:
+        with aside():
+            module(*args, **kwargs)
+    except Exception as error:
+        _miss(module, explain(error))
+    finally:
+        thread.replaying = False
+
+
+def _has_fast_path(module: nn.Module) -> bool:
+    """Whether this call could take a fused inference path, which a function mode would turn off."""
+    if module.training or type(module).forward not in _FAST_FORWARDS:
+        return False
+    return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+
+
+def _looks_like_attention(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return bool(re.search("aten::(scaled_dot_product_attention|softmax)", str(module.inlined_graph)))
+    return bool(_ATTENTION_CLASS.search(type(module).__name__))
+
+
+def _unseen(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript hides its operations. Pass the model from before scripting"
+    return f"no softmax attention was seen in this {type(module).__name__}. For a custom kernel, {HAND_OVER}"
+
+
+def _miss(module: nn.Module, reason: str) -> None:
+    for tap in taps:
+        if tap.miss is not None and id(module) in tap.names:
+            tap.miss(tap.names[id(module)], reason)

@@ -1,0 +1,110 @@
+"""Who is listening, and where in the model each thread is."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..records import AttentionCall
+from .fused import Unmeasurable
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """What to do with the attention of one model."""
+
+    modules: frozenset[int]  # ids of all its modules that can hold attention
+    names: Mapping[int, str]  # those chosen
+    observe: Callable[[str, AttentionCall], None] | None = None
+    miss: Callable[[str, str], None] | None = None  # (layer, why it was not measured)
+    temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
+
+
+@dataclass(eq=False)
+class Frame:
+    """One running call of a module."""
+
+    module: nn.Module
+    calls: int = 0  # attention calls of its own so far
+    attended: bool = False  # here or in a submodule
+    replay: bool = False  # runs untouched, and is measured afterwards
+    exits: ExitStack = field(default_factory=ExitStack)
+
+    def layer(self, tap: Tap) -> str | None:
+        """The name of the next attention call: the module's, then ``name/2`` and so on."""
+        name = tap.names.get(id(self.module))
+        return name if name is None or not self.calls else f"{name}/{self.calls + 1}"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        self.hands_off = False  # inside a module that must run exactly as it does unobserved
+        self.replaying = False
+
+
+taps: list[Tap] = []
+thread = _Thread()
+
+
+def observers() -> list[Tap]:
+    """The taps that measure. None do during backward, where checkpointing repeats a call already seen."""
+    if torch._C._current_graph_task_id() != -1:
+        return []
+    return [tap for tap in taps if tap.observe is not None]
+
+
+def tempering() -> bool:
+    return any(tap.temperature is not None for tap in taps)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Compute without a trace in autograd, autocast's weight cache or selective checkpointing's cache."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.no_grad(), _disable_current_modes():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
+    """Give one attention call to the taps that chose its module. A failure is passed on, never raised."""
+    listening = [(tap, layer) for tap in observers() if (layer := frame.layer(tap)) is not None]
+    frame.calls += 1
+    frame.attended = True
+    if not listening:
+        return
+    try:
+        with aside(), torch._C.DisableTorchFunction():
+            call = read()
+            for tap, layer in listening:
+                assert tap.observe is not None
+                tap.observe(layer, call)
+    except Exception as error:
+        for tap, layer in listening:
+            if tap.miss is not None:
+                tap.miss(layer, explain(error))
+
+
+def explain(error: Exception) -> str:
+    return (
+        str(error) if isinstance(error, Unmeasurable) else f"it failed with {type(error).__name__}: {error}"
+    )
+
+
+def factors(frame: Frame, heads: int) -> Tensor | None:
+    """What the temperatures in force multiply the logits of the next attention call by, per head."""
+    total = None
+    for tap in taps:
+        if tap.temperature is not None and (layer := frame.layer(tap)) is not None:
+            temperature = tap.temperature(layer, heads)
+            if temperature is not None:
+                total = 1 / temperature if total is None else total / temperature
+    return total

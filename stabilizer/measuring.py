@@ -1,0 +1,71 @@
+"""Capture joined to statistics: ``measure``, and the tally that the monitor shares with it."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from .capture.session import HAND_OVER, intercept
+from .patterns import Patterns
+from .records import AttentionCall, LayerStats
+from .stats.totals import add_totals, attention_totals, layer_stats
+
+
+class Tally:
+    """Totals by layer, in call order, and the reason for each layer that could not be measured."""
+
+    def __init__(self, *, max_queries: int | None = None, phase: int = 0) -> None:
+        self.totals: dict[str, Tensor | None] = {}
+        self.misses: dict[str, str] = {}
+        self._max_queries, self._phase = max_queries, phase
+
+    def observe(self, layer: str, call: AttentionCall) -> None:
+        self.add(layer, attention_totals(call, max_queries=self._max_queries, phase=self._phase))
+
+    def add(self, layer: str, totals: Tensor) -> None:
+        if layer not in self.misses:
+            earlier = self.totals.get(layer)
+            self.totals[layer] = totals if earlier is None else add_totals(earlier, totals)
+
+    def miss(self, layer: str, reason: str) -> None:
+        self.totals[layer] = None  # what was measured of it so far would pass for the whole
+        self.misses.setdefault(layer, reason)
+
+    def stats(self) -> dict[str, LayerStats]:
+        return {name: LayerStats() if t is None else layer_stats(t) for name, t in self.totals.items()}
+
+    def problems(self, model: nn.Module) -> list[str]:
+        """What the user must be told: one message for each reason."""
+        if not self.totals:
+            return [
+                f"stabilizer found no attention in {type(model).__name__}. Check that the model is called "
+                "as model(...) while it is watched, and that include and exclude leave its attention "
+                f"layers in. For a custom kernel (flash-attn, xFormers), {HAND_OVER}."
+            ]
+        by_reason: dict[str, list[str]] = {}
+        for layer, reason in self.misses.items():
+            by_reason.setdefault(reason, []).append(layer)
+        return [
+            f"stabilizer cannot measure {layers[0] or type(model).__name__!r}"
+            + (f" and {len(layers) - 1} more" if len(layers) > 1 else "")
+            + f": {reason}. Or leave it out with exclude=."
+            for reason, layers in by_reason.items()
+        ]
+
+
+@contextmanager
+def measure(
+    model: nn.Module, *, include: Patterns = None, exclude: Patterns = None
+) -> Iterator[Mapping[str, LayerStats]]:
+    """Exact statistics of the attention that ``model`` runs inside the block.
+
+    Yields a mapping from module name to ``LayerStats``, in call order, which is filled when the block
+    ends. Repeated calls of a module are pooled. ``include`` and ``exclude`` are globs on module names.
+    """
+    tally, layers = Tally(), dict[str, LayerStats]()
+    with intercept(model, include=include, exclude=exclude, observe=tally.observe, miss=tally.miss):
+        yield layers
+    layers.update(tally.stats())
+    for problem in tally.problems(model):
+        warnings.warn(problem, stacklevel=3)

@@ -1,0 +1,84 @@
+"""The values that pass between capture, statistics, detection and reporting."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+ALARMS = ("collapse", "uniform", "non_finite")
+
+# An additive mask hides a key at or below this value. It takes in -inf, every dtype's minimum, and the
+# -1e9 and -10,000 (-9,984 in bf16) of older code, and leaves position biases visible.
+HIDDEN = -9000.0
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """One attention, as the model ran it: B sequences, H heads, T queries, S keys of size D.
+
+    The logits are ``scores`` where the model built them itself, else ``scale * query @ key.mT``
+    plus an additive ``mask``, passed through ``score_mod``.
+    """
+
+    query: Tensor | None  # [B, H, T, D]
+    key: Tensor | None  # [B, H / groups, S, D]
+    scale: float = 1.0
+    causal: bool = False  # query i sees keys 0 to i
+    mask: Tensor | None = None  # [B or 1, H or 1, T or 1, S or 1]: True or above HIDDEN where visible
+    scores: Tensor | None = None  # [B, H, T, S]
+    score_mod: Callable[..., Tensor] | None = None  # (score, b, h, i, j), on broadcast indices
+    mask_mod: Callable[..., Tensor] | None = None  # (b, h, i, j) -> visible
+    # Whether query i and key i are the same token. A 0-d tensor where deciding would wait for the device.
+    self_attention: bool | Tensor = False
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """(B, H, T, S)."""
+        if self.scores is not None:
+            batch, heads, queries, keys = self.scores.shape
+            return batch, heads, queries, keys
+        assert self.query is not None and self.key is not None
+        batch, heads, queries, _ = self.query.shape
+        return batch, heads, queries, self.key.shape[2]
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    """One attention layer's statistics, each of shape ``[heads]``, or None where it could not be measured."""
+
+    entropy: Tensor | None = None  # nats
+    normalized_entropy: Tensor | None = None  # 1 is uniform over the visible keys
+    effective_span: Tensor | None = None  # keys
+    max_logit: Tensor | None = None
+    q_similarity: Tensor | None = None  # mean cosine between a sequence's queries
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the monitor knows at one sampled step, on the CPU and the same on every rank."""
+
+    step: int
+    layers: Mapping[str, LayerStats]
+    loss: float | None = None  # mean since the previous sample
+    lr: float | None = None
+    spectral_norms: Mapping[str, float] = field(default_factory=dict)
+
+    def layer_means(self, statistic: str) -> dict[str, float]:
+        """A ``LayerStats`` field by layer, where measured: the mean of the heads, or the largest max logit."""
+        heads = {name: getattr(stats, statistic) for name, stats in self.layers.items()}
+        reduce = Tensor.max if statistic == "max_logit" else Tensor.mean
+        return {name: float(reduce(values)) for name, values in heads.items() if values is not None}
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something the monitor has to say.
+
+    The alarms are "collapse", "uniform" and "non_finite"; the other kinds are "warning", "recovered"
+    and "rescued".
+    """
+
+    step: int
+    kind: str
+    layers: tuple[str, ...]
+    message: str

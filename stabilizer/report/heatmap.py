@@ -1,0 +1,53 @@
+"""The layer × head picture. Drawn with Pillow, which takes milliseconds where a plot takes a tenth of a second."""
+
+import math
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..records import Sample
+from .scalars import label
+
+_CELL, _ROW, _MARGIN = 38, 22, 8
+_STOPS = np.array([(140, 20, 30), (238, 120, 60), (250, 235, 190), (130, 185, 215), (40, 90, 160)])
+_UNMEASURED = (200, 200, 200)
+
+
+def heat_map(sample: Sample) -> np.ndarray:
+    """Normalised entropy as an RGB image [height, width, 3], from red at 0 to blue at 1."""
+    rows = {
+        label(name): [] if stats.normalized_entropy is None else stats.normalized_entropy.tolist()
+        for name, stats in sample.layers.items()
+    }
+    font = ImageFont.load_default(12)
+    title = f"Normalised entropy by head, step {sample.step} (0 saturated, 1 uniform)"
+    heads = max([1, *map(len, rows.values())])
+    left = 2 * _MARGIN + int(max(map(font.getlength, rows), default=0))
+    width = max(left + heads * _CELL, _MARGIN + int(font.getlength(title))) + _MARGIN
+    cell = (width - _MARGIN - left) // heads
+    image = Image.new("RGB", (width, (len(rows) + 2) * _ROW + _MARGIN), "white")
+    draw = ImageDraw.Draw(image)
+    draw.text((_MARGIN, _ROW // 2), title, "black", font, "lm")
+    for head in range(heads):
+        draw.text((left + (head + 0.5) * cell, 1.5 * _ROW), str(head), "black", font, "mm")
+    numbered = len(rows) * heads <= 256  # beyond that the numbers cost more time than they are worth
+    for row, (name, values) in enumerate(rows.items(), start=2):
+        top = row * _ROW
+        draw.text((_MARGIN, top + _ROW // 2), name, "black", font, "lm")
+        if not values:
+            draw.text((left + 2, top + _ROW // 2), "not measured", "gray", font, "lm")
+        for head, value in enumerate(values):
+            x = left + head * cell
+            draw.rectangle((x, top, x + cell - 2, top + _ROW - 2), _colour(value))
+            if numbered:
+                ink = "white" if value < 0.2 or value > 0.85 else "black"
+                draw.text((x + cell // 2, top + _ROW // 2), f"{value:.2f}", ink, font, "mm")
+    return np.asarray(image)
+
+
+def _colour(value: float) -> tuple[int, ...]:
+    if not math.isfinite(value):
+        return _UNMEASURED
+    place = min(max(value, 0.0), 1.0) * (len(_STOPS) - 1)
+    low = min(int(place), len(_STOPS) - 2)
+    return tuple(int(c) for c in _STOPS[low] + (_STOPS[low + 1] - _STOPS[low]) * (place - low))

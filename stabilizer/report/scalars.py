@@ -1,0 +1,39 @@
+"""The names under which a sample is logged."""
+
+from statistics import fmean
+
+from ..records import Sample
+
+STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
+LOSS, LR, EVENTS = "stabilizer/loss", "stabilizer/lr", "stabilizer/events"
+MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit"
+
+
+def label(layer: str) -> str:
+    """A layer's name in logs, where the model itself cannot go by the empty string."""
+    return f"model{layer}" if layer[:1] in ("", "/") else layer
+
+
+def summary(sample: Sample) -> dict[str, float]:
+    """The whole model in two numbers, where they were measured."""
+    values = {}
+    if entropy := sample.layer_means("normalized_entropy"):
+        values[MEAN_ENTROPY] = fmean(entropy.values())
+    if logits := sample.layer_means("max_logit"):
+        values[MAX_LOGIT] = max(logits.values(), key=lambda value: (value != value, value))  # NaN wins
+    return values
+
+
+def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
+    """Everything measured in the sample. What was not measured is absent."""
+    values = summary(sample)
+    values.update({tag: value for tag, value in ((LOSS, sample.loss), (LR, sample.lr)) if value is not None})
+    for statistic in STATISTICS:
+        for layer, value in sample.layer_means(statistic).items():
+            values[f"attention_{statistic}/{label(layer)}"] = value
+    values.update({f"spectral_norm/{label(layer)}": norm for layer, norm in sample.spectral_norms.items()})
+    if per_head:
+        for layer, stats in sample.layers.items():
+            for head, value in enumerate([] if stats.entropy is None else stats.entropy.tolist()):
+                values[f"attention_head_entropy/{label(layer)}/{head}"] = value
+    return values

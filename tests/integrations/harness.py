@@ -1,0 +1,52 @@
+import lightning.pytorch
+import torch
+
+from tests.models import Tiny, batches
+
+
+class Training:
+    """Mixed into either package's LightningModule."""
+
+    def __init__(self, net=None, lr=0.01):
+        super().__init__()
+        self.net, self.lr = net or Tiny(dropout=0.1), lr
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(batch)
+        self.log("own_loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
+
+
+class Module(Training, lightning.pytorch.LightningModule):
+    pass
+
+
+def trainer(*callbacks, package=lightning.pytorch, **options):
+    defaults = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "log_every_n_steps": 1,
+        "max_epochs": 1,
+    }
+    return package.Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+def fit(*callbacks, build=Module, count=12, ckpt_path=None, **options):
+    torch.manual_seed(0)
+    module = build()
+    trainer(*callbacks, **options).fit(module, loader(batches(count)), ckpt_path=ckpt_path)
+    return module
+
+
+def loader(data):
+    return torch.utils.data.DataLoader(data, batch_size=None)
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
