@@ -44,7 +44,7 @@ class AttentionEntropy(Metric):
         scale: float | None = None,
         cross_attention: bool = False,
     ) -> None:
-        """Add queries [B, H, T, D] and keys [B, H / groups, S, D], as scaled_dot_product_attention takes them.
+        """Add queries [B, H, T, D] and keys [B, H / groups, S, D], as the fused kernel takes them.
 
         Where T equals S, a position whose key is hidden from all counts as padding, unless
         ``cross_attention`` is set.

@@ -64,7 +64,7 @@ class Sample:
     spectral_norms: Mapping[str, float] = field(default_factory=dict)
 
     def layer_means(self, statistic: str) -> dict[str, float]:
-        """A ``LayerStats`` field by layer, where measured: the mean of the heads, or the largest max logit."""
+        """A ``LayerStats`` field by layer, where measured: the heads' mean, or their largest max logit."""
         heads = {name: getattr(stats, statistic) for name, stats in self.layers.items()}
         reduce = Tensor.max if statistic == "max_logit" else Tensor.mean
         return {name: float(reduce(values)) for name, values in heads.items() if values is not None}

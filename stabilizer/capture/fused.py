@@ -27,7 +27,7 @@ def read(arguments: Arguments, origins: Origins) -> AttentionCall:
     square = query.shape[-2] == key.shape[-2]
     self_attention = square and mask is not None and origins.same_tokens(query, key)
     mask_mod = None
-    if hasattr(mask, "seq_len_kv"):  # a CausalBias: a tensor subclass whose values mean nothing
+    if mask is not None and hasattr(mask, "seq_len_kv"):  # a CausalBias, whose values mean nothing
         shift = key.shape[-2] - query.shape[-2] if mask.variant.name == "LOWER_RIGHT" else 0
         mask, mask_mod = None, lambda b, h, i, j: j <= i + shift
     lead = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])

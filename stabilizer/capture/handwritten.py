@@ -123,7 +123,7 @@ def _layout(softmax: Softmax) -> _Layout | None:
     own = [axis for axis, label in enumerate(product.output) if label not in product.inputs[1 - operand]]
     if not own:
         return None
-    # With shared keys the heads belong to the queries alone too; the query axis is the one as long as the keys.
+    # With shared keys the head axis is the queries' own too; prefer the axis that is as long as the keys.
     query_axis = max(own, key=lambda axis: (product.shape[axis] == product.shape[key_axis], axis))
     return _Layout(product, operand, query_axis, key_axis)
 

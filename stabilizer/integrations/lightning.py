@@ -16,7 +16,7 @@ from ..report.scalars import summary
 
 
 # Each of the two packages accepts only subclasses of its own Callback.
-class EntropyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+class EntropyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Logs the attention entropy of a training run, and says when it collapses.
 
     Args:

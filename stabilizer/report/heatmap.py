@@ -1,4 +1,4 @@
-"""The layer × head picture. Drawn with Pillow, which takes milliseconds where a plot takes a tenth of a second."""
+"""The layer × head picture. Drawn with Pillow, because a plotting library would slow the training step."""
 
 import math
 

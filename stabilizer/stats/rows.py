@@ -15,7 +15,7 @@ _GPU_BLOCK = 2**24
 
 
 def row_statistics(call: AttentionCall, rows: range) -> tuple[Tensor, Tensor, Tensor]:
-    """Entropy (nats), max logit and number of visible keys of the queries in ``rows``: each [B, H, len(rows)].
+    """Entropy (nats), max logit and visible keys of the queries in ``rows``: each [B, H, len(rows)].
 
     The first two are meaningless for a query that sees no key.
     """
