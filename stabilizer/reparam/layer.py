@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from stabilizer.reparam import stepping
 from stabilizer.reparam.linear import scaled_linear
+from stabilizer.reparam.power import syncs
 from stabilizer.reparam.readonly import ReadOnlyWeight, refuse_write
 from stabilizer.reparam.state import Parts, is_managed_by_fsdp, is_whole, keys, multiply_out, parts_of, split
-from stabilizer.reparam.tracker import Tracker, resolve_in_graph, syncs
+from stabilizer.reparam.tracker import Singular, Tracker, resolve_in_graph
 
 
 class Wrapped(nn.Module):
@@ -60,10 +61,10 @@ class Wrapped(nn.Module):
             return multiply_out(parts, u)
         if torch._C._are_functorch_transforms_active():  # Values cannot be read under vmap.
             return multiply_out(parts, parts.u)
-        u = self._resolve(name, parts)[0]
+        u = self._resolve(name, parts).u
         return multiply_out(parts, u).as_subclass(ReadOnlyWeight)
 
-    def _resolve(self, name: str, parts: Parts) -> tuple[Tensor, Tensor, Tensor]:
+    def _resolve(self, name: str, parts: Parts) -> Singular:
         if not is_whole(parts.raw):
             raise RuntimeError(
                 f"σReparam cannot compute {name!r} while it is sharded. FSDP gathers it during the layer's "
@@ -82,7 +83,7 @@ class Wrapped(nn.Module):
             return None
         parts = parts_of(self, "weight")
         bias: Any = self.bias
-        return scaled_linear(x, bias, parts, *self._resolve("weight", parts), transposed=transposed)
+        return scaled_linear(x, bias, parts, self._resolve("weight", parts), transposed=transposed)
 
 
 def _linear_forward(self: Wrapped, input: Tensor) -> Tensor:
@@ -105,7 +106,7 @@ def _computed(name: str) -> property:
 
 
 @functools.cache
-def _wrapped_class(plain: type[nn.Module], names: tuple[str, ...]) -> type[Wrapped]:
+def _wrapped_class(plain: Any, names: tuple[str, ...]) -> type[Wrapped]:
     members: dict[str, Any] = {name: _computed(name) for name in names}
     members.update(_plain_class=plain, _wrapped_names=names, __module__=__name__)
     if plain.forward is nn.Linear.forward:
@@ -116,7 +117,7 @@ def _wrapped_class(plain: type[nn.Module], names: tuple[str, ...]) -> type[Wrapp
     return type(plain.__name__, (Wrapped, plain), members)
 
 
-def _blank(plain: type[nn.Module], names: tuple[str, ...]) -> Wrapped:
+def _blank(plain: Any, names: tuple[str, ...]) -> Wrapped:
     """What pickle and deepcopy fill in. Saved models name this function: it cannot move."""
     layer = object.__new__(_wrapped_class(plain, names))
     stepping.follow(layer)
@@ -132,7 +133,8 @@ def wrap_layer(layer: nn.Module, weights: dict[str, Parts]) -> None:
         for key, buffer in zip(buffers, parts[2:], strict=True):
             layer.register_buffer(key, buffer)
     vars(layer)["_trackers"] = {name: Tracker() for name in weights}
-    layer.__class__ = _wrapped_class(type(layer), tuple(weights))
+    plain: Any = type(layer)
+    layer.__class__ = _wrapped_class(plain, tuple(weights))
     stepping.follow(layer)
 
 

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from stabilizer.reparam.layer import Wrapped
-from stabilizer.reparam.power import as_matrix, aside, batch_size, cold_start, iterate, stretch
+from stabilizer.reparam.power import as_matrix, aside, batch_size, estimate
 from stabilizer.reparam.state import is_whole
 from stabilizer.reparam.wrap import weight_names
-
-_STEPS = 24  # Within 1% even on a random matrix, whose largest singular values are the hardest to part.
 
 
 def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
@@ -38,10 +36,9 @@ def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
         with aside(device):
             for first in range(0, len(weights), size):
                 batch = weights[first : first + size]
-                matrices = [as_matrix(weight) for _, weight in batch]
-                vectors = iterate(matrices, cold_start(matrices[0]).expand(len(batch), -1), _STEPS)
-                for (name, _), weight, u in zip(batch, matrices, vectors, strict=True):
-                    norms[name].append(stretch(weight, u)[1])
+                sigmas = estimate([as_matrix(weight) for _, weight in batch])
+                for (name, _), sigma in zip(batch, sigmas[:, None], strict=True):
+                    norms[name].append(sigma)
     return {name: torch.cat(found).max() for name, found in norms.items() if found}
 
 

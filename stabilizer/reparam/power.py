@@ -1,5 +1,11 @@
-"""The top singular vector of a matrix, by power iteration. Nothing here waits for the device."""
+"""The top singular vector of a matrix, by power iteration.
 
+One plain iteration a step is not enough: training drives the largest singular values together and swaps
+them. Small matrices therefore iterate from every direction at once, by squaring their Gram matrix. Large
+ones take the best combination of all their iterates (Lanczos) instead of the last.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -8,22 +14,37 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.utils._python_dispatch import _disable_current_modes
 
-TRACKING_STEPS = 8  # From the vector of one optimizer step ago.
-COLD_STEPS = 64  # From a vector that says nothing about the matrix.
-SMALL = 128  # Up to this many rows or columns, squaring the Gram matrix is cheap and needs no start.
+SMALL = 128  # The most rows or columns for which squaring is cheap.
 TINY = 1e-30
+
+_COLD_STEPS = 64  # From a start that says nothing about the matrix.
+_BLIND_STEPS = 12  # From the last step's vector, where looking at the progress would wait for the device.
+_MOST_STEPS = 32  # The same where we can look, and stop once a step adds too little to σ:
+_SETTLED = 1e-6  # less than this share,
+_FADING = 1e-4  # or less than this share and falling.
+_HOST_DEVICES = ("cpu",)
+
+
+def syncs(tensor: Tensor) -> bool:
+    """Whether reading a value of this tensor waits for a device."""
+    return tensor.device.type not in _HOST_DEVICES
 
 
 @contextmanager
 def aside(device: torch.device) -> Iterator[None]:
     """Compute unseen by autograd, autocast and the cache of selective checkpointing."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
-        yield
+    if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled(device.type):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
+            yield
+    else:  # The usual case, at a fifth of the cost.
+        with torch.no_grad():
+            yield
 
 
 def as_matrix(weight: Tensor) -> Tensor:
     """[rows, ...] -> [rows, columns], in at least single precision."""
-    return weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
+    matrix = weight if weight.ndim == 2 else weight.flatten(1)
+    return matrix if matrix.itemsize >= 4 else matrix.float()
 
 
 def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,80 +53,139 @@ def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     return product, vector_norm(product, dim=0, keepdim=True)
 
 
-def iterate(matrices: Sequence[Tensor], start: Tensor, steps: int) -> Tensor:
-    """Improve the left singular vectors `start` [matrices, rows] of matrices of one shape."""
-    start = _unit(start[:, None])
-    # Each round raises to the eighth power. Tracking needs σ to a fraction of 1%, a cold start exactly.
-    rounds = 2 if steps < COLD_STEPS else 8
-    if min(matrices[0].shape) <= SMALL:
-        best = _by_squaring(torch.stack(list(matrices)), rounds)
-    else:
-        best = _by_lanczos(matrices, start, steps, rounds + 1)
-    best = best / vector_norm(best, dim=2, keepdim=True)
-    best = torch.where(best @ start.mT < 0, -best, best)  # So that successive vectors can be averaged.
-    # A matrix of zeros or NaNs says nothing, and must not spoil the vector for the steps after it.
-    return torch.where(best.isfinite().all(dim=2, keepdim=True), best, start)[:, 0]
+def batch_size(shape: torch.Size, device: torch.device) -> int:
+    """How many matrices to iterate together: many to save launches, on a CPU few enough to stay cached."""
+    return max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // shape.numel())
 
 
-def cold_start(matrix: Tensor) -> Tensor:
+def converge(matrix: Tensor) -> Tensor:
+    """The left singular vector [rows] of σ(matrix), from the matrix alone."""
+    return _iterate([matrix], _cold_start(matrix), steps=_COLD_STEPS, rounds=7)[0][0]
+
+
+def estimate(matrices: Sequence[Tensor]) -> Tensor:
+    """σ [n] of matrices of one shape, within 1% even for random ones, which are the hardest."""
+    return _iterate(matrices, _cold_start(matrices[0]).expand(len(matrices), -1), steps=24, rounds=2)[1][:, 0]
+
+
+def advance(matrices: Sequence[Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
+    """u [n, rows] and σ [n, 1] of matrices of one shape, given their u of one optimizer step ago."""
+    if syncs(start) or min(matrices[0].shape) <= SMALL:
+        return _iterate(matrices, start, steps=_BLIND_STEPS, rounds=2)
+    vectors, sigmas = zip(*map(_until_settled, matrices, start), strict=True)
+    return torch.stack(vectors), torch.stack(sigmas)
+
+
+def _cold_start(matrix: Tensor) -> Tensor:
     """[1, rows]. A chirp is as unlikely as noise to be orthogonal to the answer, and needs no generator."""
     index = torch.arange(1, len(matrix) + 1, device=matrix.device)
     return (index * index % 65521).to(matrix.dtype).sin()[None]
 
 
-def converge(matrix: Tensor) -> Tensor:
-    """The left singular vector [rows] of σ(matrix), from the matrix alone."""
-    return iterate([matrix], cold_start(matrix), COLD_STEPS)[0]
+def _until_settled(matrix: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+    """Lanczos that stops when σ stops growing: often after three steps, and later just when it matters.
 
-
-def batch_size(shape: torch.Size, device: torch.device) -> int:
-    """How many matrices to iterate together: many to save launches, on a CPU few enough to stay cached."""
-    return max(1, (1 << 20 if device.type == "cpu" else 1 << 26) // shape.numel())
-
-
-def _unit(vector: Tensor) -> Tensor:
-    return vector / vector_norm(vector, dim=-1, keepdim=True).clamp_min(TINY)
-
-
-def _by_squaring(matrices: Tensor, rounds: int) -> Tensor:
-    """[n, rows, columns] -> [n, 1, rows]: power iteration from every direction at once."""
-    if matrices.shape[1] <= matrices.shape[2]:
-        return _top_eigenvector(matrices @ matrices.mT, rounds)
-    return _top_eigenvector(matrices.mT @ matrices, rounds) @ matrices.mT
-
-
-def _by_lanczos(matrices: Sequence[Tensor], start: Tensor, steps: int, rounds: int) -> Tensor:
-    """The best combination [n, 1, rows] of all the power iterates from `start` [n, 1, rows].
-
-    Training drives the largest singular values together, and the last iterate alone is slow to part them.
+    It needs no reorthogonalisation, since the basis only loses its right angles after converging.
     """
-    basis = start.new_zeros(len(start), steps, start.shape[2])
-    images = torch.empty_like(basis)  # WWᵀ times each vector of the basis
-    basis[:, :1] = start
-    for step in range(steps):
-        for matrix, vector, image in zip(matrices, basis[:, step], images[:, step], strict=True):
-            torch.mv(matrix, torch.mv(matrix.T, vector), out=image)
-        if step + 1 < steps:
-            basis[:, step + 1 : step + 2] = _new_direction(images[:, step : step + 1], basis[:, : step + 1])
-    return _top_eigenvector(basis @ images.mT, rounds) @ images
+    transposed = matrix.T
+    basis = [start / vector_norm(start)]
+    products = [torch.mv(transposed, basis[0])]
+    diagonal = [vector_norm(products[0]).item() ** 2]  # WWᵀ in this basis is tridiagonal.
+    beside: list[float] = []
+    if not TINY**0.5 < diagonal[0] < TINY**-0.5:  # Zero, NaN, or too far from 1 to be squared again.
+        vectors, sigmas = _iterate([matrix], start[None], steps=_BLIND_STEPS, rounds=2)
+        return vectors[0], sigmas[0]
+    value, weights, most = diagonal[0], [1.0], 0.0
+    while len(basis) < _MOST_STEPS:
+        vector = torch.addmv(basis[-1], matrix, products[-1], beta=-diagonal[-1])
+        if beside:
+            vector.sub_(basis[-2], alpha=beside[-1])
+        length = vector_norm(vector).item()
+        if not 1e-6 * value < length < math.inf:  # No new direction is left.
+            break
+        basis.append(vector.div_(length))
+        products.append(torch.mv(transposed, vector))
+        diagonal.append(vector_norm(products[-1]).item() ** 2)
+        beside.append(length)
+        before, (value, weights) = value, _top_of_tridiagonal(diagonal, beside, value)
+        gain = (value / before) ** 0.5 - 1
+        # Small gains that are still growing mean that another direction is about to overtake this one.
+        if len(basis) > 2 and (gain < _SETTLED or gain < min(_FADING, most / 2)):
+            break
+        most = max(most, gain)
+    best = start.new_tensor(weights)
+    u = best @ torch.stack(basis)
+    length_of_u = vector_norm(u)
+    return u / length_of_u, vector_norm(best @ torch.stack(products), dim=0, keepdim=True) / length_of_u
 
 
-def _new_direction(vector: Tensor, basis: Tensor) -> Tensor:
-    """The unit part of vector [n, 1, rows] outside basis [n, k, rows]; about zero if there is none."""
-    noise = vector_norm(vector, dim=2, keepdim=True) * (8 * torch.finfo(vector.dtype).eps) + TINY
-    for _ in range(2):  # Near convergence, the first pass leaves mostly its own rounding error.
-        vector = torch.baddbmm(vector, vector @ basis.mT, basis, alpha=-1)
-    return vector / torch.maximum(vector_norm(vector, dim=2, keepdim=True), noise)
+def _top_of_tridiagonal(
+    diagonal: list[float], beside: list[float], before: float
+) -> tuple[float, list[float]]:
+    """The largest eigenvalue and its vector. `before` is that eigenvalue without the last row and column."""
+    value = max(before, diagonal[-1]) + beside[-1]  # An upper bound, from which Newton's method descends.
+    for _ in range(100):
+        # The pivots of value·I − T from the bottom up. Their product is its determinant.
+        pivots, slope, total = [value - diagonal[-1]], 1.0, 0.0
+        for a, b in zip(diagonal[-2::-1], beside[::-1], strict=True):
+            total += slope / pivots[-1]
+            slope = 1 + slope * (b / pivots[-1]) ** 2
+            pivots.append(value - a - b * b / pivots[-1])
+        change = pivots[-1] / (total * pivots[-1] + slope)
+        if change < 1e-9 * value:
+            break
+        value -= change * (1 - 1e-3)  # Staying above the root keeps every pivot positive.
+    weights = [1.0]
+    for b, pivot in zip(beside, pivots[-2::-1], strict=True):
+        weights.append(weights[-1] * b / pivot)
+    return value, weights
+
+
+def _iterate(matrices: Sequence[Tensor], start: Tensor, *, steps: int, rounds: int) -> tuple[Tensor, Tensor]:
+    """u [n, rows] and σ [n, 1] for a fixed amount of work, which never waits for the device."""
+    stack = matrices[0][None] if len(matrices) == 1 else torch.stack(list(matrices))
+    start = _unit(start[:, None])
+    rows, columns = stack.shape[1:]
+    if min(rows, columns) > SMALL:
+        best = _lanczos(stack, start, steps, rounds + 1)
+    elif rows <= columns:
+        best = _top_eigenvector(stack @ stack.mT, rounds)
+    else:
+        best = _top_eigenvector(stack.mT @ stack, rounds) @ stack.mT
+    best = best / vector_norm(best, dim=2, keepdim=True)
+    best = torch.where(best @ start.mT < 0, -best, best)  # So that successive vectors can be averaged.
+    # A matrix of zeros or NaNs says nothing, and must not spoil the vector for the steps after it.
+    best = torch.where(best.isfinite().all(dim=2, keepdim=True), best, start)
+    return best[:, 0], vector_norm(best @ stack, dim=2)
+
+
+def _lanczos(stack: Tensor, start: Tensor, steps: int, rounds: int) -> Tensor:
+    """[n, rows, columns] and [n, 1, rows] -> [n, 1, rows]."""
+    basis, products = start, start @ stack
+    noise = 8 * torch.finfo(stack.dtype).eps
+    for _ in range(steps - 1):
+        vector = _unit(products[:, -1:]) @ stack.mT
+        least = vector_norm(vector, dim=2, keepdim=True) * noise + TINY
+        for _ in range(2):
+            vector = torch.baddbmm(vector, vector @ basis.mT, basis, alpha=-1)
+        # When no new direction is left, this stays near zero and does no harm.
+        vector = vector / torch.maximum(vector_norm(vector, dim=2, keepdim=True), least)
+        basis, products = torch.cat([basis, vector], dim=1), torch.cat([products, vector @ stack], dim=1)
+    return _top_eigenvector(products @ products.mT, rounds) @ basis
 
 
 def _top_eigenvector(small: Tensor, rounds: int) -> Tensor:
-    """[n, k, k], positive semi-definite -> [n, 1, k]. By squaring: `eigh` syncs, and raises on NaN."""
+    """[n, k, k], positive semi-definite -> [n, 1, k], from its 2·8^rounds-th power. `eigh` would sync."""
     for _ in range(rounds):
-        small = torch.linalg.matrix_power(small / _trace(small), 8)
-    small = small / _trace(small)
+        small = torch.linalg.matrix_power(_unit_trace(small), 8)
+    small = _unit_trace(small)
     row = small.diagonal(dim1=1, dim2=2).argmax(dim=1)
     return _unit(small.take_along_dim(row[:, None, None], dim=1) @ small)
 
 
-def _trace(small: Tensor) -> Tensor:
-    return small.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
+def _unit_trace(small: Tensor) -> Tensor:
+    return small / small.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
+
+
+def _unit(vector: Tensor) -> Tensor:
+    return vector / vector_norm(vector, dim=-1, keepdim=True).clamp_min(TINY)

@@ -19,6 +19,10 @@ def refuse_write() -> NoReturn:
     )
 
 
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 class ReadOnlyWeight(Tensor):
     """Refuses in-place changes, also through `.data` and other views. All other results are plain tensors."""
 
@@ -41,7 +45,7 @@ class ReadOnlyWeight(Tensor):
                 return result
 
             def guard(tensor: Tensor) -> Tensor:
-                shared = tensor.layout == torch.strided and torch._C._is_alias_of(tensor, args[0])
+                shared = tensor.layout == torch.strided and _memory(tensor) == _memory(args[0])
                 return tensor.as_subclass(cls) if shared and not isinstance(tensor, cls) else tensor
 
             return tree_map_only(Tensor, guard, result) if isinstance(result, Tensor | tuple) else result

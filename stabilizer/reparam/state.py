@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stabilizer.reparam.power import TINY, as_matrix, aside, converge, stretch
+from stabilizer.reparam.power import as_matrix, aside, converge, stretch
+
+LEAST_SIGMA = 1e-15  # Only so that a W which was zeroed by hand gives zeros, not NaN.
 
 
 class Parts(NamedTuple):
@@ -72,7 +74,7 @@ def current_u(raw: Tensor, u: Tensor, sigma: Tensor) -> Tensor:
 
 
 def divisor(sigma: Tensor, floor: Tensor) -> Tensor:
-    return torch.maximum(sigma, floor).clamp_min(TINY**0.5)
+    return torch.maximum(sigma, floor).clamp_min(LEAST_SIGMA)
 
 
 def multiply_out(parts: Parts, u: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stabilizer.reparam.power import TRACKING_STEPS, as_matrix, aside, batch_size, iterate, stretch
+from stabilizer.reparam.power import advance, as_matrix, aside, batch_size
 from stabilizer.reparam.state import Parts, is_managed_by_fsdp, is_whole, parts_of
 from stabilizer.reparam.tracker import Tracker
 
@@ -110,6 +110,6 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _advance(weights: list[Parts]) -> None:
     matrices = [as_matrix(parts.raw) for parts in weights]
     start = torch.stack([parts.u for parts in weights]).to(matrices[0].dtype)
-    for parts, matrix, u in zip(weights, matrices, iterate(matrices, start, TRACKING_STEPS), strict=True):
+    for parts, u, sigma in zip(weights, *advance(matrices, start), strict=True):
         parts.u.copy_(u)
-        parts.sigma.copy_(stretch(matrix, parts.u)[1])
+        parts.sigma.copy_(sigma)

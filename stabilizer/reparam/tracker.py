@@ -6,21 +6,24 @@ see the same weight. Only an optimizer step moves u on (see stepping.py).
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stabilizer.reparam.power import TRACKING_STEPS, as_matrix, aside, converge, iterate, stretch
+from stabilizer.reparam.power import advance, as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
 
 _TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
-def syncs(tensor: Tensor) -> bool:
-    """Whether reading a value of this tensor waits for a device."""
-    return not tensor.is_cpu
+class Singular(NamedTuple):
+    """The top singular pair of W, as new tensors without gradients."""
+
+    u: Tensor  # [rows]
+    product: Tensor  # [columns], Wᵀu = σv
+    sigma: Tensor  # [1]
 
 
 class Tracker:
@@ -41,28 +44,27 @@ class Tracker:
 
     def resolve(
         self, raw: Tensor, stored: Tensor, recorded: Tensor, *, training: bool, sharded: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """u [rows], Wᵀu [columns] and σ [1], as new tensors without gradients."""
+    ) -> Singular:
         with aside(raw.device):
             matrix = as_matrix(raw)
             u = stored.to(matrix.dtype, copy=True)
             product, sigma = stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
-                u = torch.where(sigma == recorded, u, iterate([matrix], u[None], TRACKING_STEPS)[0])
+                u = torch.where(sigma == recorded, u, advance([matrix], u[None])[0][0])
                 product, sigma = stretch(matrix, u)
                 self.staged = u, sigma
-                return u, product, sigma
+                return Singular(u, product, sigma)
             if training and syncs(raw) and self._vouches_for(raw):
-                return u, product, sigma
+                return Singular(u, product, sigma)
             if is_current(sigma, recorded):
                 self.version = None if raw.is_inference() else raw._version
-                return u, product, sigma
+                return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version = None
             if self.found is None or self.found[0].device != u.device or self.found[1].item() != sigma.item():
                 self.found = converge(matrix), sigma
             u = self.found[0].to(matrix.dtype, copy=True)
-            return u, *stretch(matrix, u)
+            return Singular(u, *stretch(matrix, u))
 
     def _vouches_for(self, raw: Tensor) -> bool:
         followed = self.stepped or not raw.requires_grad
