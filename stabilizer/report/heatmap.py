@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw, ImageFont
 from ..records import Sample
 from .scalars import label
 
-_CELL, _ROW, _MARGIN = 38, 22, 8
+# TensorBoard shrinks images without smoothing, which drops the strokes of smaller digits.
+_FONT, _CELL, _ROW, _MARGIN = 22, 64, 36, 12
 _STOPS = np.array([(140, 20, 30), (238, 120, 60), (250, 235, 190), (130, 185, 215), (40, 90, 160)])
 _UNMEASURED = (200, 200, 200)
 
@@ -19,7 +20,7 @@ def heat_map(sample: Sample) -> np.ndarray:
         label(name): [] if stats.normalized_entropy is None else stats.normalized_entropy.tolist()
         for name, stats in sample.layers.items()
     }
-    font = ImageFont.load_default(12)
+    font = ImageFont.load_default(_FONT)
     title = f"Normalised entropy by head, step {sample.step} (0 saturated, 1 uniform)"
     heads = max([1, *map(len, rows.values())])
     left = 2 * _MARGIN + int(max(map(font.getlength, rows), default=0))
