@@ -1,0 +1,140 @@
+"""Hugging Face models and tokenizers, by name or folder. No code from a checkpoint is ever run.
+
+model, tokenizer = load_model("openai-community/gpt2", causal=True), load_tokenizer("openai-community/gpt2")
+"""
+
+import importlib.util
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .errors import InputError
+
+
+def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = torch.float32) -> Any:
+    """The model in eval mode on the CPU, as the class it was saved from, or as a language model.
+
+    Every weight comes from the checkpoint. ``dtype="auto"`` keeps the checkpoint's precision.
+    """
+    with _loading(source, "model") as transformers:
+        folder = Path(source)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            return _load_adapter(folder, causal=causal, dtype=dtype)
+        if folder.is_dir() and not (folder / "config.json").is_file():
+            inside = sorted(path.parent for path in folder.glob("*/config.json"))
+            remedy = f"such as {inside[0]}" if inside else "as written by save_pretrained"
+            raise InputError(f"{source} has no config.json. Pass a checkpoint folder, {remedy}.")
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        model, found = _model_class(transformers, config, source, causal=causal).from_pretrained(
+            source,
+            dtype=dtype,
+            trust_remote_code=False,
+            weights_only=True,
+            # A config may name kernels on the Hub here, which are code too.
+            attn_implementation=None,
+            experts_implementation=None,
+            ignore_mismatched_sizes=True,  # to be reported below, in one line
+            output_loading_info=True,
+        )
+    _require_every_weight(source, type(model).__name__, found)
+    return model.eval()
+
+
+def load_tokenizer(source: str) -> Any:
+    """The tokenizer saved with a model."""
+    with _loading(source, "tokenizer") as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # From a folder with only a config, transformers builds a tokenizer that knows no word.
+    if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens) - {"▁"}:
+        raise InputError(f"{source} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
+def _model_class(transformers: Any, config: Any, source: str, *, causal: bool) -> Any:
+    if causal:
+        saved = "".join(config.architectures or [])
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or saved.endswith("ForMaskedLM"):
+            raise InputError(
+                f"{source} is a {saved or config.model_type}, which does not predict the next token. "
+                "Pass a causal language model, such as openai-community/gpt2."
+            )
+        return transformers.AutoModelForCausalLM
+    for name in config.architectures or []:
+        saved_as = getattr(transformers, name, None)
+        if isinstance(saved_as, type) and issubclass(saved_as, transformers.PreTrainedModel):
+            return saved_as
+    return transformers.AutoModel
+
+
+def _load_adapter(folder: Path, *, causal: bool, dtype: torch.dtype | str) -> Any:
+    """A PEFT checkpoint, merged into the base model that it names."""
+    if importlib.util.find_spec("peft") is None:
+        raise InputError(f"{folder} holds a PEFT adapter, which needs peft: pip install peft")
+    import peft
+
+    base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{folder} names no base model. Set base_model_name_or_path in adapter_config.json.")
+    model = load_model(base, causal=causal, dtype=dtype)
+    wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(str(folder)))
+    found = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
+    _require_every_weight(str(folder), type(model).__name__, found._asdict())
+    return wrapped.merge_and_unload().eval()
+
+
+def _require_every_weight(source: str, kind: str, found: dict[str, Any]) -> None:
+    random = sorted({*found["missing_keys"], *(entry[0] for entry in found.get("mismatched_keys", ()))})
+    if not random:
+        return
+    wrapped = any(key.endswith("weight_raw") for key in found["unexpected_keys"])
+    raise InputError(
+        f"{source} lacks {len(random)} of {kind}'s weights or has them in another shape, such as "
+        f"{random[0]}, so they would be random. "
+        + (
+            "It was saved with σReparam in place: pass its state dict through stabilizer.merge_reparam."
+            if wrapped
+            else "Check that config.json belongs to these weights."
+        )
+    )
+
+
+@contextmanager
+def _loading(source: str, what: str) -> Iterator[Any]:
+    """Yield transformers with its reports and bars off, and turn whatever it raises into one line."""
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError("This command needs transformers: pip install 'attention-stabilizer[hf]'")
+    path = Path(source)
+    if path.is_file():
+        raise InputError(f"{source} is a file. Pass the folder that save_pretrained wrote.")
+    if not path.exists() and (path.is_absolute() or source.startswith((".", "~")) or source.count("/") > 1):
+        raise InputError(f"There is no folder {source}. Pass a checkpoint folder or a Hugging Face name.")
+    import transformers
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    if path.exists():  # a download keeps its bar
+        logging.disable_progress_bar()
+    try:
+        yield transformers
+    except InputError:
+        raise
+    except Exception as error:  # a damaged file raises anything from KeyError to a parser's own class
+        reason = str(error).strip().partition("\n")[0].rstrip(". ")
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The {what} in {source} needs its own code, which stabilizer never runs. "
+                "Load it yourself, and run it inside stabilizer.measure(model)."
+            ) from error
+        if "weights_only" in str(error):
+            reason = "its weights file is damaged, or a pickle that holds more than tensors"
+        where = "Check its files" if path.exists() else "It is no folder here; check the name and the network"
+        raise InputError(f"Cannot load a {what} from {source}: {reason}. {where}.") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
