@@ -1,23 +1,34 @@
-"""`save_pretrained` on a model that is still wrapped."""
+"""`save_pretrained` on a model that is still wrapped writes Ŵ under its plain key, beside the parts.
+
+Otherwise `from_pretrained` would start those layers at random. Refusing is no option, and neither is saving
+Ŵ alone: the Hugging Face Trainer writes its checkpoints this way, and resumes from the parts.
+"""
 
 import functools
+import sys
+import traceback
 from typing import Any
 
 from torch import nn
 
-from stabilizer.reparam.layer import Wrapped
 from stabilizer.reparam.state import merged, read, wrapped_names
 
 
-def guard_export(model: nn.Module) -> None:
-    """Have every Hugging Face model in here save Ŵ under its plain key, beside the parts.
+def is_being_exported() -> bool:
+    """Whether some `save_pretrained` is asking for the state dict.
 
-    Otherwise `from_pretrained` would start those layers at random. Refusing is no option, and neither is
-    saving Ŵ alone: the Hugging Face Trainer writes its checkpoints this way, and resumes from the parts.
+    Only the stack can tell: the model being saved may be a parent of the one that `sigma_reparam` was shown.
     """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "save_pretrained":
+            return not frame.f_locals.get("distributed_checkpoint")  # That format is only for resuming.
+    return False
+
+
+def guard_export(model: nn.Module) -> None:
+    """Cover `save_pretrained(state_dict=...)` too, which accelerate and the Trainer use under FSDP."""
     for module in model.modules():
-        pretrained = any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
-        if pretrained and any(isinstance(layer, Wrapped) for layer in module.modules()):
+        if any(cls.__name__ in ("PreTrainedModel", "PeftModel") for cls in type(module).__mro__):
             vars(module).setdefault("save_pretrained", functools.partial(_save_pretrained, module))
 
 
@@ -27,7 +38,8 @@ def unguard_export(model: nn.Module) -> None:
             del module.save_pretrained
 
 
-def _save_pretrained(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
-    state = dict(model.state_dict() if state_dict is None else state_dict)
-    state.update({name: merged(read(state, name)).cpu() for name in wrapped_names(state)})
-    return type(model).save_pretrained(model, *args, state_dict=state, **kwargs)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    if state := kwargs.get("state_dict"):
+        plain = {name: merged(read(state, name)).cpu() for name in wrapped_names(state)}
+        kwargs["state_dict"] = {**state, **plain}
+    return type(model).save_pretrained(model, *args, **kwargs)

@@ -4,16 +4,27 @@
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from stabilizer.reparam import stepping
+from stabilizer.reparam.export import is_being_exported
 from stabilizer.reparam.linear import scaled_linear
 from stabilizer.reparam.power import syncs
-from stabilizer.reparam.readonly import ReadOnlyWeight, refuse_write
-from stabilizer.reparam.state import Parts, is_managed_by_fsdp, is_whole, keys, multiply_out, parts_of, split
+from stabilizer.reparam.readonly import read_only, refuse_write
+from stabilizer.reparam.state import (
+    Parts,
+    is_managed_by_fsdp,
+    is_whole,
+    keys,
+    merged,
+    multiply_out,
+    parts_of,
+    split,
+)
 from stabilizer.reparam.tracker import Singular, Tracker, resolve_in_graph
 
 
@@ -35,65 +46,102 @@ class Wrapped(nn.Module):
             refuse_write()
         super().__setattr__(name, value)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Let `.half()` and `.bfloat16()` cast W, but not the few numbers that need their precision."""
+        small = [part for name in self._wrapped_names for part in _own_small_parts(self, name)]
+        precise = {id(tensor) for part in small for tensor in (part, part.grad)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if id(tensor) in precise and converted.itemsize < 4:
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        return super()._apply(convert, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if is_being_exported():
+            for name in self._wrapped_names:
+                destination[prefix + name] = merged(self._whole_parts(name)).cpu()
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # `state_dict` is torch's own copy, which is there to be edited.
+        """Take a plain weight as well. `state_dict` is torch's own copy, which is there to be edited."""
+        errors = args[-1]
         for name in self._wrapped_names:
-            plain = state_dict.pop(prefix + name, None)
-            if plain is not None and f"{prefix}{name}_raw" not in state_dict:
-                state_dict.update(zip(keys(prefix + name), self._split_loaded(name, plain), strict=True))
+            key, raw = prefix + name, getattr(self, f"{name}_raw")
+            plain = state_dict.pop(key, None)
             self._trackers[name] = Tracker()
+            if plain is None or f"{key}_raw" in state_dict:
+                continue
+            if plain.shape != raw.shape:
+                errors.append(f"size mismatch for {key}: {plain.shape} in the checkpoint, {raw.shape} here.")
+            elif plain.is_meta or not is_whole(plain):
+                errors.append(f"{key} is sharded or empty. Load a plain checkpoint before sharding.")
+            else:
+                parts = split(plain.to(raw.dtype))
+                state_dict.update(zip(keys(key), parts, strict=True))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _split_loaded(self, name: str, plain: Tensor) -> Parts:
-        own = parts_of(self, name)
-        if not is_whole(plain) or plain.is_meta or plain.shape != own.raw.shape:
-            return own._replace(raw=plain)  # torch names the mismatch.
-        return split(plain)
-
     def _weight(self, name: str) -> Tensor:
-        parts = parts_of(self, name)
-        tracker, sharded = self._trackers[name], is_managed_by_fsdp(self)
+        """Ŵ, differentiable in W and γ."""
         if torch.compiler.is_compiling():
+            parts, sharded = parts_of(self, name), is_managed_by_fsdp(self)
             if self.training and not sharded and syncs(parts.raw):
                 return multiply_out(parts, parts.u.clone())
-            raw = parts.raw.detach()
-            u = resolve_in_graph(tracker.handle, raw, parts.u, parts.sigma, self.training, sharded)
+            handle, raw = self._trackers[name].handle, parts.raw.detach()
+            u = resolve_in_graph(handle, raw, parts.u, parts.sigma, self.training, sharded)
             return multiply_out(parts, u)
-        if torch._C._are_functorch_transforms_active():  # Values cannot be read under vmap.
+        parts = self._whole_parts(name)
+        if torch._C._are_functorch_transforms_active() or parts.raw.is_meta:  # No value can be read.
             return multiply_out(parts, parts.u)
-        u = self._resolve(name, parts).u
-        return multiply_out(parts, u).as_subclass(ReadOnlyWeight)
+        return read_only(multiply_out(parts, self._resolve(name, parts).u))
 
-    def _resolve(self, name: str, parts: Parts) -> Singular:
+    def _whole_parts(self, name: str) -> Parts:
+        parts = parts_of(self, name)
         if not is_whole(parts.raw):
             raise RuntimeError(
                 f"σReparam cannot compute {name!r} while it is sharded. FSDP gathers it during the layer's "
                 f"forward; elsewhere, read {name}_raw, or pass a full state dict to merge_reparam. "
                 "For tensor parallelism, exclude the layer from sigma_reparam."
             )
+        return parts
+
+    def _resolve(self, name: str, parts: Parts) -> Singular:
         return self._trackers[name].resolve(
             parts.raw, parts.u, parts.sigma, training=self.training, sharded=is_managed_by_fsdp(self)
         )
 
-    def _product(self, x: Tensor, *, transposed: bool) -> Tensor | None:
-        """The output of a plain linear layer, or None where only the layer's own forward will do."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-            return None
-        if type(x) is not Tensor or x.is_nested or x.layout != torch.strided or x.numel() == 0:
-            return None
-        parts = parts_of(self, "weight")
-        bias: Any = self.bias
-        return scaled_linear(x, bias, parts, self._resolve("weight", parts), transposed=transposed)
+
+def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
+    """All but W. FSDP1 takes γ out of the layer, and then casts it itself."""
+    found = [layer._parameters.get(key, layer._buffers.get(key)) for key in keys(name)[1:]]
+    return [part for part in found if part is not None and part.is_leaf]
 
 
-def _linear_forward(self: Wrapped, input: Tensor) -> Tensor:
-    y = self._product(input, transposed=False)
-    return self._plain_class.forward(self, input) if y is None else y
+def _is_ordinary(layer: nn.Module, x: Tensor) -> bool:
+    """Whether the lean autograd function may stand in for the layer's own forward."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    dense = type(x) is Tensor and not x.is_nested and x.layout == torch.strided and not x.is_meta
+    return dense and x.numel() > 0 and isinstance(layer, Wrapped)  # A bound forward can outlive the merge.
 
 
-def _conv1d_forward(self: Wrapped, x: Tensor) -> Tensor:
-    y = self._product(x, transposed=True)
-    return self._plain_class.forward(self, x) if y is None else y
+def _product(layer: Any, x: Tensor, *, transposed: bool) -> Tensor:
+    parts = layer._whole_parts("weight")
+    return scaled_linear(x, layer.bias, parts, layer._resolve("weight", parts), transposed=transposed)
+
+
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    if _is_ordinary(self, input):
+        return _product(self, input, transposed=False)
+    return nn.Linear.forward(self, input)
+
+
+def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    if _is_ordinary(self, x):
+        return _product(self, x, transposed=True)
+    return nn.functional.linear(x, self.weight.T, self.bias)
 
 
 def is_conv1d(cls: type) -> bool:

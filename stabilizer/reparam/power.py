@@ -21,7 +21,8 @@ _COLD_STEPS = 64  # From a start that says nothing about the matrix.
 _BLIND_STEPS = 12  # From the last step's vector, where looking at the progress would wait for the device.
 _MOST_STEPS = 32  # The same where we can look, and stop once a step adds too little to σ:
 _SETTLED = 1e-6  # less than this share,
-_FADING = 1e-4  # or less than this share and falling.
+_FADING = 1e-4  # or less than this share and falling. That halves the work but can miss a swap for a step,
+_MEDIUM = 256  # so it is only for matrices with more rows and columns than this, where the work is felt.
 _HOST_DEVICES = ("cpu",)
 
 
@@ -95,6 +96,7 @@ def _until_settled(matrix: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
     if not TINY**0.5 < diagonal[0] < TINY**-0.5:  # Zero, NaN, or too far from 1 to be squared again.
         vectors, sigmas = _iterate([matrix], start[None], steps=_BLIND_STEPS, rounds=2)
         return vectors[0], sigmas[0]
+    fading = _FADING if min(matrix.shape) > _MEDIUM else 0.0
     value, weights, most = diagonal[0], [1.0], 0.0
     while len(basis) < _MOST_STEPS:
         vector = torch.addmv(basis[-1], matrix, products[-1], beta=-diagonal[-1])
@@ -110,7 +112,7 @@ def _until_settled(matrix: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
         before, (value, weights) = value, _top_of_tridiagonal(diagonal, beside, value)
         gain = (value / before) ** 0.5 - 1
         # Small gains that are still growing mean that another direction is about to overtake this one.
-        if len(basis) > 2 and (gain < _SETTLED or gain < min(_FADING, most / 2)):
+        if len(basis) > 2 and (gain < _SETTLED or gain < min(fading, most / 2)):
             break
         most = max(most, gain)
     best = start.new_tensor(weights)
@@ -165,11 +167,11 @@ def _lanczos(stack: Tensor, start: Tensor, steps: int, rounds: int) -> Tensor:
     noise = 8 * torch.finfo(stack.dtype).eps
     for _ in range(steps - 1):
         vector = _unit(products[:, -1:]) @ stack.mT
-        least = vector_norm(vector, dim=2, keepdim=True) * noise + TINY
-        for _ in range(2):
+        least = vector_norm(vector, dim=2, keepdim=True) * noise
+        for _ in range(2):  # Near convergence, the first pass leaves mostly its own rounding error.
             vector = torch.baddbmm(vector, vector @ basis.mT, basis, alpha=-1)
-        # When no new direction is left, this stays near zero and does no harm.
-        vector = vector / torch.maximum(vector_norm(vector, dim=2, keepdim=True), least)
+        length = vector_norm(vector, dim=2, keepdim=True)
+        vector = torch.where(length > least, vector / length, 0.0)  # Zero once no new direction is left.
         basis, products = torch.cat([basis, vector], dim=1), torch.cat([products, vector @ stack], dim=1)
     return _top_eigenvector(products @ products.mT, rounds) @ basis
 

@@ -1,5 +1,6 @@
 """The tensor that a wrapped layer's `.weight` gives. It is computed, so a write to it would be lost."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,15 +9,27 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
-_HARMLESS = {"requires_grad_", "share_memory_"}
 
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
         "This weight is computed by σReparam as γ·W/σ(W), so a change to it would be lost. Initialise, tie "
         "and resize weights before sigma_reparam(model). Call merge_reparam(model) before merging a LoRA "
-        "adapter, pruning or quantising."
+        "adapter, pruning or quantising. To freeze the layer, call layer.requires_grad_(False); "
+        "for a weight of your own, take weight.detach().clone()."
     )
+
+
+def read_only(weight: Tensor) -> Tensor:
+    """Guard the weight, unless it is for the forward of one of torch's own layers.
+
+    Those never write to it, and nn.Transformer would answer a tensor subclass by leaving its fused inference
+    path, which changes the outputs at padded positions.
+    """
+    reader = sys._getframe(3)  # Past Wrapped._weight and the property.
+    if reader.f_code.co_name == "forward" and reader.f_globals.get("__package__") == "torch.nn.modules":
+        return weight
+    return weight.as_subclass(ReadOnlyWeight)
 
 
 def _memory(tensor: Tensor) -> int:
@@ -32,7 +45,7 @@ class ReadOnlyWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+        in_place = name.endswith("_") and not name.endswith("__")
         if in_place or name in _OPERATORS or name in ("__setitem__", "__set__"):
             written = args[0] if args else kwargs.get("tensor")  # nn.init passes it by keyword.
         else:

@@ -1,6 +1,7 @@
 """The five tensors that stand for one reparametrised weight. Their names are the checkpoint format."""
 
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ class Parts(NamedTuple):
     u: Tensor  # [rows], W's top left singular vector
     sigma: Tensor  # [1], |Wᵀu| when u was found; if that no longer holds, W was changed behind our back
     floor: Tensor  # [1], zero unless W began as zeros: such a layer trains as a plain one until σ gets here
+
+
+_KEY = re.compile(rf"(.*weight)_(?:{'|'.join(Parts._fields)})")
 
 
 def keys(name: str) -> list[str]:
@@ -52,8 +56,9 @@ def split(weight: Tensor, *, gamma: float | None = None) -> Parts:
         u = converge(matrix)
         sigma = stretch(matrix, u)[1]
         floor = (sigma == 0).to(sigma.dtype) * (gamma or 1.0)
+        # γ is never below single precision: in bfloat16, 1 − 0.001 is 1, and it would not learn.
         start = torch.maximum(sigma, floor) if gamma is None else torch.full_like(sigma, gamma)
-        return Parts(weight, start.to(weight.dtype), u, sigma, floor)
+        return Parts(weight, start, u, sigma, floor)
 
 
 def is_current(sigma: Tensor, recorded: Tensor) -> bool:
@@ -92,8 +97,10 @@ def merged(parts: Parts) -> Tensor:
 
 def wrapped_names(state: Mapping[Any, Any]) -> list[str]:
     """The plain names of the wrapped weights in a state dict."""
-    names = [key.removesuffix("_raw") for key in state if isinstance(key, str) and key.endswith("weight_raw")]
-    names = [name for name in names if any(key in state for key in keys(name)[1:])]
+    stems = Counter(match[1] for key in state if (match := _KEY.fullmatch(str(key))))
+    names = [
+        name for name, count in stems.items() if count > 1
+    ]  # torch's spectral_norm has a `weight_u` too.
     if missing := [key for name in names for key in keys(name) if key not in state]:
         raise ValueError(
             f"This state dict lacks {missing[0]!r}, so its σReparam weights cannot be merged. "

@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from numbers import Real
@@ -168,8 +167,7 @@ def _brief(names: list[str]) -> str:
     for name in dict.fromkeys(names):
         alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "the model itself")
     return ", ".join(
-        ", ".join(found) if len(found) < 3 else f"{pattern} ({len(found)})"
-        for pattern, found in alike.items()
+        found[0] if len(found) < 2 else f"{pattern} ({len(found)})" for pattern, found in alike.items()
     )
 
 
@@ -184,10 +182,4 @@ def _tell(chosen: list[str], skipped: dict[str, str]) -> None:
     lines[0] += f": {_brief(chosen)}" if chosen else "."
     if skipped:
         lines += ["Skipped:", *_grouped(iter(skipped.items()))]
-    # Shown by default, like Lightning's notes, and silenced by setting this logger's level.
-    if _LOG.level == logging.NOTSET:
-        _LOG.setLevel(logging.getLogger("stabilizer").level or logging.INFO)
-    if _LOG.hasHandlers():
-        _LOG.info("\n".join(lines))
-    elif _LOG.isEnabledFor(logging.INFO):
-        print("\n".join(lines), file=sys.stderr)
+    _LOG.info("\n".join(lines))

@@ -1,8 +1,12 @@
 """Small models, and independent answers, for the σReparam tests."""
 
+from pydoc_data.topics import topics
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+ENGLISH = "".join(topics.values()).encode()
 
 
 class Block(nn.Module):
@@ -34,11 +38,8 @@ class GPT(nn.Module):
 
 def text(step, rows=4):
     """[rows, 33] bytes of English, the same for the same step."""
-    from pydoc_data.topics import topics
-
-    source = "".join(topics.values()).encode()
-    starts = torch.randint(len(source) - 33, (rows,), generator=torch.Generator().manual_seed(step))
-    return torch.tensor([list(source[start : start + 33]) for start in starts])
+    starts = torch.randint(len(ENGLISH) - 33, (rows,), generator=torch.Generator().manual_seed(step))
+    return torch.tensor([list(ENGLISH[start : start + 33]) for start in starts])
 
 
 def loss_of(model, ids):

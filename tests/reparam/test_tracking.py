@@ -1,0 +1,98 @@
+"""σ follows the weight, whoever changes it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from stabilizer import merge_reparam, sigma_reparam
+from stabilizer.reparam import power
+from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, svd_norm, text, train
+
+
+@pytest.mark.parametrize(("width", "lr", "steps"), [(64, 0.032, 100), (144, 0.004, 40)])
+def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps):
+    model = sigma_reparam(GPT(width, 2 if width == 64 else 1), gamma=1.0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95))
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=50)
+    before = loss_of(model, text(-1))
+    for step in range(steps):
+        train(model, optimizer, [step])
+        warm_up.step()
+        assert max(norm_errors(model)) < 0.01
+    assert loss_of(model, text(-1)) < before - 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (40, 300), (300, 40), (200, 200), (500, 130)])
+@pytest.mark.parametrize("kind", ["random", "rank one", "identity", "constant", "huge", "tiny"])
+def test_the_iteration_on_awkward_matrices(shape, kind, either_path):
+    matrix = {
+        "random": torch.randn(shape),
+        "rank one": torch.randn(shape[0], 1) * torch.randn(shape[1]),
+        "identity": torch.eye(*shape),
+        "constant": torch.ones(shape),
+        "huge": torch.randn(shape) * 1e7,
+        "tiny": torch.randn(shape) * 1e-9,
+    }[kind]
+    u = power.converge(matrix)
+    assert (matrix.T @ u).norm().item() == pytest.approx(svd_norm(matrix), rel=1e-5, abs=0)
+    assert power.estimate([matrix]).item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
+    vectors, sigmas = power.advance([matrix], u[None])
+    assert sigmas.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
+    assert sigmas.item() == pytest.approx((matrix.T @ vectors[0]).norm().item(), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("size", [8, 160])
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_a_bad_step_does_not_spoil_the_vector(size, value, either_path):
+    layer = sigma_reparam(nn.Linear(size, size))
+    good, u = layer.weight_raw.detach().clone(), layer.weight_u.clone()
+    layer.weight_raw.data.fill_(value)
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    torch.testing.assert_close(layer.weight_u, u)
+    layer.weight_raw.data.copy_(good)
+    assert max(norm_errors(layer.eval())) < 1e-4
+
+
+def test_fused_optimizers_are_followed(either_path):
+    start = sigma_reparam(GPT(), gamma=1.0)
+    fused, plain = (
+        train(model, torch.optim.SGD(model.parameters(), 0.5, momentum=0.9, fused=flag), range(6))
+        for model, flag in [(copy.deepcopy(start), True), (copy.deepcopy(start), False)]
+    )
+    assert_same_state(fused, plain, rtol=1e-3, atol=1e-4)
+    train(start, torch.optim.AdamW(start.parameters(), 0.03, fused=True), range(6))
+    for layer in (start.head, start.blocks[0].up):
+        assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=0.01)
+    assert max(norm_errors(start)) < 0.01
+
+
+def test_updates_written_by_hand_are_followed(either_path):
+    model = sigma_reparam(GPT(), gamma=1.0)
+    for step in range(5):
+        model.zero_grad()
+        loss_of(model, text(step)).backward()
+        for p in model.parameters():
+            p.data -= 0.02 * p.grad.sign()
+        assert max(norm_errors(model)) < 1e-3
+
+
+@pytest.mark.parametrize("use_buffers", [True, False])
+def test_an_average_has_the_right_norms_before_and_after_merging(use_buffers, either_path):
+    model = sigma_reparam(GPT(), gamma=1.0)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=use_buffers)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03)
+    naive = []
+    for step in range(15):
+        average.update_parameters(train(model, optimizer, [step]))
+        assert max(norm_errors(average)) < 0.02
+        layers = [layer for layer in average.modules() if isinstance(layer, nn.Linear)]
+        naive += [(layer.weight_u @ layer.weight_raw).norm() / svd_norm(layer.weight_raw) for layer in layers]
+    assert min(naive) < 0.9, "the stored vectors would have done, so this test shows nothing"
+    ids, restored = text(0)[:, 1:], sigma_reparam(GPT())
+    restored.load_state_dict(average.module.state_dict())
+    expected = average(ids)
+    torch.testing.assert_close(restored(ids), expected)
+    torch.testing.assert_close(merge_reparam(average)(ids), expected)
