@@ -41,6 +41,9 @@ class Wrapped(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._plain_class, self._wrapped_names), self.__getstate__()
 
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError("TorchScript cannot compile σReparam layers. Call merge_reparam(model) first.")
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._wrapped_names:
             refuse_write()

@@ -84,7 +84,7 @@ def divisor(sigma: Tensor, floor: Tensor) -> Tensor:
 
 def multiply_out(parts: Parts, u: Tensor) -> Tensor:
     """Ŵ, in the shape and dtype of W. Differentiable to any order, with u held fixed."""
-    with torch.autocast(parts.raw.device.type, enabled=False):
+    with torch.autocast("cpu" if parts.raw.is_meta else parts.raw.device.type, enabled=False):
         sigma = stretch(as_matrix(parts.raw), u)[1]
         return parts.raw * (parts.gamma / divisor(sigma, parts.floor))[0]
 

@@ -144,3 +144,13 @@ def test_lightning_weight_averaging(use_buffers, tmp_path, either_path):
     assert max(norm_errors(Lit.load_from_checkpoint(saver.best_model_path))) < 0.02
     unaveraged = torch.load(saver.best_model_path)["current_model_state"]
     assert_same_state(unaveraged, fit(max_epochs=3))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_graph_exports_hold_the_effective_weights_or_are_refused():
+    model, x = sigma_reparam(nn.Sequential(nn.Linear(4, 3)), gamma=2.0).eval(), torch.randn(2, 4)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+    torch.testing.assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
+    with pytest.raises(RuntimeError, match="Call merge_reparam"):
+        torch.jit.script(model)
+    assert model.to("meta")(x.to("meta")).shape == (2, 3)
