@@ -9,7 +9,7 @@ demo: .venv/.demo
 	$(BIN)/stabilizer collapse gpt
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-download: .venv/.dev
 	$(BIN)/pytest -m download

@@ -7,10 +7,11 @@ from .capture.handover import observe_attention
 from .measuring import measure
 from .monitor import AttentionMonitor
 from .records import Event, LayerStats
-from .reparam import merge_reparam, sigma_reparam
+from .reparam import decay_groups, merge_reparam, sigma_reparam
 from .stats.formulas import entropy_bound
 
 if TYPE_CHECKING:
+    from .integrations.huggingface import EntropyTrainerCallback as EntropyTrainerCallback
     from .integrations.lightning import EntropyCallback
     from .metrics import AttentionEntropy
 
@@ -18,14 +19,17 @@ if TYPE_CHECKING:
 _LAZY = {
     "AttentionEntropy": ".metrics",
     "EntropyCallback": ".integrations.lightning",
+    "EntropyTrainerCallback": ".integrations.huggingface",
 }
 
+# What needs an optional extra is left out, so that a star import always works.
 __all__ = [
     "AttentionEntropy",
     "AttentionMonitor",
     "EntropyCallback",
     "Event",
     "LayerStats",
+    "decay_groups",
     "entropy_bound",
     "measure",
     "merge_reparam",
@@ -41,4 +45,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted({*__all__, *_LAZY})

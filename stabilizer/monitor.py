@@ -4,16 +4,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .capture.compiled import keep_compiled, running_uncompiled
 from .capture.session import intercept, module_names
 from .detect import Detector
 from .measuring import Tally
 from .patterns import Patterns
-from .records import Event, Sample
+from .records import AttentionCall, Event, Sample
 from .report.console import log
 from .report.scalars import scalars
 from .sampling import Readings, pool
@@ -21,6 +24,11 @@ from .sampling import Readings, pool
 _MAX_QUERIES = 128  # per sequence
 _MAX_EVENTS = 1000
 _FORMAT = 1
+_UNCOMPILED = (
+    "stabilizer runs this model's compiled code uncompiled on sampled steps, which rounds differently, "
+    "draws other dropout masks and needs more memory. To keep training bit-identical, compile a submodule "
+    "of the watched model that takes only tensors: self.net = torch.compile(self.net)."
+)
 
 LogScalars = Callable[[dict[str, float], int], None]
 
@@ -28,6 +36,25 @@ LogScalars = Callable[[dict[str, float], int], None]
 def check_interval(every_n_steps: int) -> None:
     if isinstance(every_n_steps, bool) or not isinstance(every_n_steps, int) or every_n_steps < 1:
         raise ValueError(f"every_n_steps must be a whole number of at least 1, got {every_n_steps!r}.")
+
+
+def check_format(state: dict[str, Any]) -> None:
+    if state.get("format") != _FORMAT:
+        raise ValueError(
+            f"This monitor state has format {state.get('format')!r}, and this version of stabilizer "
+            f"reads format {_FORMAT}. Upgrade stabilizer."
+        )
+
+
+def events_from(state: dict[str, Any]) -> list[Event]:
+    return [Event(**event | {"layers": tuple(event["layers"])}) for event in state.get("events", [])]
+
+
+def current_lr(optimizers: Sequence[torch.optim.Optimizer]) -> Tensor | float | None:
+    """The first optimizer's highest rate."""
+    rates = [g["lr"] for o in optimizers[:1] for g in o.param_groups if g.get("lr") is not None]
+    tensors = [rate for rate in rates if isinstance(rate, Tensor)]
+    return torch.stack(tensors).max() if tensors else max(rates, default=None)
 
 
 class AttentionMonitor:
@@ -41,12 +68,12 @@ class AttentionMonitor:
                 loss = model(batch)
                 loss.backward()
             optimizer.step()
-            monitor.update(step, loss=loss, optimizer=optimizer)
+            monitor.update(step, loss=loss)
 
     Under ``torch.distributed`` every rank makes the same calls and gets the same events.
 
     Args:
-        every_n_steps: Steps between samples.
+        every_n_steps: Steps between samples. A run's first step is sampled too.
         include, exclude: Globs on module names.
         writer: A TensorBoard ``SummaryWriter``.
         log_heads: Also log each head's entropy.
@@ -71,6 +98,7 @@ class AttentionMonitor:
         self._model, self._every, self._include, self._exclude = model, every_n_steps, include, exclude
         self._log_heads, self._log_norms = log_heads, log_spectral_norms
         self._detector = Detector()
+        self._fresh = True
         self._tally: Tally | None = None
         self._loss_sum: Tensor | float = 0.0
         self._loss_count = 0
@@ -91,7 +119,7 @@ class AttentionMonitor:
     def watch(self, step: int) -> Iterator[None]:
         """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
         with ExitStack() as stack:
-            if step % self._every == 0:
+            if self._samples(step):
                 if self._tally is None:
                     self._tally = Tally(max_queries=_MAX_QUERIES, phase=step // self._every)
                 with self._guard("attach to the model"):
@@ -100,25 +128,27 @@ class AttentionMonitor:
                             self._model,
                             include=self._include,
                             exclude=self._exclude,
-                            observe=self._tally.observe,
+                            observe=partial(self._observe, self._tally),
                             miss=self._tally.miss,
                         )
                     )
+                    stack.enter_context(keep_compiled(self._model))
             yield
 
     def update(
-        self, step: int, *, loss: Tensor | float | None = None, optimizer: torch.optim.Optimizer | None = None
+        self, step: int, *, loss: Tensor | float | None = None, lr: Tensor | float | None = None
     ) -> list[Event]:
         """End a step, and return its events. Call it on every step; only sampled ones wait for the device."""
         if loss is not None:
             with self._guard("read the loss"):
                 value = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
                 self._loss_sum, self._loss_count = self._loss_sum + value, self._loss_count + 1
-        if step % self._every:
+        if not self._samples(step):
             return []
+        self._fresh = False
         own = Readings(Tally())
         with self._guard("read the statistics"):
-            own = self._take_readings(optimizer)
+            own = self._take_readings(lr)
         events: list[Event] = []
         with self._guard("judge the statistics"):
             readings = pool(own)  # reached on every rank, also after a failure above
@@ -131,9 +161,8 @@ class AttentionMonitor:
             )
             self._introduce(readings.tally)
             events = self._detector.update(self.latest)
+            self._write(self.latest, eventful=bool(events))
         self._announce(events)
-        if self.latest is not None and self.latest.step == step:
-            self._write(self.latest, events)
         return events
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,15 +175,20 @@ class AttentionMonitor:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
-            raise ValueError(
-                f"This monitor state has format {state.get('format')!r}, and this version of stabilizer "
-                f"reads format {_FORMAT}. Upgrade stabilizer."
-            )
-        events = [Event(**{**event, "layers": tuple(event["layers"])}) for event in state["events"]]
+        check_format(state)
+        events = events_from(state)
         self._detector.load_state_dict(state["detector"])
         self.events[:] = events
         self._loss_sum, self._loss_count = state["loss"]
+        self._fresh = False
+
+    def _samples(self, step: int) -> bool:
+        return self._fresh or step % self._every == 0
+
+    def _observe(self, tally: Tally, layer: str, call: AttentionCall) -> None:
+        tally.observe(layer, call)
+        if self._first_time(f"compiled {layer}") and running_uncompiled():
+            self._warn(_UNCOMPILED, key="uncompiled")
 
     def _connect(self, sinks: Sequence[LogScalars], writers: Sequence[Any]) -> None:
         """Set where scalars go, and the TensorBoard writers that also get pictures and text."""
@@ -165,12 +199,9 @@ class AttentionMonitor:
             with self._guard("write to TensorBoard"):
                 self._boards.append(Board(writer))
 
-    def _take_readings(self, optimizer: torch.optim.Optimizer | None) -> Readings:
-        readings = Readings(self._tally or Tally(), self._loss_sum, self._loss_count)
+    def _take_readings(self, lr: Tensor | float | None) -> Readings:
+        readings = Readings(self._tally or Tally(), self._loss_sum, self._loss_count, lr)
         self._tally, self._loss_sum, self._loss_count = None, 0.0, 0
-        if optimizer is not None:
-            rates = [group["lr"] for group in optimizer.param_groups if group.get("lr") is not None]
-            readings.lr = rates[0] if rates and isinstance(rates[0], Tensor) else max(rates, default=None)
         if self._log_norms:
             from .reparam import spectral_norms
 
@@ -191,8 +222,11 @@ class AttentionMonitor:
         if _is_first_rank():
             for event in events:
                 log.warning("%s: %s", event.kind, event.message)
+        for board, event in product(self._boards, events):
+            with self._guard("write to TensorBoard"):
+                board.write_event(event)
 
-    def _write(self, sample: Sample, events: Sequence[Event]) -> None:
+    def _write(self, sample: Sample, *, eventful: bool) -> None:
         if not self._sinks and not self._boards:
             return
         values = scalars(sample, per_head=self._log_heads)
@@ -201,7 +235,7 @@ class AttentionMonitor:
                 sink(dict(values), sample.step)
         for board in self._boards:
             with self._guard("write to TensorBoard"):
-                board.write(sample, events)
+                board.write_map(sample, now=eventful)
 
     @contextmanager
     def _guard(self, action: str) -> Iterator[None]:

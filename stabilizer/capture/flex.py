@@ -1,6 +1,9 @@
 """``flex_attention``, met as the higher-order operator that it calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +12,36 @@ from ..records import HIDDEN, AttentionCall
 from .fused import Arguments, require_dense, temper
 from .origins import Origins
 
-__all__ = ["PARAMETERS", "read", "temper"]  # a temperature scales the queries, as for the fused kernel
+__all__ = ["PARAMETERS", "diverted", "read", "temper"]  # temper is the fused kernel's
 
 PARAMETERS = ("query", "key", "value", "score_mod", "block_mask", "scale", "kernel_options")
+
+
+@contextmanager
+def diverted(handle: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
+    """Send every call of the operator to ``handle(run, args)``, while compilation is turned off.
+
+    Even uncompiled, ``flex_attention`` relies on Dynamo to find the tensors that a ``score_mod`` captures.
+    Without it they silently get no gradient, so ``run`` turns it on again for the operator alone.
+    """
+    module: Any = import_module("torch.nn.attention.flex_attention")
+    operator = module.flex_attention_hop
+    module.flex_attention_hop = lambda *args: handle(_run, args)
+    try:
+        yield
+    finally:
+        module.flex_attention_hop = operator
+
+
+def _run(*args: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return _operator(*args)
+    with torch.compiler.set_stance("default"):
+        return torch.compile(_operator, backend="eager", fullgraph=True)(*args)
+
+
+def _operator(*args: Any) -> Any:
+    return torch.ops.higher_order.flex_attention(*args)
 
 
 def read(arguments: Arguments, origins: Origins) -> AttentionCall:
@@ -40,15 +70,12 @@ def _elementwise(mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def over(axes: int, *tensors: Tensor) -> Tensor:
         if axes == 0:
-            return mod(*tensors)
+            with TransformGetItemToIndex():  # lets a mod index its own tensors under vmap, as flex does
+                return mod(*tensors)
         varies = tuple(0 if len(tensor) > 1 else None for tensor in tensors)
         inner = [tensor if len(tensor) > 1 else tensor[0] for tensor in tensors]
         if not any(axis == 0 for axis in varies):
             return over(axes - 1, *inner).unsqueeze(0)
         return torch.vmap(lambda *rest: over(axes - 1, *rest), varies)(*inner)
 
-    def run(*tensors: Tensor) -> Tensor:
-        with TransformGetItemToIndex():  # lets a mod index its own tensors under vmap, as flex does
-            return over(4, *tensors)
-
-    return run
+    return lambda *tensors: over(4, *(tensor[(None,) * (4 - tensor.ndim)] for tensor in tensors))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall
-from .session import current_mode
+from .session import current_mode, mode_off
 from .taps import factors, report, taps, thread
 
 
@@ -57,4 +57,5 @@ def observe_attention(
             self_attention=not shift and (mode is None or mode.origins.same_tokens(query, key)),
         )
 
-    report(frame, read)
+    with mode_off():
+        report(frame, read)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import flex, fused, handwritten, multihead
+from . import fused, handwritten, multihead
 from .fused import Unmeasurable
 from .handwritten import Softmax
 from .origins import Origins
@@ -41,9 +41,9 @@ class AttentionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         frame = thread.frames[-1]
         name = getattr(func, "__name__", "").strip("_")
-        kind = flex if name == "flex_attention" else _KINDS.get(func)
+        kind = _KINDS.get(func)
         if kind is not None:
-            return self._attend(kind, frame, func, args, kwargs)
+            return self.attend(kind, frame, func, args, kwargs)
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
         result = func(*args, **kwargs)
@@ -61,7 +61,7 @@ class AttentionMode(TorchFunctionMode):
             return result
         return result
 
-    def _attend(
+    def attend(
         self, kind: ModuleType, frame: Frame, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
     ) -> Any:
         arguments = dict(zip(kind.PARAMETERS, args, strict=False)) | kwargs

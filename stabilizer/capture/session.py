@@ -17,6 +17,7 @@ from torch.overrides import _get_current_function_mode, _get_current_function_mo
 
 from ..patterns import Patterns, select
 from ..records import AttentionCall
+from . import flex
 from .mode import AttentionMode
 from .taps import Frame, Tap, aside, explain, observers, taps, tempering, thread
 
@@ -59,10 +60,12 @@ def intercept(
     """
     names = module_names(model, include, exclude)
     # PyTorch's own leaves hold no attention, and an nn.Softmax should not lend its name to the layer.
+    # torch.compile's wrapper only repeats the module inside it.
     modules = frozenset(
         id(module)
         for module in model.modules()
-        if module is model or module._modules or not type(module).__module__.startswith("torch.nn.")
+        if (module is model or module._modules or not type(module).__module__.startswith("torch.nn."))
+        and "_orig_mod" not in module._modules
     )
     tap, depth = Tap(modules, names, observe, miss, temperature), len(thread.frames)
     if not taps:
@@ -81,6 +84,7 @@ def intercept(
 def _attach() -> None:
     # Compiled code would trace the hooks and the mode into its graphs, and compile again for each.
     _attached.enter_context(torch.compiler.set_stance("force_eager"))
+    _attached.enter_context(flex.diverted(_flex))
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
     _attached.enter_context(nn_module.register_module_forward_pre_hook(_enter))
     handle = nn_module.register_module_forward_hook(_exit, with_kwargs=True, always_call=True)
@@ -95,14 +99,14 @@ def detached() -> Iterator[None]:
     """Let compiled code run as if nobody were watching."""
     _attached.close()
     try:
-        with _mode_off():
+        with mode_off():
             yield
     finally:
         _attach()
 
 
 @contextmanager
-def _mode_off() -> Iterator[None]:
+def mode_off() -> Iterator[None]:
     mode = _get_current_function_mode()
     ours = isinstance(mode, AttentionMode)
     before, thread.hands_off = thread.hands_off, True
@@ -122,6 +126,12 @@ def current_mode() -> AttentionMode | None:
     )
 
 
+def _flex(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    mode = current_mode()
+    with mode_off():
+        return run(*args) if mode is None else mode.attend(flex, thread.frames[-1], run, args, {})
+
+
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     if thread.hands_off or not any(id(module) in tap.modules for tap in taps):
         return
@@ -130,10 +140,10 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     frame = Frame(module)
     thread.frames.append(frame)
     if isinstance(module, torch.jit.ScriptModule):
-        frame.exits.enter_context(_mode_off())
+        frame.exits.enter_context(mode_off())
     elif not tempering() and not thread.replaying and _has_fast_path(module):
         frame.replay = True
-        frame.exits.enter_context(_mode_off())
+        frame.exits.enter_context(mode_off())
     elif current_mode() is None:
         frame.exits.enter_context(AttentionMode())
 

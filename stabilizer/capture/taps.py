@@ -82,7 +82,7 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     if not listening:
         return
     try:
-        with aside(), torch._C.DisableTorchFunction():
+        with aside():
             call = read()
             for tap, layer in listening:
                 assert tap.observe is not None

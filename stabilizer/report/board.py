@@ -1,7 +1,6 @@
 """What only TensorBoard can show: the overview, the heat map and events as text."""
 
 import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 from ..records import Event, Sample
@@ -28,13 +27,11 @@ class Board:
         self._mapped: int | None = None
         writer.add_custom_scalars(_LAYOUT)
 
-    def write(self, sample: Sample, events: Sequence[Event]) -> None:
+    def write_map(self, sample: Sample, *, now: bool) -> None:
         due = self._mapped is None or abs(sample.step - self._mapped) >= _STEPS_BETWEEN_MAPS
-        if sample.layers and (due or events):
+        if sample.layers and (due or now):
             self._writer.add_image("stabilizer/heads", heat_map(sample), sample.step, dataformats="HWC")
             self._mapped = sample.step
-        for event in events:
-            self.write_event(event)
 
     def write_event(self, event: Event) -> None:
         # Indented, TensorBoard shows it as it is instead of reading module names as Markdown or HTML.

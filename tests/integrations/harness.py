@@ -1,6 +1,10 @@
+import copy
+from unittest import mock
+
 import lightning.pytorch
 import torch
 
+from stabilizer import Event
 from tests.models import Tiny, batches
 
 
@@ -50,3 +54,39 @@ def loader(data):
 
 def assert_identical(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
+
+
+class Scripted:
+    """Stands in for the detector: safe before step ``onset``, with an alarm at each step in ``alarms``."""
+
+    def __init__(self, onset, alarms):
+        self.onset, self.alarms, self.steps = onset, alarms, []
+
+    @property
+    def safe(self):
+        return not self.steps or self.steps[-1] < self.onset
+
+    def update(self, sample):
+        self.steps.append(sample.step)
+        return [Event(sample.step, "collapse", ("a",), "scripted")] if sample.step in self.alarms else []
+
+    def state_dict(self):
+        return {"steps": list(self.steps)}
+
+    def load_state_dict(self, state):
+        self.steps = list(state["steps"])
+
+
+def scripted(onset, *alarms):
+    return mock.patch("stabilizer.monitor.Detector", lambda: Scripted(onset, alarms))
+
+
+class History(lightning.pytorch.Callback):
+    """The weights and Adam's first moment before each step."""
+
+    def __init__(self):
+        self.before = {}
+
+    def on_train_batch_start(self, trainer, module, *_):
+        moments = [state["exp_avg"] for state in trainer.optimizers[0].state.values()]
+        self.before[trainer.global_step] = copy.deepcopy((module.state_dict(), moments))

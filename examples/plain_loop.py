@@ -1,0 +1,31 @@
+"""Watch attention in a plain PyTorch loop: python examples/plain_loop.py"""
+
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+import stabilizer
+
+model = nn.Sequential(
+    nn.Embedding(16, 32),
+    nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, norm_first=True),
+    nn.Linear(32, 16),
+)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+
+with SummaryWriter() as writer:
+    monitor = stabilizer.AttentionMonitor(model, writer=writer)
+    for step in range(101):
+        tokens = torch.randint(16, (16, 12))
+        with monitor.watch(step):
+            loss = nn.functional.cross_entropy(model(tokens).mT, tokens.amax(1, keepdim=True) - tokens)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.update(step, loss=loss, lr=3e-3)
+
+assert monitor.latest is not None
+for name, stats in monitor.latest.layers.items():
+    print(name, "entropy by head:", stats.entropy)
+print("Events:", monitor.events)
+print("Curves: tensorboard --logdir runs")

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+import stabilizer
+from tests.integrations.harness import Module, fit, scripted
+from tests.integrations.two_ranks import loop
+from tests.models import Tiny
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.integrations.two_ranks", folder]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=300)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+def test_statistics_equal_those_of_one_process(ranks, wrapper):
+    torch.testing.assert_close(ranks[0][wrapper], ranks[1][wrapper], atol=0, rtol=0)
+    torch.testing.assert_close(ranks[0][wrapper], loop(), atol=1e-5, rtol=1e-5)
+
+
+def test_ranks_that_see_different_things_decide_alike(ranks):
+    assert ranks[0]["uneven"] == ranks[1]["uneven"]
+    seen, events = ranks[0]["uneven"]
+    assert seen[:2] == [["blocks.0.attn", "blocks.1.attn"], ["blocks.0.attn"]]
+    assert [(kind, layers) for _, kind, layers in events] == [("non_finite", ("blocks.1.attn",))]
+
+
+def test_all_ranks_stop_at_the_same_step(ranks):
+    assert ranks[0]["stop"][:3] == ranks[1]["stop"][:3]
+    step, _, path, _ = ranks[0]["stop"]
+    assert step == 9
+    assert torch.load(path)["global_step"] <= 5
+
+
+def test_a_rescue_on_two_ranks_equals_one_process(ranks):
+    with scripted(5, 8):
+        single = fit(stabilizer.EntropyCallback(2, "rescue"), build=lambda: Module(Tiny()))
+    (_, kinds, _, first), (_, _, _, second) = ranks[0]["rescue"], ranks[1]["rescue"]
+    assert kinds == ["collapse", "rescued"]
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    # Adam magnifies the rounding in the key bias's gradient, which is zero in theory.
+    for name, weight in single.state_dict().items():
+        if not name.endswith("qkv.bias"):
+            torch.testing.assert_close(first[name], weight, atol=1e-4, rtol=0)
+
+
+def test_events_come_back_from_spawned_processes(tmp_path):
+    callback = stabilizer.EntropyCallback(2)
+    fit(
+        callback,
+        build=lambda: Module(lr=1e30),
+        devices=2,
+        strategy=DDPStrategy(start_method="spawn"),
+        default_root_dir=tmp_path,
+    )
+    assert "non_finite" in [event.kind for event in callback.events]

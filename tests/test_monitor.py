@@ -1,0 +1,171 @@
+import logging
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import stabilizer
+from tests.models import Tiny, batches, nothing_attached
+
+pytestmark = pytest.mark.filterwarnings("error:stabilizer")
+
+
+def train(build, *, every=None, steps=5):
+    torch.manual_seed(0)
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    monitor = stabilizer.AttentionMonitor(model, every_n_steps=every) if every else mock.MagicMock()
+    for step, batch in enumerate(batches(steps)):
+        with monitor.watch(step):
+            loss = model(batch)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.update(step, loss=loss)
+    return model, monitor
+
+
+def assert_unchanged_and_measured(build, like=Tiny, every=2):
+    (plain, _), (watched, monitor) = train(build), train(build, every=every)
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert nothing_attached()
+    expected = train(like, every=every)[1].latest.layers
+    assert list(monitor.latest.layers) == list(expected)
+    for name, stats in monitor.latest.layers.items():
+        torch.testing.assert_close(vars(stats), vars(expected[name]), atol=5e-3, rtol=0)  # two trainings
+    return watched
+
+
+def save_matmuls(context, op, *args, **kwargs):
+    matmuls = (torch.ops.aten.addmm.default, torch.ops.aten.bmm.default, torch.ops.aten.mm.default)
+    return CheckpointPolicy.MUST_SAVE if op in matmuls else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": partial(create_selective_checkpoint_contexts, save_matmuls)},
+    ],
+    ids=["reentrant", "non-reentrant", "selective"],
+)
+def test_activation_checkpointing(options):
+    class Checkpointed(Tiny):
+        def run(self, block, x):
+            return checkpoint(block, x, **options)
+
+    assert_unchanged_and_measured(partial(Checkpointed, 0.1), like=partial(Tiny, 0.1))
+
+
+@pytest.mark.parametrize("how", ["whole", "in place", "by block", "by block, checkpointed", "reparam"])
+def test_a_compiled_module_stays_compiled_and_bit_identical(how):
+    class Outer(Tiny):
+        def run(self, block, x):
+            return checkpoint(block, x, use_reentrant=False) if "checkpointed" in how else block(x)
+
+    def plain():
+        return stabilizer.sigma_reparam(Outer(0.1)) if how == "reparam" else Outer(0.1)
+
+    def build():
+        torch.compiler.reset()
+        counters.append(CompileCounterWithBackend("aot_eager"))
+        model = plain()
+        if how == "in place":
+            model.compile(backend=counters[-1], fullgraph=True)
+        elif "by block" in how:
+            model.blocks = nn.ModuleList(
+                torch.compile(b, backend=counters[-1], fullgraph=True) for b in model.blocks
+            )
+        else:
+            model = torch.compile(model, backend=counters[-1], fullgraph=True)
+        return model
+
+    counters = []
+    assert_unchanged_and_measured(build, like=plain, every=1)
+    assert counters[1].frame_count == counters[0].frame_count > 0
+
+
+def test_the_side_run_of_a_compiled_module_leaves_no_trace():
+    class Stateful(Tiny):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.extra_losses = nn.BatchNorm1d(8), []
+
+        def run(self, block, x):
+            self.extra_losses.append(x.square().mean())
+            return block(self.norm(x))
+
+    class Outer(nn.Module):
+        def __init__(self, wrap):
+            super().__init__()
+            self.net = wrap(Stateful())
+
+        def forward(self, tokens):
+            loss = self.net(tokens) + sum(self.net.extra_losses)
+            self.net.extra_losses.clear()
+            return loss
+
+    compiled = partial(Outer, partial(torch.compile, backend="aot_eager"))
+    assert_unchanged_and_measured(compiled, like=partial(Outer, lambda net: net))
+
+
+def test_a_compiled_function_runs_uncompiled_on_sampled_steps_and_says_so():
+    def build():
+        model = Tiny()
+        model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
+        return model
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    with pytest.warns(match="uncompiled on sampled steps"):
+        _, monitor = train(build, every=2, steps=7)
+    assert counter.frame_count == 1
+    assert len(monitor.latest.layers) == 2
+
+
+def test_the_first_sample_reports_the_number_of_layers(caplog):
+    with caplog.at_level(logging.INFO, "stabilizer"):
+        train(Tiny, every=2)
+    assert caplog.messages.count("Watching 2 attention layers.") == 1
+
+
+def test_the_first_step_is_sampled_whatever_its_number():
+    model = Tiny()
+    monitor = stabilizer.AttentionMonitor(model)
+    for step in (7, 8):
+        with monitor.watch(step):
+            model(batches(1)[0])
+        monitor.update(step)
+    assert (monitor.latest.step, monitor.latest.loss, monitor.latest.lr) == (7, None, None)
+
+
+@pytest.mark.parametrize(
+    "broken", ["measuring.attention_totals", "monitor.Detector.update", "monitor.intercept"]
+)
+def test_a_failure_inside_the_monitor_is_reported_and_training_is_unchanged(broken):
+    plain, _ = train(Tiny)
+    with mock.patch(f"stabilizer.{broken}", side_effect=MemoryError("no room")), pytest.warns() as caught:
+        watched, _ = train(Tiny, every=1)
+    assert sum("no room" in str(warning.message) for warning in caught) == 1
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+def test_an_unmeasured_layer_logs_nothing_rather_than_zero():
+    model, writer = nn.Linear(2, 2), mock.Mock()
+    monitor = stabilizer.AttentionMonitor(model, writer=writer)
+    with monitor.watch(0):
+        model(torch.ones(2))
+    with pytest.warns(match="found no attention"):
+        monitor.update(0, loss=1.5)
+    assert writer.add_scalar.call_args_list == [mock.call("stabilizer/loss", 1.5, 0)]
+
+
+def test_state_from_a_later_version_is_refused():
+    monitor = stabilizer.AttentionMonitor(Tiny())
+    with pytest.raises(ValueError, match="Upgrade stabilizer"):
+        monitor.load_state_dict(monitor.state_dict() | {"format": 99})
