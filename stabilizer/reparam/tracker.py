@@ -71,7 +71,7 @@ class Tracker:
         return followed and not raw.is_inference() and self.version == raw._version
 
 
-@torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def resolve_in_graph(
     handle: Tensor, raw: Tensor, stored: Tensor, recorded: Tensor, training: bool, sharded: bool
 ) -> Tensor:

@@ -96,13 +96,7 @@ def _choose(model: nn.Module, include: Patterns, exclude: Patterns) -> tuple[lis
             skipped[name] = "its weight is already computed (by weight_norm, pruning or the like) or a buffer"
         elif any(weight is not None and holders[_place(weight)] > 1 for weight in weights):
             skipped[name] = "its weight is tied to another layer's"
-        elif any(
-            weight is not None
-            and not nn.parameter.is_lazy(weight)
-            and weight.ndim > 1
-            and weight.numel() == 0
-            for weight in weights
-        ):
+        elif any(type(w) is nn.Parameter and w.ndim > 1 and 0 in w.shape for w in weights):
             skipped[name] = "its weight is empty"
         else:
             chosen.append(name)
