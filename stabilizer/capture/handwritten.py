@@ -1,7 +1,8 @@
 """Attention written out as product, softmax, product.
 
 A softmax counts as attention when its weights go on to multiply something, and its input either has a
-head axis or is a product of two activations. A mixture-of-experts router has neither.
+head axis or is a product of two activations. A mixture-of-experts router has neither, and linear
+attention takes its softmax before any such product.
 """
 
 import math
@@ -68,7 +69,10 @@ def read(softmax: Softmax, origins: Origins) -> AttentionCall:
         # With mask and logits inseparable, only values that no logit reaches can be taken as masked.
         mask = ~(scores <= max(torch.finfo(scores.dtype).min / 2, -1e8))
     elif "masked" in trace.marks:
-        mask = ~(_arrange(trace.replay(Product.zeros), softmax, layout, fold) <= HIDDEN)
+        bias = trace.replay(
+            lambda product: product.zeros() if product is trace.product else product.compute()
+        )
+        mask = ~(_arrange(bias, softmax, layout, fold) <= HIDDEN)
 
     self_attention: bool | Tensor = queries == keys
     if layout is not None:

@@ -56,6 +56,7 @@ class AttentionMode(TorchFunctionMode):
         try:
             self.origins.record(func, args, result, frame)
             self._traces.record(name, func, args, kwargs, result)
+            frame.multiplied |= name in PRODUCTS and self._traces.get(result) is not None
         except Exception:
             # Tensors with no ordinary shape (nested, sparse). Untraced scores are still measured.
             return result
@@ -81,29 +82,37 @@ class AttentionMode(TorchFunctionMode):
         scores = args[0] if args else None
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
         trace = self._traces.get(scores)
-        if not isinstance(scores, Tensor) or not isinstance(axis, int) or (trace is None and scores.ndim < 4):
+        if not isinstance(scores, Tensor) or not isinstance(axis, int):
+            return func(*args, **kwargs)
+        if trace is None and not (scores.ndim > 3 and frame.multiplied):
             return func(*args, **kwargs)
         softmax = Softmax(scores, axis % scores.ndim, trace)
         if tempering() and trace is not None:
             with _naming(frame):
                 softmax = handwritten.temper(softmax, self.origins, partial(factors, frame))
         weights = func(softmax.scores, *args[1:], **kwargs)
-        self._weights[weights] = [(softmax, frame)]
+        if trace is not None and frame.named_attention:  # evidence enough, wherever the weights go
+            report(frame, partial(handwritten.read, softmax, self.origins))
+            self._weights[weights] = []
+        else:
+            self._weights[weights] = [(softmax, frame)]
         return weights
 
     def _follow_weights(self, name: str, args: tuple[Any, ...], result: Any) -> bool:
         """Carry softmax outputs through dropout and casts, and report them once they multiply values."""
         product = name in PRODUCTS
         for operand in operands(name, args) if product else args[:2]:
-            if not isinstance(operand, Tensor) or not self._weights.get(operand):
+            if not isinstance(operand, Tensor) or operand not in self._weights:
                 continue
-            if product:
+            if product and self._weights[operand]:
                 softmax, frame = self._weights[operand].pop()
                 if tempering() and softmax.trace is None:
                     with _naming(frame):  # refuses, if a temperature applies here
                         handwritten.temper(softmax, self.origins, partial(factors, frame))
                 report(frame, partial(handwritten.read, softmax, self.origins))
-            elif isinstance(result, Tensor) and result.ndim > 2:
+            elif not product and isinstance(result, Tensor) and result.ndim > 2:
+                if result.numel() > operand.numel():  # mixed into something else
+                    return False
                 self._weights[result] = self._weights[operand]
             return True
         return False

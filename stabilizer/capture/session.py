@@ -22,7 +22,7 @@ from .mode import AttentionMode
 from .taps import Frame, Tap, aside, explain, observers, taps, tempering, thread
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
+_HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _FAST_FORWARDS = [
     cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
@@ -85,7 +85,9 @@ def _attach() -> None:
     # Compiled code would trace the hooks and the mode into its graphs, and compile again for each.
     _attached.enter_context(torch.compiler.set_stance("force_eager"))
     _attached.enter_context(flex.diverted(_flex))
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    # Only once: each change of the filters makes Python repeat every warning that it has already shown.
+    if not any(entry[1] is not None and entry[1].pattern == _HOOK_NOTICE for entry in warnings.filters):
+        warnings.filterwarnings("ignore", _HOOK_NOTICE)
     _attached.enter_context(nn_module.register_module_forward_pre_hook(_enter))
     handle = nn_module.register_module_forward_hook(_exit, with_kwargs=True, always_call=True)
     _attached.enter_context(handle)
@@ -157,7 +159,7 @@ def _exit(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         if frame.replay:
             frame.attended = True
             replay(module, args, rest[0])
-        elif not frame.attended and _looks_like_attention(module):
+        elif not frame.attended and _looks_like_attention(frame):
             frame.attended = True
             _miss(module, _unseen(module))
     if thread.frames:
@@ -183,10 +185,12 @@ def _has_fast_path(module: nn.Module) -> bool:
     return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
 
 
-def _looks_like_attention(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return bool(re.search("aten::(scaled_dot_product_attention|softmax)", str(module.inlined_graph)))
-    return bool(_ATTENTION_CLASS.search(type(module).__name__))
+def _looks_like_attention(frame: Frame) -> bool:
+    if isinstance(frame.module, torch.jit.ScriptModule):
+        return bool(
+            re.search("aten::(scaled_dot_product_attention|softmax)", str(frame.module.inlined_graph))
+        )
+    return frame.named_attention
 
 
 def _unseen(module: nn.Module) -> str:

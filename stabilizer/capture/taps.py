@@ -1,5 +1,6 @@
 """Who is listening, and where in the model each thread is."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..records import AttentionCall
 from .fused import Unmeasurable
+
+_ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +34,13 @@ class Frame:
     module: nn.Module
     calls: int = 0  # attention calls of its own so far
     attended: bool = False  # here or in a submodule
+    multiplied: bool = False  # it has taken a product of two activations
     replay: bool = False  # runs untouched, and is measured afterwards
     exits: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def named_attention(self) -> bool:
+        return bool(_ATTENTION_CLASS.search(type(self.module).__name__))
 
     def layer(self, tap: Tap) -> str | None:
         """The name of the next attention call: the module's, then ``name/2`` and so on."""

@@ -244,3 +244,41 @@ def test_a_bias_captured_by_a_flex_score_mod_keeps_its_gradient(monkeypatch):
         watched = torch.autograd.grad(model().square().sum(), (q, bias))
     torch.testing.assert_close(watched, plain, atol=0, rtol=0)
     assert_matches(layers[""], reference(q, q, bias=bias.detach()[:, None]))
+
+
+@pytest.mark.parametrize(
+    "name", ["sdpa/right", "sdpa/cross", "baddbmm/cross", "mha/cross", "bert/sdpa", "t5/eager"]
+)
+def test_sigma_reparam_changes_no_statistic(name):
+    case = ZOO[name]()
+    with stabilizer.measure(case.model) as plain:
+        case.run()
+    with stabilizer.measure(stabilizer.sigma_reparam(case.model)) as wrapped:
+        case.run()
+    torch.testing.assert_close(
+        *([vars(s) for s in layers.values()] for layers in (wrapped, plain)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_linear_attention_is_not_taken_for_softmax_attention():
+    q, k, v = torch.randn(3, 2, 2, 6, 4)
+    with pytest.warns(match="found no attention"):
+        assert not measured(lambda: q.softmax(-1) @ (k.softmax(-2).mT @ v))
+
+
+def test_scores_that_pass_through_an_unknown_operation_are_still_measured():
+    q, k = torch.randn(2, 2, 2, 6, 4)
+    layers = measured(lambda: (q @ k.mT / 2).neg().neg().masked_fill(~causal(6), -1e9).softmax(-1) @ k)
+    assert_matches(layers[""], reference(q, k, causal(6)), ["entropy", "normalized_entropy", "max_logit"])
+    assert layers[""].q_similarity is None
+
+
+def test_a_module_that_only_returns_the_weights():
+    class DotProductAttention(nn.Module):
+        def forward(self, q, k):
+            return (q @ k.mT / 2).softmax(-1)
+
+    model, (q, k) = DotProductAttention(), torch.randn(2, 2, 2, 6, 4)
+    with stabilizer.measure(model) as layers:
+        model(q, k)
+    assert_matches(layers[""], reference(q, k))

@@ -240,7 +240,8 @@ def timm_model(kind, fused):
     return Case(model, partial(run, fused), maps)
 
 
-STYLES = ["sdpa", "sdpa-folded", "matmul", "in-place", "einsum", "einsum-keys-inside", "baddbmm", "bmm-heads-first"]
+STYLES = ["sdpa", "sdpa-folded", "matmul", "in-place", "einsum", "einsum-keys-inside"]
+STYLES += ["baddbmm", "bmm-heads-first"]
 ZOO = {
     **{
         f"{s}/{m}": partial(handwritten, s, m)
