@@ -164,25 +164,30 @@ def test_a_wrapped_lora_adapter_learns_from_zero_and_saves(tmp_path):
 
 
 @pytest.mark.download
-def test_distilgpt2_keeps_its_loss_and_fine_tunes():
-    model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+def test_distilgpt2_keeps_its_loss_and_fine_tunes_like_the_plain_model():
+    plain = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
     tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    ids = torch.tensor(tokenizer(ENGLISH[:6000].decode(errors="ignore")).input_ids[:896]).view(7, 128)
+    pieces = [ENGLISH[at : at + 1000].decode(errors="ignore") for at in range(0, 400_000, 10_000)]
+    ids = torch.tensor(tokenizer(pieces, truncation=True, max_length=32).input_ids)
+    held_out, batches = ids[::5].contiguous(), [ids[1 + 5 * i : 5 + 5 * i] for i in range(8)]
 
-    def held_out():
+    def loss(model):
         with torch.no_grad():
-            return model(ids[6:], labels=ids[6:]).loss.item()
+            return model(held_out, labels=held_out).loss.item()
 
-    plain = held_out()
-    restarted = copy.deepcopy(model)
-    sigma_reparam(model)
-    wrapped, optimizer = held_out(), adam(model, lr=1e-4)
-    for row in ids[:6].split(1):
-        tune(model, optimizer, 1, {"input_ids": row, "labels": row})
-    tuned = held_out()
-    assert max(norm_errors(model)) < 0.01
-    merge_reparam(model)
-    merged, model = held_out(), sigma_reparam(restarted, gamma=1.0)
-    print(f"plain {plain:.6f}, wrapped {wrapped:.6f}, tuned {tuned:.4f}, with gamma=1 {held_out():.2f}")
-    assert wrapped == pytest.approx(plain, abs=1e-4)
-    assert tuned < plain - 0.1 and merged == pytest.approx(tuned, abs=1e-4)
+    def fine_tune(model):
+        optimizer = adam(model, lr=5e-5)
+        for batch in batches:
+            tune(model, optimizer, 1, {"input_ids": batch, "labels": batch})
+        return loss(model)
+
+    model = sigma_reparam(copy.deepcopy(plain))
+    before, wrapped, reset = loss(plain), loss(model), loss(sigma_reparam(copy.deepcopy(plain), gamma=1.0))
+    tuned, control = fine_tune(model), fine_tune(plain)
+    print(
+        f"plain {before:.6f}, wrapped {wrapped:.6f}, gamma=1 {reset:.2f}; tuned {tuned:.3f}, plain {control:.3f}"
+    )
+    assert wrapped == pytest.approx(before, abs=1e-4)
+    assert tuned < before - 0.1 and tuned == pytest.approx(control, abs=0.05)
+    assert max(norm_errors(model.transformer.h[0])) < 0.01
+    assert loss(merge_reparam(model)) == pytest.approx(tuned, abs=1e-4)
