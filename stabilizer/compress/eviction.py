@@ -1,0 +1,94 @@
+"""``kv_budget``: after each prompt, every layer keeps the keys that its share of the budget allows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from .budgets import layer_budgets
+from .cache import EvictedLayer, bytes_held
+from .evidence import Evidence
+from .passes import watch_prompts
+
+WINDOW = 32
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """What one prompt's eviction did."""
+
+    kept: Tensor  # [sequences, layers]: tokens held by each KV head
+    q_similarity: Tensor  # [sequences, layers]; NaN for a sequence too short to measure
+    bytes_before: int
+    bytes_after: int
+
+
+@contextmanager
+def kv_budget(model: nn.Module, tokens: int, *, window: int = WINDOW) -> Iterator[Sequence[Eviction]]:
+    """Shrink the KV cache to a mean of ``tokens`` a layer after each prompt that runs inside the block.
+
+    Every layer keeps the last ``window`` tokens, whose queries decide the rest: a layer's share grows with
+    1 − q-similarity, and each KV head spends it on the keys they attended to most. A sequence of up to
+    ``tokens + window`` is left whole, and generated tokens are added on top of the budget.
+
+    Yields a list that gains an ``Eviction`` each time the cache shrinks.
+    """
+    for name, value in (("tokens", tokens), ("window", window)):
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} is a whole number of tokens, such as 128, got {name}={value!r}.")
+    if window < 2:
+        raise ValueError(f"q-similarity takes at least two queries, got window={window}. Raise window.")
+    if tokens <= window:
+        raise ValueError(
+            f"A budget of tokens={tokens} is too small: every layer keeps its last window={window} tokens, "
+            f"which leaves nothing to share. Pass tokens above {window}, or a smaller window."
+        )
+    evictions: list[Eviction] = []
+
+    def evict(cache: DynamicCache, evidence: list[list[Evidence]]) -> None:
+        sequences = list(zip(*evidence, strict=True))
+        budgets = [sequence_budgets(layers, tokens, window) for layers in sequences]
+        if budgets == [_available(layers) for layers in sequences]:
+            return
+        before = bytes_held(cache)
+        kept = shrink(cache, evidence, budgets)
+        similarity = torch.tensor([[layer.q_similarity for layer in layers] for layers in sequences])
+        evictions.append(Eviction(kept, similarity, before, bytes_held(cache)))
+
+    with watch_prompts(model, evict, window=window, longer_than=tokens + window):
+        yield evictions
+
+
+def sequence_budgets(layers: Sequence[Evidence], tokens: int, window: int) -> list[int]:
+    """How many of its older keys each layer keeps for one sequence."""
+    available = _available(layers)
+    if sum(available) <= tokens * len(layers) or any(layer.scores is None for layer in layers):
+        return available
+    for index, layer in enumerate(layers):
+        if not math.isfinite(layer.q_similarity):
+            raise ValueError(
+                f"The queries of layer {index} are not finite, so kv_budget evicted nothing. "
+                "Check the weights, or run the model in bfloat16 or float32."
+            )
+    return layer_budgets([layer.q_similarity for layer in layers], tokens - window, available)
+
+
+def shrink(cache: DynamicCache, evidence: list[list[Evidence]], budgets: list[list[int]]) -> Tensor:
+    """Evict in place, given evidence [layer][sequence] and budgets [sequence][layer]. Returns tokens kept."""
+    kept = []
+    for index, sequences in enumerate(evidence):
+        slots = [found.best(budget[index]) for found, budget in zip(sequences, budgets, strict=True)]
+        # A layer at a time, so that the old and the new cache are never both whole.
+        cache.layers[index] = EvictedLayer(cast(DynamicLayer, cache.layers[index]), slots)
+        kept.append([row.shape[1] for row in slots])
+    return torch.tensor(kept).T
+
+
+def _available(layers: Sequence[Evidence]) -> list[int]:
+    return [len(layer.older) for layer in layers]

@@ -1,0 +1,74 @@
+"""What the last queries of a prompt say about the keys before them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..records import AttentionCall
+from ..stats.formulas import pair_similarity
+from ..stats.masks import block, visible
+
+# CAKE's settings, which TAPPA keeps.
+_VARIANCE_WEIGHT = 200.0
+_SMOOTHING = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One sequence in one layer. Slots are indices along the cache's token axis; padding is in none."""
+
+    recent: Tensor  # slots that always stay
+    older: Tensor  # slots that compete
+    scores: Tensor | None = None  # [KV heads, older]; None where there is nothing to judge them by
+    q_similarity: float = math.nan
+
+    def best(self, count: int) -> Tensor:
+        """The slots [KV heads or 1, count + recent] that stay, in their order."""
+        if self.scores is None:
+            return torch.cat([self.older, self.recent])[None]
+        chosen = self.older[self.scores.topk(count).indices.sort().values]
+        return torch.cat([chosen, self.recent.expand(len(chosen), -1)], dim=1)
+
+
+def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: int) -> list[Evidence]:
+    """The evidence for each sequence. ``real`` [B, slots] is False at padding, and ends with the queries."""
+    if call.query is None:
+        raise ValueError("its queries cannot be told apart by head")
+    past = real.shape[1] - call.query.shape[2]
+    found = []
+    for row, flags in enumerate(real):
+        slots = flags.nonzero().squeeze(1)
+        older, recent = slots[:-window], slots[-window:]
+        queries = recent[recent >= past] - past
+        if len(queries) < 2 or not len(older):
+            found.append(Evidence(recent, older))
+            continue
+        with torch.autocast(real.device.type, enabled=False):
+            similarity = float(pair_similarity(call.query[row][:, queries]).mean())
+            scores = key_scores(_weights(call, row, queries)[..., older], kv_heads)
+        found.append(Evidence(recent, older, scores, similarity))
+    return found
+
+
+def key_scores(weights: Tensor, kv_heads: int) -> Tensor:
+    """How much each key matters [KV heads, keys], from the attention paid to it [heads, queries, keys]."""
+    variance, mean = torch.var_mean(weights, dim=1)
+    smooth = F.avg_pool1d(mean + _VARIANCE_WEIGHT * variance, _SMOOTHING, stride=1, padding=_SMOOTHING // 2)
+    return smooth.unflatten(0, (kv_heads, -1)).mean(1)
+
+
+def _weights(call: AttentionCall, row: int, queries: Tensor) -> Tensor:
+    """Attention [heads, queries, slots] of a few queries of one sequence, in float32."""
+    if call.scores is not None:
+        return call.scores[row][:, queries].float().softmax(-1)
+    assert call.query is not None and call.key is not None
+    batch, span = range(row, row + 1), range(int(queries[0]), int(queries[-1]) + 1)
+    query, key = block(call.query, batch, span)[0].float() * call.scale, call.key[row].float()
+    logits = (query.reshape(len(key), -1, key.shape[-1]) @ key.mT).view(len(query), len(span), -1)
+    seen = visible(call, batch, span, logits.device)
+    if seen is not None:
+        logits.masked_fill_(~seen[0], -math.inf)
+    return logits[:, queries - span.start].softmax(-1)
