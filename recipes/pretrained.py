@@ -106,7 +106,7 @@ def _require_every_weight(source: str, kind: str, found: dict[str, Any]) -> None
 def _loading(source: str, what: str) -> Iterator[Any]:
     """Yield transformers with its reports and bars off, and turn whatever it raises into one line."""
     if importlib.util.find_spec("transformers") is None:
-        raise InputError("This command needs transformers: pip install 'attention-stabilizer[hf]'")
+        raise InputError("This command needs transformers: pip install transformers")
     path = Path(source)
     if path.is_file():
         raise InputError(f"{source} is a file. Pass the folder that save_pretrained wrote.")
@@ -132,8 +132,12 @@ def _loading(source: str, what: str) -> Iterator[Any]:
             ) from error
         if "weights_only" in str(error):
             reason = "its weights file is damaged, or a pickle that holds more than tensors"
-        where = "Check its files" if path.exists() else "It is no folder here; check the name and the network"
-        raise InputError(f"Cannot load a {what} from {source}: {reason}. {where}.") from error
+        if path.exists():
+            raise InputError(f"Cannot load a {what} from {source}: {reason}. Check its files.") from error
+        raise InputError(
+            f"There is no folder {source}, and no {what} of that name loads from Hugging Face ({reason}). "
+            "Check the name and the network."
+        ) from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -107,6 +107,6 @@ def test_a_pickle_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_without_transformers_the_extra_is_named(monkeypatch):
+def test_without_transformers_the_package_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    refused(load_model, "gpt2", r"attention-stabilizer\[hf\]")
+    refused(load_model, "gpt2", "pip install transformers")
