@@ -1,4 +1,4 @@
-"""Attention entropy as a torchmetrics ``Metric``."""
+"""Attention entropy and q-similarity as torchmetrics ``Metric`` classes."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from .records import AttentionCall
+from .stats.formulas import pair_similarity
+from .stats.similarity import adjacent_similarity, recent
 from .stats.totals import ENTROPY, LOG_KEYS, QUERIES, attention_totals
 
 
@@ -78,3 +80,57 @@ class AttentionEntropy(Metric):
 
     def compute(self) -> Tensor:
         return (self.entropy / self.weight).where(self.weight > 0, math.nan)
+
+
+class QuerySimilarity(Metric):
+    """Mean cosine between a sequence's queries, averaged over sequences: [heads], NaN before there is a pair.
+
+    Give it keys, and it is key similarity.
+
+    Args:
+        adjacent: Compare each query with the next only, instead of all distinct pairs.
+        window: Use only this many of each sequence's last real queries.
+
+    >>> QuerySimilarity()(torch.ones(1, 2, 8, 4))
+    tensor([1., 1.])
+    """
+
+    is_differentiable = False
+    higher_is_better = None
+    full_state_update = False
+    similarity: Tensor
+    sequences: Tensor
+
+    def __init__(self, *, adjacent: bool = False, window: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if window is not None and (not isinstance(window, int) or window < 2):
+            raise ValueError(f"window must be a whole number of at least 2 queries, or None, got {window!r}.")
+        self.adjacent, self.window = adjacent, window
+        self.add_state("similarity", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("sequences", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, query: Tensor, real: Tensor | None = None) -> None:
+        """Add queries [B, H, T, D]. ``real`` [B, T] is true, or 1, for the tokens that are not padding."""
+        if query.ndim != 4 or (real is not None and real.shape != query.shape[::2]):
+            raise ValueError(
+                "QuerySimilarity takes queries [batch, heads, tokens, size] and a mask [batch, tokens], got "
+                f"{tuple(query.shape)} and {None if real is None else tuple(real.shape)}."
+            )
+        if real is not None and real.is_floating_point() and (real < 0).any():
+            raise ValueError("QuerySimilarity takes 1 for real tokens, not an additive mask. Pass mask == 0.")
+        if self.similarity.ndim and len(self.similarity) != query.shape[1]:
+            raise ValueError(
+                f"Got {query.shape[1]} heads after {len(self.similarity)}. "
+                "Use one metric per layer, or reset()."
+            )
+        real = query.new_ones(query.shape[::2], dtype=torch.bool) if real is None else real.bool()
+        if self.window is not None:
+            real = recent(real, self.window)
+        paired = (real[:, 1:] & real[:, :-1]).any(-1) if self.adjacent else real.sum(-1) > 1
+        with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+            similarity = (adjacent_similarity if self.adjacent else pair_similarity)(query, real[:, None])
+        self.similarity = self.similarity + similarity.where(paired[:, None], 0.0).sum(0)
+        self.sequences = self.sequences + paired.sum()
+
+    def compute(self) -> Tensor:
+        return (self.similarity / self.sequences).where(self.sequences > 0, math.nan)
