@@ -1,0 +1,118 @@
+"""Rotary position embeddings: their channels, and finding out which one each layer of a model applies."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.session import intercept
+from ..records import AttentionCall
+
+_PROBE_TOKENS = 16
+_UNEXPLAINED = 0.05  # of the probe's change with position; bf16 rounding alone leaves about 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Channel m of a head turns by ``frequencies[m]`` radians a token.
+
+    Of n channels, channel m is coordinates m and m + n, as in Llama, or 2m and 2m + 1 if ``interleaved``.
+    They are counted from coordinate ``start``; the rest of the head is not rotated.
+    """
+
+    frequencies: Tensor
+    interleaved: bool = False
+    start: int = 0
+
+    @classmethod
+    def from_base(cls, base: float, width: int, *, interleaved: bool = False) -> "Rope":
+        """The usual frequencies, base^(−2m/width), for ``width`` rotated coordinates."""
+        if base <= 0 or width < 2 or width % 2:
+            raise ValueError(f"Rope needs a positive base and an even width, got {base} and {width}.")
+        return cls(base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width), interleaved)
+
+
+def _coordinates(rope: Rope, size: int) -> tuple[slice, slice]:
+    start, count = rope.start, len(rope.frequencies)
+    end = start + 2 * count
+    if end > size:
+        raise ValueError(f"rope= rotates {end} coordinates, and the heads have {size}")
+    if rope.interleaved:
+        return slice(start, end, 2), slice(start + 1, end, 2)
+    return slice(start, start + count), slice(start + count, end)
+
+
+def unrotate(vectors: Tensor, rope: Rope) -> Tensor:
+    """``vectors`` [..., T, D] of consecutive positions as they were before RoPE, up to one common turn."""
+    first, second = _coordinates(rope, vectors.shape[-1])
+    angles = torch.arange(vectors.shape[-2], dtype=torch.float64)[:, None] * rope.frequencies.cpu().double()
+    cos, sin = (x.float().to(vectors.device) for x in (angles.cos(), angles.sin()))
+    plain = vectors.to(torch.float32, copy=True)
+    x, y = plain[..., first], plain[..., second]
+    plain[..., first], plain[..., second] = x * cos + y * sin, y * cos - x * sin
+    return plain
+
+
+def channel_weights(query: Tensor, key: Tensor, rope: Rope) -> Tensor:
+    """Each channel's share [H, channels] of mean‖q‖ × mean‖k‖, for [H, T, D] and [H / groups, S, D]."""
+    first, second = _coordinates(rope, query.shape[-1])
+    q, k = (torch.hypot(x[..., first].float(), x[..., second].float()).mean(-2) for x in (query, key))
+    weights = q * k.repeat_interleave(len(q) // len(k), 0)
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def periods(rope: Rope) -> Tensor:
+    """Tokens between the diagonals that each channel would draw: [channels]."""
+    return (2 * math.pi / rope.frequencies.cpu().double()).float()
+
+
+def find_rope(model: nn.Module) -> dict[str, Rope]:
+    """The rotation of each layer that has one, among the frequencies in the model's ``inv_freq`` buffers.
+
+    Configs do not say how coordinates are paired, and layers may differ, so each is tried on one token
+    repeated. Every position then holds the same state, and the right rotation, undone, makes all
+    queries equal.
+    """
+    tables = {
+        tuple(buffer.tolist())
+        for name, buffer in model.named_buffers()
+        if name.endswith("inv_freq") and not name.endswith("original_inv_freq") and buffer.ndim == 1
+    }
+    if not tables:
+        return {}
+    queries: dict[str, Tensor] = {}
+
+    def keep(layer: str, call: AttentionCall) -> None:
+        if call.query is not None:
+            queries[layer] = call.query[0].float()
+
+    embedding = next(module for module in model.modules() if isinstance(module, nn.Embedding))
+    token = embedding.num_embeddings // 2  # the ends hold padding and unused rows, which may be zero
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad(), intercept(model, observe=keep):
+            model(torch.full((1, _PROBE_TOKENS), token, device=embedding.weight.device))
+    finally:
+        for module in training:
+            module.training = True
+    found = {layer: _best_fit(query, tables) for layer, query in queries.items()}
+    return {layer: rope for layer, rope in found.items() if rope is not None}
+
+
+def _best_fit(query: Tensor, tables: set[tuple[float, ...]]) -> Rope | None:
+    def change(vectors: Tensor) -> float:
+        return float((vectors - vectors[:, :1]).norm())
+
+    size = query.shape[-1]
+    left = {
+        rope: change(unrotate(query, rope))
+        for table in tables
+        if 2 * len(table) <= size
+        for start in {0, size - 2 * len(table)}
+        for rope in (Rope(torch.tensor(table), interleaved, start) for interleaved in (False, True))
+    }
+    best = min(left, key=left.__getitem__, default=None)
+    return best if best is not None and left[best] < _UNEXPLAINED * change(query) else None
