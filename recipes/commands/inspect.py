@@ -1,0 +1,60 @@
+"""stabilizer inspect"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+def inspect(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Hugging Face names or checkpoint folders.")
+    ],
+    text: Annotated[Path, typer.Option(help="A UTF-8 text like the model's data.", readable=False)],
+    tokens: Annotated[int, typer.Option(min=2, max=4096, help="How much of the text to use.")] = 512,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A name or folder.", show_default="each model's own, or another's")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
+    ] = None,
+    device: Annotated[str, typer.Option(help="Such as cuda.")] = "cpu",
+    dtype: Annotated[Precision, typer.Option(help="Of the model; statistics are fp32.")] = Precision.float32,
+) -> None:
+    """Show every attention head of a model, or of a run's checkpoints side by side."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from ..diagnose.checkpoints import inspect_all
+    from ..diagnose.head_figures import draw_gallery, draw_heat_maps
+    from ..diagnose.head_tables import findings, sharpest_heads, summary, summary_table, write_heads
+    from ..errors import InputError
+    from ..output import new_folder, write_summary
+
+    folder = out and new_folder(out, name="inspect")  # refused now, not after the work
+    results, failures = inspect_all(
+        models, text, tokens=tokens, tokenizer=tokenizer, device=device, dtype=dtype
+    )
+    folder = folder or new_folder(None, name="inspect")
+    write_heads(results, folder / "heads.csv")
+    write_summary(
+        folder / "summary.json", {"models": [summary(r) for r in results], "not_measured": failures}
+    )
+    draw_heat_maps(results, folder / "heads.png")
+
+    console = Console()
+    console.print(summary_table(results), *sharpest_heads(results))
+    lines = [*findings(results), f"Every head: {folder / 'heads.csv'}", f"Heat map:   {folder / 'heads.png'}"]
+    if draw_gallery(results, folder / "gallery.png"):
+        lines.append(f"Gallery:    {folder / 'gallery.png'}")
+    console.print(Text("\n".join(lines)), soft_wrap=True)
+    if failures:
+        raise InputError(
+            f"{len(failures)} of the models could not be measured. {' '.join(failures.values())}"
+        )

@@ -1,0 +1,105 @@
+"""The report's figures. Users' names are left to the page, where any script can be shown and searched."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.ticker import MaxNLocator
+
+from stabilizer.records import ALARMS
+from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
+
+from .. import style
+from .eventfiles import Series
+from .runs import Run
+from .verdict import Verdict
+
+ENTROPY_COLOURS = matplotlib.colormaps["RdYlBu"].with_extremes(bad="#c8c8c8")
+_ENTROPY = "Normalised entropy (1 = uniform, 0 = one key)"
+_EVENT_COLOURS = {**dict.fromkeys(ALARMS, style.RED), "warning": style.ORANGE}
+
+
+def run_colours(count: int) -> list[str]:
+    palette = [style.BLUE, style.RED, style.GREEN, style.ORANGE, style.PURPLE, style.GREY]
+    if count <= len(palette):
+        return palette[:count]
+    return [to_hex(matplotlib.colormaps["turbo"](place)) for place in np.linspace(0.05, 0.95, count)]
+
+
+def draw_comparison(runs: Sequence[Run], verdicts: Sequence[Verdict], path: Path) -> None:
+    """Whole-model curves of every run, with a cross at each alarm."""
+    with style.figure(path, width=11, height=3.3) as figure:
+        loss, entropy, logit = figure.subplots(1, 3, sharex=True)
+        for run, verdict, colour in zip(runs, verdicts, run_colours(len(runs)), strict=True):
+            alarms = [event.step for event in verdict.events if event.kind in ALARMS]
+            curves = (run.loss, run.series.get(MEAN_ENTROPY, {}), run.series.get(MAX_LOGIT, {}))
+            for axes, series in zip((loss, entropy, logit), curves, strict=True):
+                _line(axes, series, colour)
+                marked = {step: series[step] for step in alarms if step in series}
+                axes.plot(list(marked), list(marked.values()), "X", color=colour, ms=10, mec="white")
+        _finish(loss, "Loss")
+        _finish(entropy, "Mean normalised entropy", ylim=(0, 1.03))
+        _finish(logit, "Max logit", log=True)
+
+
+def draw_run(run: Run, verdict: Verdict, path: Path) -> None:
+    """Loss, rate and each layer's statistics, with the events marked."""
+    names = [layer.name for layer in verdict.layers]
+    colours = dict(zip(names, style.layer_colours(len(names)), strict=True))
+    with style.figure(path, width=11, height=7.5 if names else 2.8) as figure:
+        grid = figure.subplots(3 if names else 1, 2, sharex=True, squeeze=False)
+        loss, rate, *by_layer = grid.flat
+        for part in [*run.abandoned, run]:
+            grey = None if part is run else "#cccccc"
+            _line(loss, part.loss, grey or style.BLUE)
+            _line(rate, part.series.get(LR, {}), grey or style.BLUE)
+            for axes, statistic in zip(
+                by_layer, ("normalized_entropy", "max_logit", "q_similarity"), strict=False
+            ):
+                for name, series in part.by_layer(statistic).items():
+                    _line(axes, series, grey or colours.get(name, style.GREY))
+        _finish(loss, "Loss")
+        _finish(rate, "Learning rate")
+        if names:
+            _finish(by_layer[0], _ENTROPY, ylim=(0, 1.03))
+            _finish(by_layer[1], "Max logit", log=True)
+            _finish(by_layer[2], "q-similarity (1 = all queries alike)")
+            _layer_map(by_layer[3], run, names)
+        for axes in grid.flat:
+            axes.set_xlabel("Step" if axes in grid[-1] else "")
+            for event in verdict.events:
+                axes.axvline(event.step, color=_EVENT_COLOURS.get(event.kind, style.GREEN), ls="--", lw=1.2)
+
+
+def _layer_map(axes: Axes, run: Run, names: list[str]) -> None:
+    entropy = run.by_layer("normalized_entropy")
+    values = [[entropy.get(name, {}).get(step, math.nan) for step in run.steps] for name in names]
+    edges = [*run.steps, run.steps[-1] + max(run.interval, 1)]
+    mesh = axes.pcolormesh(
+        edges, np.arange(len(names) + 1) - 0.5, values, cmap=ENTROPY_COLOURS, vmin=0, vmax=1
+    )
+    axes.figure.colorbar(mesh, ax=axes, pad=0.01)
+    axes.set(title="Normalised entropy by layer", ylabel="Layer", ylim=(len(names) - 0.5, -0.5))
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(False)
+
+
+def _line(axes: Axes, series: Series, colour: Any) -> None:
+    if series:
+        axes.plot(list(series), list(series.values()), color=colour, lw=1.4, marker="." * (len(series) < 3))
+
+
+def _finish(axes: Axes, title: str, *, log: bool = False, **settings: Any) -> None:
+    axes.set(title=title, xlabel="Step", **settings)
+    if not any(np.size(line.get_xydata()) for line in axes.lines):
+        axes.text(0.5, 0.5, "not measured", color=style.GREY, ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
+    elif log:
+        axes.set_yscale("symlog", linthresh=1, linscale=0.7)  # a max logit can be negative
+        axes.autoscale(axis="y")
+        axes.yaxis.set_major_formatter("{x:g}")
