@@ -1,0 +1,99 @@
+"""The rule: what the latest sample shows, given the run's history. Every threshold is here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .history import History
+
+Cause = Literal["saturation", "alike", "loss", "non_finite_loss"]
+
+_SATURATED, _SATURATING = 800, 500  # median max logit / mean normalised entropy
+_GROWTH = 4  # of that, since its lowest: a pretrained model may start above it
+_ENTROPY_KEPT = 0.75  # of its highest
+_SHARP, _SHARPENING = 0.12, 0.16  # mean normalised entropy, where no logit is measured
+_SOLVED = 0.15  # of the first loss
+_IDENTICAL, _ALIKE = 0.9999, 0.99  # q-similarity
+_FLAT = 0.8  # normalised entropy
+_READINGS = 2  # of the loss, in a row
+
+
+@dataclass(frozen=True)
+class Sign:
+    cause: Cause
+    layers: tuple[str, ...] = ()
+    grave: bool = False  # worth an alarm if it lasts, and not only a warning
+
+
+def read_signs(history: History, *, slack: float = 1) -> list[Sign]:
+    """``slack`` above 1 lowers the bar for a warning, so that a run hovering at it is one incident."""
+    diverged = history.rises >= _READINGS
+    signs = [_saturation(history, diverged, slack), _alike(history, diverged, slack)]
+    if diverged:
+        signs.append(Sign("loss"))
+    if history.non_finite_losses > _READINGS:
+        signs.append(Sign("non_finite_loss"))
+    return [sign for sign in signs if sign is not None]
+
+
+def is_steady(history: History) -> bool:
+    """Whether the sample is close to the recent past. Trouble begins as a drift, well before a sign."""
+    now, usual = history.now, history.usual
+    return not (
+        history.rises
+        or history.non_finite_losses
+        or _exceeds(usual.entropy, now.entropy, plus=0.1)
+        or _exceeds(now.similarity, usual.similarity, plus=0.1)
+        or _exceeds(now.saturation, usual.saturation, times=2, plus=5)
+    )
+
+
+def _saturation(history: History, diverged: bool, slack: float) -> Sign | None:
+    now = history.now
+    if diverged and (fallen := _fallen(history)):
+        return Sign("saturation", fallen, grave=True)
+    if now.entropy is None or not _exceeds(history.highest_entropy, now.entropy / _ENTROPY_KEPT / slack):
+        return None
+    if now.saturation is None:
+        level = (now.entropy < _SHARPENING * slack) + (now.entropy < _SHARP)
+    elif _exceeds(now.saturation * slack, history.lowest_saturation, times=_GROWTH):
+        level = (now.saturation * slack > _SATURATING) + (now.saturation > _SATURATED)
+    else:
+        level = 0
+    if slack > 1 and now.entropy < _SHARPENING:  # the logits swing widely in a collapsed model
+        level = 1
+    if _solved(history):
+        return None
+    layers = tuple(name for name, value in now.entropies.items() if value <= max(now.entropy, 0.2))
+    return Sign("saturation", layers, grave=level == 2) if level else None
+
+
+def _fallen(history: History) -> tuple[str, ...]:
+    """The layers that have lost most of their entropy since the last safe sample."""
+    before = history.before.entropies
+    return tuple(
+        name
+        for name, value in history.now.entropies.items()
+        if name in before and value < min(before[name] / 3, before[name] - 0.1)
+    )
+
+
+def _solved(history: History) -> bool:
+    loss, first = history.now.loss, history.first_loss
+    return loss is not None and first is not None and not history.rises and 0 <= loss < _SOLVED * first
+
+
+def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
+    now, lowest = history.now, history.lowest_similarity
+    if lowest is None or lowest > _ALIKE or _solved(history):
+        return None
+    distance = (1 - (_ALIKE if diverged else _IDENTICAL)) * slack
+    layers = tuple(
+        name
+        for name, similarity in now.similarities.items()
+        if 1 - similarity < distance and now.entropies.get(name, 1) > _FLAT
+    )
+    return Sign("alike", layers, grave=True) if layers and 2 * len(layers) >= len(now.similarities) else None
+
+
+def _exceeds(value: float | None, other: float | None, *, times: float = 1, plus: float = 0) -> bool:
+    return value is not None and other is not None and value > times * other + plus
