@@ -57,7 +57,9 @@ def temper(arguments: Arguments, origins: Origins, factors: Factors) -> Argument
         return arguments
     if query.ndim == 3:
         factor = fold.spread(factor, len(query))
-    return {**arguments, "query": scaled(query, factor.view(-1, 1, 1) if query.ndim > 2 else factor)}
+    tempered = scaled(query, factor.view(-1, 1, 1) if query.ndim > 2 else factor)
+    origins.record(torch.mul, (query,), tempered, None)  # still the same tokens and heads
+    return {**arguments, "query": tempered}
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
