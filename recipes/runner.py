@@ -8,7 +8,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,9 +21,9 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 import stabilizer
+from stabilizer.records import Sample
 
 from .hardware import Hardware, cpu_settings
 
@@ -43,7 +43,7 @@ class Run:
 
     losses: list[float]
     lrs: list[float]
-    samples: list[Any]
+    samples: list[Sample]
     events: list["stabilizer.Event"]
 
     @property
@@ -76,7 +76,7 @@ def train(
 
     ``model(inputs)`` returns logits, or an object with ``.logits``. ``seed`` fixes the batches; seed torch
     yourself before building the model. ``schedule`` defaults to ``warmup_cosine(steps)``. ``logdir`` turns on
-    event files, and ``progress`` a bar with that title, with the monitor's messages above it.
+    event files, and ``progress`` a bar with that title, with the monitor's warnings.
     """
     module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps))
     recorder = _Recorder(monitor)
@@ -136,7 +136,7 @@ class _Recorder(lightning.Callback):
 
     def __init__(self, monitor: "stabilizer.EntropyCallback | None") -> None:
         self.monitor = monitor
-        self.samples: list[Any] = []
+        self.samples: list[Sample] = []
 
     def on_train_batch_end(self, *_: Any) -> None:
         latest = self.monitor.latest if self.monitor else None
@@ -161,17 +161,15 @@ class _Bar(TQDMProgressBar):
 
 @contextmanager
 def _console(*, messages: bool) -> Iterator[None]:
-    """Hide Lightning's banners and tips; show the monitor's messages above the bar, or not at all."""
-    ours = logging.getLogger("stabilizer")
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    loggers += [] if messages else [ours]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), logging_redirect_tqdm([ours]):
-            warnings.filterwarnings("ignore", module="lightning")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
+    """Hide Lightning's banners and tips, and all of the monitor's lines except, if wanted, its warnings."""
+    packages = ["lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"]
+    wanted = {f"{package}.utilities.rank_zero": logging.ERROR for package in packages}
+    wanted["stabilizer"] = logging.WARNING if messages else logging.ERROR
+    with ExitStack() as undo:
+        for name, level in wanted.items():
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightning")
+        yield

@@ -25,22 +25,22 @@ def python_manual() -> Tensor:
     return encode("\n".join(topics.values()))
 
 
-def read_text(path: Path, *, at_least: int) -> Tensor:
+def read_text(path: Path, *, at_least: int, option: str = "--data") -> Tensor:
     """The bytes of a text file's first ``MAX_CHARACTERS`` characters, less BOM and carriage returns."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_CHARACTERS)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. --data takes a text file.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}. {option} takes a text file.") from error
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
     if not text.strip():
-        raise InputError(f"{path} is empty. --data takes a text file of at least {at_least:,} bytes.")
+        raise InputError(f"{path} is empty. {option} takes a text file of at least {at_least:,} bytes.")
     tokens = encode(text)
     if len(tokens) < at_least:
         raise InputError(
-            f"{path} is too short: it has {len(tokens):,} bytes and one batch takes {at_least:,}. "
-            "Pass a longer text to --data."
+            f"{path} is too short: it has {len(tokens):,} bytes and at least {at_least:,} are needed. "
+            f"Pass a longer text to {option}."
         )
     return tokens
 
