@@ -1,24 +1,60 @@
 """Closed-form quantities of attention rows."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# exp(-60) adds nothing to a row's sum, and stays clear of denormal numbers, which are slow.
+# A weight of 2**-60 adds nothing to a row's sum, and stays clear of denormal numbers, which are slow.
 _FLOOR = -60.0
+_BITS_PER_NAT = 1 / math.log(2)
+_BLOCK = 2**22  # vector entries converted to fp32 at once
+
+
+class RowSums(NamedTuple):
+    """What entropy needs of some keys, with x = (logit - peak) / ln 2. Each has one value per row."""
+
+    peak: Tensor
+    total: Tensor  # Σ 2**x
+    moment: Tensor  # Σ x·2**x
+
+
+def row_sums_(logits: Tensor) -> RowSums:
+    """The sums of each row of ``logits`` [..., S], which is overwritten. Hidden keys are -inf.
+
+    Working relative to the row's maximum keeps the precision at any logit size.
+    """
+    peak = logits.amax(-1)
+    shifted = _bits_below_(logits, peak.unsqueeze(-1))
+    weights = shifted.exp2()  # on a CPU, up to three times as fast as exp
+    total = weights.sum(-1)
+    return RowSums(peak, total, weights.mul_(shifted).sum(-1))
+
+
+def entropy_of_sums(parts: Sequence[RowSums]) -> tuple[Tensor, Tensor]:
+    """Softmax entropy (nats) and maximum of rows whose keys were summed in these parts."""
+    peak, total, moment = parts[0]
+    if len(parts) > 1:
+        peaks, totals, moments = (torch.stack(values) for values in zip(*parts, strict=True))
+        peak = peaks.amax(0)
+        gaps = _bits_below_(peaks, peak)
+        weights = gaps.exp2()
+        total, moment = (weights * totals).sum(0), (weights * (moments + gaps * totals)).sum(0)
+    entropy = total.log().addcdiv_(moment, total, value=-1 / _BITS_PER_NAT)
+    return entropy.masked_fill_(peak == -math.inf, math.nan), peak
 
 
 def entropy_and_max_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Softmax entropy (nats) and maximum of each row of ``logits`` [..., S], which is overwritten.
+    """Softmax entropy (nats) and maximum of each row of ``logits`` [..., S], which is overwritten."""
+    return entropy_of_sums([row_sums_(logits)])
 
-    Hidden keys are -inf. Working relative to the row's maximum keeps the precision at any logit size.
-    """
-    peak = logits.amax(-1, keepdim=True)
-    shifted = logits.sub_(peak).clamp_(min=_FLOOR)
-    weights = shifted.exp()
-    total = weights.sum(-1)
-    return total.log() - weights.mul_(shifted).sum(-1) / total, peak.squeeze(-1)
+
+def _bits_below_(values: Tensor, peak: Tensor) -> Tensor:
+    # A part in which a row sees no key has a peak of -inf, and must not turn the whole row into NaN.
+    peak = peak.clamp(min=torch.finfo(peak.dtype).min)
+    return values.sub_(peak).mul_(_BITS_PER_NAT).clamp_(min=_FLOOR)
 
 
 def effective_span(entropy: Tensor) -> Tensor:
@@ -35,15 +71,20 @@ def pair_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:
 
     ``real`` [..., T] marks the vectors that count. Fewer than two give NaN.
     """
-    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-    count: Tensor | int = vectors.shape[-2]
-    if real is not None:
-        vectors, count = vectors.where(real.unsqueeze(-1), 0.0), real.sum(-1)
-    norms = torch.linalg.vector_norm(vectors, dim=-1)
-    inverse = norms.clamp(min=1e-8).reciprocal()
-    resultant = (inverse.unsqueeze(-2) @ vectors).squeeze(-2)
-    pairs = resultant.square().sum(-1) - (norms * inverse).square().sum(-1)
-    return (pairs / (count * (count - 1))).where(torch.as_tensor(count > 1), math.nan)
+    dtype, length = torch.promote_types(vectors.dtype, torch.float32), vectors.shape[-2]
+    step = max(1, _BLOCK * length // max(1, vectors.numel()))
+    resultant = vectors.new_zeros(*vectors.shape[:-2], vectors.shape[-1], dtype=dtype)
+    own = vectors.new_zeros(vectors.shape[:-2], dtype=dtype)  # each vector's product with itself
+    for start in range(0, length, step):
+        part = vectors[..., start : start + step, :].to(dtype)
+        if real is not None:
+            part = part.where(real[..., start : start + step, None], 0.0)
+        norms = torch.linalg.vector_norm(part, dim=-1)
+        inverse = norms.clamp(min=1e-8).reciprocal()
+        resultant = resultant + (part * inverse.unsqueeze(-1)).sum(-2)
+        own = own + (norms * inverse).square().sum(-1)
+    count = torch.full_like(own, length) if real is None else real.sum(-1).to(dtype)
+    return ((resultant.square().sum(-1) - own) / (count * (count - 1))).where(count > 1, math.nan)
 
 
 def entropy_bound(norm: Tensor | float, keys: int) -> Tensor:

@@ -5,44 +5,60 @@ from torch import Tensor
 
 from ..records import HIDDEN, AttentionCall
 
-_BLOCK = 2**24  # mask entries examined at once
+Rows = range | Tensor
+"""Query positions: the same range in every sequence, or integers [b or 1, t]."""
+
+_BLOCK = 2**23  # mask entries examined at once
 
 
-def block(tensor: Tensor, batch: range, rows: range) -> Tensor:
-    """The part of a broadcastable [B, H, T, ...] tensor that belongs to these sequences and queries."""
+def block(tensor: Tensor, batch: range, rows: Rows, keys: range | None = None) -> Tensor:
+    """The part of a broadcastable [B, H, T, ...] tensor that belongs to these sequences, queries and keys."""
     if tensor.shape[0] > 1:
         tensor = tensor[batch.start : batch.stop]
-    return tensor[:, :, rows.start : rows.stop : rows.step] if tensor.shape[2] > 1 else tensor
+    if keys is not None and tensor.shape[3] > 1:
+        tensor = tensor[..., keys.start : keys.stop]
+    if tensor.shape[2] == 1:
+        return tensor
+    if isinstance(rows, range):
+        return tensor[:, :, rows.start : rows.stop : rows.step]
+    sequences = torch.arange(len(tensor), device=rows.device).unsqueeze(1)
+    return tensor.transpose(1, 2)[sequences, rows].transpose(1, 2)
 
 
-def indices(batch: range, heads: int, rows: range, keys: int, device: torch.device) -> list[Tensor]:
-    """Sequence, head, query and key numbers, each along its own axis of a [b, H, t, S] block."""
-    spans = (batch, range(heads), rows, range(keys))
-    return [
-        torch.arange(span.start, span.stop, span.step, device=device).view([-1] + [1] * (3 - axis))
-        for axis, span in enumerate(spans)
-    ]
+def indices(batch: range, heads: int, rows: Rows, keys: int | range, device: torch.device) -> list[Tensor]:
+    """Sequence, head, query and key numbers, each along its own axis of a [b, H, t, s] block."""
+    spans = (batch, range(heads), rows, range(keys) if isinstance(keys, int) else keys)
+    return [_numbers(span, axis, device) for axis, span in enumerate(spans)]
 
 
-def visible(call: AttentionCall, batch: range, rows: range, device: torch.device) -> Tensor | None:
-    """Booleans [b or 1, H or 1, t or 1, S] for a block of queries, or None if they see every key."""
-    _, heads, _, keys = call.shape
+def _numbers(span: Rows, axis: int, device: torch.device) -> Tensor:
+    if isinstance(span, Tensor):
+        return span[:, None, :, None]
+    shape = [-1 if other == axis else 1 for other in range(4)]
+    return torch.arange(span.start, span.stop, span.step, device=device).view(shape)
+
+
+def visible(
+    call: AttentionCall, batch: range, rows: Rows, device: torch.device, keys: range | None = None
+) -> Tensor | None:
+    """Booleans [b or 1, H or 1, t or 1, s] for a block of queries, or None if they see all these keys."""
+    _, heads, _, length = call.shape
+    keys = range(length) if keys is None else keys
     seen = None
     if call.mask is not None:
-        seen = block(call.mask, batch, rows)
+        seen = block(call.mask, batch, rows, keys)
         if seen.dtype != torch.bool:
             seen = ~(seen <= HIDDEN)  # NaN stays visible, so that it is reported
-    if call.causal or call.mask_mod is not None:
-        b, h, i, j = indices(batch, heads, rows, keys, device)
-        if call.causal:
-            seen = j <= i if seen is None else seen & (j <= i)
-        if call.mask_mod is not None:
-            allowed = call.mask_mod(b, h, i, j)
-            seen = allowed if seen is None else seen & allowed
+    if call.causal and (isinstance(rows, Tensor) or keys.stop > rows.start + 1):
+        allowed = _numbers(keys, 3, device) <= _numbers(rows, 2, device)
+        seen = allowed if seen is None else seen & allowed
+    if call.mask_mod is not None:
+        allowed = call.mask_mod(*indices(batch, heads, rows, keys, device))
+        seen = allowed if seen is None else seen & allowed
     if seen is None:
         return None
     seen = seen[(None,) * (4 - seen.ndim)]
-    return seen.expand(*seen.shape[:3], keys)
+    return seen.expand(*seen.shape[:3], len(keys))
 
 
 def real_queries(call: AttentionCall, device: torch.device) -> Tensor | None:
@@ -52,16 +68,19 @@ def real_queries(call: AttentionCall, device: torch.device) -> Tensor | None:
     sequences, heads, queries, keys = call.shape
     if call.mask is not None and call.mask_mod is None:
         width = call.mask.shape[0] * call.mask.shape[1] * keys
+        step = queries if call.mask.shape[2] == 1 and not call.causal else max(1, _BLOCK // width)
     else:
-        width = sequences * heads * keys
+        step = max(1, _BLOCK // (sequences * heads * keys))
     real = torch.empty(sequences, heads, queries, dtype=torch.bool, device=device)
     used = torch.zeros(sequences, keys, dtype=torch.bool, device=device)
-    step = max(1, _BLOCK // width)
     for start in range(0, queries, step):
         seen = visible(call, range(sequences), range(start, min(start + step, queries)), device)
         assert seen is not None
-        real[:, :, start : start + step] = seen.any(-1)
-        used |= seen.any(2).any(1)
-    if call.self_attention is not False:
-        real &= used[:, None, :queries] | ~torch.as_tensor(call.self_attention)
+        seen = seen.view(torch.uint8)  # on a CPU, amax of bytes is ten times as fast as any
+        real[:, :, start : start + step] = seen.amax(-1)
+        used |= seen.amax(2).any(1).bool()
+    if isinstance(call.self_attention, Tensor):
+        real &= used[:, None, :queries] | ~call.self_attention
+    elif call.self_attention:
+        real &= used[:, None, :queries]
     return real

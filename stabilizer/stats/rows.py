@@ -1,67 +1,124 @@
-"""Entropy and max logit of each query, a block at a time, so that no attention matrix is ever whole."""
+"""Entropy and max logit of each query, a tile at a time, so that no attention matrix is ever whole."""
 
 import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from ..records import AttentionCall
-from .formulas import entropy_and_max_
-from .masks import block, indices, visible
+from .formulas import entropy_of_sums, row_sums_
+from .masks import Rows, block, indices, visible
 
-_ROWS = 128
-_CPU_BLOCK = 2**21  # logits held at once
-_GPU_BLOCK = 2**24
+# The most queries in a tile, its area for one head, and its size over all heads and sequences.
+# A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
+_CPU_TILE = 128, 2**15, 2**19
+_GPU_TILE = 512, 2**21, 2**24
 
 
-def row_statistics(call: AttentionCall, rows: range) -> tuple[Tensor, Tensor, Tensor]:
-    """Entropy (nats), max logit and visible keys of the queries in ``rows``: each [B, H, len(rows)].
+def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    """Entropy (nats), max logit and visible keys of the queries in ``rows``: each [B, H, t].
 
     The first two are meaningless for a query that sees no key.
     """
-    sequences, heads, _, keys = call.shape
     source = call.scores if call.scores is not None else call.query
     assert source is not None
-    device, dtype = source.device, torch.promote_types(source.dtype, torch.float32)
-    out = torch.empty(3, sequences, heads, len(rows), dtype=dtype, device=device)
-    budget = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
-    height = max(1, min(_ROWS, len(rows), budget // (heads * keys)))
-    depth = max(1, budget // (heads * keys * height))
-    for first in range(0, sequences, depth):
-        batch = range(first, min(first + depth, sequences))
-        key = None
-        if call.scores is None and call.key is not None:
-            key = call.key[first : batch.stop].to(dtype).contiguous()
-        for top in range(0, len(rows), height):
-            part = rows[top : top + height]
-            reach = min(keys, part[-1] + 1) if call.causal else keys
-            logits = _logits(call, key, batch, part, reach, dtype)
-            target = out[:, first : batch.stop, :, top : top + height]
-            seen = visible(call, batch, part, device)
-            if seen is None:
-                target[2] = keys
-            else:
-                target[2] = seen.sum(-1)
-                logits.masked_fill_(~seen[..., :reach], -math.inf)
-            target[0], target[1] = entropy_and_max_(logits)
+    if source.is_cuda and _triton_requested():
+        from . import streaming  # imports Triton
+
+        if streaming.supports(call):
+            return streaming.row_statistics(call, rows)
+    sequences, heads, _, _ = call.shape
+    count = len(rows) if isinstance(rows, range) else rows.shape[1]
+    dtype = torch.promote_types(source.dtype, torch.float32)
+    out = torch.zeros(3, sequences, heads, count, dtype=dtype, device=source.device)
+    depth, height, width = _tile(call, count, source.device)
+    with _full_precision(source):
+        for first in range(0, sequences, depth):
+            batch = range(first, min(first + depth, sequences))
+            for top in range(0, count, height):
+                if isinstance(rows, range):
+                    part: Rows = rows[top : top + height]
+                else:
+                    part = (rows[first : batch.stop] if len(rows) > 1 else rows)[:, top : top + height]
+                _sweep(call, batch, part, width, out[:, first : batch.stop, :, top : top + height])
     return out[0], out[1], out[2]
 
 
+def _triton_requested() -> bool:
+    value = os.environ.get("STABILIZER_TRITON", "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"STABILIZER_TRITON is {value!r}. Set it to 1 for the Triton kernel, or unset it")
+    return value == "1"
+
+
+def _tile(call: AttentionCall, count: int, device: torch.device) -> tuple[int, int, int]:
+    """Sequences, queries and keys in a tile."""
+    _, heads, _, keys = call.shape
+    tallest, area, size = _CPU_TILE if device.type == "cpu" else _GPU_TILE
+    height = max(1, min(tallest, count))
+    # Few queries make a wide tile, whose keys may be copied: they count towards its size too.
+    span = height if call.key is None else max(height, call.key.shape[3])
+    width = min(keys, max(128, min(area, size // heads) // span))
+    return max(1, size // (heads * span * width)), height, width
+
+
+def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tensor) -> None:
+    """Go along the keys of a block of queries, and fill ``out`` [3, b, H, t], which holds zeros."""
+    reach = call.shape[3]
+    if call.causal and isinstance(rows, range):
+        reach = min(reach, rows[-1] + 1)
+    query = None
+    if call.scores is None and call.query is not None:
+        query = block(call.query, batch, rows).to(out.dtype).contiguous()
+    hidden = out.new_full((), -math.inf)
+    parts = []
+    for start in range(0, reach, width):
+        keys = range(start, min(start + width, reach))
+        logits = _logits(call, query, batch, rows, keys, out.dtype)
+        seen = visible(call, batch, rows, out.device, keys)
+        if seen is None:
+            out[2].add_(len(keys))
+        else:
+            out[2].add_(seen.sum(-1, dtype=torch.int32))
+            torch.where(seen, logits, hidden, out=logits)  # adding -inf would let a hidden NaN through
+        parts.append(row_sums_(logits))
+    out[0], out[1] = entropy_of_sums(parts)
+
+
 def _logits(
-    call: AttentionCall, key: Tensor | None, batch: range, rows: range, reach: int, dtype: torch.dtype
+    call: AttentionCall, query: Tensor | None, batch: range, rows: Rows, keys: range, dtype: torch.dtype
 ) -> Tensor:
-    """A new [b, H, t, reach] block of what enters the softmax."""
+    """A new [b, H, t, s] tile of what enters the softmax."""
     if call.scores is not None:
-        return block(call.scores, batch, rows)[..., :reach].to(dtype, copy=True)
-    assert call.query is not None and key is not None
-    query = block(call.query, batch, rows).to(dtype) * call.scale
+        return block(call.scores, batch, rows, keys).to(dtype, copy=True)
+    assert query is not None and call.key is not None
     sequences, heads, height, size = query.shape
+    key = call.key[batch.start : batch.stop, :, keys.start : keys.stop].to(dtype).flatten(0, 1)
     # Heads that share a key are stacked along the query axis, so the keys are never repeated.
-    grouped = query.reshape(sequences, key.shape[1], -1, size)
-    logits = (grouped @ key[:, :, :reach].mT).view(sequences, heads, height, reach)
+    grouped = query.view(len(key), -1, size)
+    logits = torch.baddbmm(key.new_empty(()), grouped, key.mT, beta=0, alpha=call.scale)
+    logits = logits.view(sequences, heads, height, len(keys))
     if call.mask is not None and call.mask.dtype != torch.bool:
-        logits += block(call.mask, batch, rows)[..., :reach]
+        logits += block(call.mask, batch, rows, keys)
     if call.score_mod is not None:
-        changed = call.score_mod(logits, *indices(batch, heads, rows, reach, logits.device))
+        changed = call.score_mod(logits, *indices(batch, heads, rows, keys, logits.device))
         logits = changed.to(dtype).expand_as(logits).clone()
     return logits
+
+
+@contextmanager
+def _full_precision(source: Tensor) -> Iterator[None]:
+    """Suspend ``set_float32_matmul_precision``, which rounds a product's operands. bf16 ones survive it."""
+    backend = torch.backends.cuda.matmul if source.is_cuda else torch.backends.mkldnn.matmul
+    chosen = backend.fp32_precision
+    if chosen in ("none", "ieee") or source.dtype == torch.bfloat16:
+        yield
+        return
+    backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = chosen

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
 from .formulas import effective_span, pair_similarity
-from .masks import real_queries
+from .masks import Rows, block, real_queries
+from .queries import choose_queries
 from .rows import row_statistics
 
 ENTROPY, LOG_KEYS, QUERIES, SIMILARITY, SEQUENCES, MAX_LOGIT = range(6)
@@ -24,10 +25,10 @@ def no_totals(heads: int, device: torch.device | None = None) -> Tensor:
 
 
 def attention_totals(call: AttentionCall, *, max_queries: int | None = None, phase: int = 0) -> Tensor:
-    """Totals [6, heads] of one call.
+    """Totals [6, heads] of one call. Nothing here waits for the device.
 
-    With ``max_queries``, entropy and max logit come from that many evenly spaced queries of each
-    sequence at most; ``phase`` shifts which ones. q-similarity always uses all of them.
+    With ``max_queries``, entropy and max logit come from that many real queries of each sequence at most,
+    each standing for its neighbours; ``phase`` shifts which ones. q-similarity always uses all of them.
     """
     source = call.scores if call.scores is not None else call.query
     assert source is not None
@@ -35,14 +36,20 @@ def attention_totals(call: AttentionCall, *, max_queries: int | None = None, pha
     totals = no_totals(heads, source.device)
     if 0 in call.shape:
         return totals
-    stride = 1 if max_queries is None else math.ceil(queries / max_queries)
-    with torch.no_grad(), torch.autocast(source.device.type, enabled=False):
-        entropy, peak, keys = row_statistics(call, range(phase % stride, queries, stride))
+    kind = source.device.type if torch.amp.is_autocast_available(source.device.type) else "cpu"
+    with torch.no_grad(), torch.autocast(kind, enabled=False):
         real = real_queries(call, source.device)
-        counted = keys > 0 if real is None else real[:, :, phase % stride :: stride]
-        totals[ENTROPY] = entropy.where(counted, 0.0).sum((0, 2))
-        totals[LOG_KEYS] = keys.where(counted, 1.0).log().sum((0, 2))
-        totals[QUERIES] = counted.sum((0, 2))
+        rows: Rows = range(queries)
+        shares = None
+        if max_queries is not None and queries > max_queries:
+            rows, shares = choose_queries(real, queries, max_queries, phase, source.device)
+        entropy, peak, keys = row_statistics(call, rows)
+        weights = (keys > 0 if real is None else block(real, range(len(real)), rows)).to(entropy.dtype)
+        if shares is not None:
+            weights *= shares.unsqueeze(1)
+        counted = weights > 0
+        terms = torch.stack([entropy, keys.log(), weights.new_ones(()).expand_as(weights)])
+        totals[ENTROPY : QUERIES + 1] = (terms.where(counted, 0.0) * weights).sum((1, 3))
         totals[MAX_LOGIT] = peak.where(counted, -math.inf).amax((0, 2))
         if call.query is not None and queries > 1:
             similarity = pair_similarity(call.query, real)
