@@ -1,0 +1,30 @@
+"""What ``import stabilizer`` adds to ``import torch``, in fresh processes."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from .plan import Plan
+from .timing import Figure, percent_more, summarise, turns
+
+_SCRIPT = """
+from time import perf_counter
+start = perf_counter()
+import torch
+middle = perf_counter()
+import stabilizer
+print(middle - start, perf_counter() - start)
+"""
+
+
+def figures(plan: Plan) -> Iterator[Figure]:
+    runs = [_in_fresh_process() for _ in turns(["import"], plan, share=0.4)]
+    alone, both = zip(*runs[1:], strict=True)  # the first warms the file cache
+    yield summarise("fresh process", "import torch", "ms", [1000 * seconds for seconds in alone])
+    yield summarise("fresh process", "import stabilizer", "%", percent_more(both, alone), target=10.0)
+
+
+def _in_fresh_process() -> tuple[float, float]:
+    printed = subprocess.run([sys.executable, "-c", _SCRIPT], stdout=subprocess.PIPE, check=True).stdout
+    alone, both = printed.split()[-2:]
+    return float(alone), float(both)

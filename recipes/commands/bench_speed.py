@@ -1,0 +1,29 @@
+"""stabilizer bench speed"""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Part = StrEnum("Part", ["callback", "measure", "memory", "reparam", "import"])
+
+
+def speed(
+    only: Annotated[list[Part] | None, typer.Option(help="Run just this part. Can be repeated.")] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Tiny sizes, to see that it runs. The figures mean little.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
+    ] = None,
+) -> None:
+    """Time the monitor and σReparam beside their peers. Takes about 8 minutes on two idle cores."""
+    from ..benchmarks.speed.plan import choose_plan
+    from ..benchmarks.speed.report import run
+    from ..output import new_folder
+
+    path = new_folder(out, name="speed") / "summary.json"
+    parts = [str(part) for part in Part if not only or part in only]
+    run(parts, choose_plan(quick=quick), path, targets=not quick)
+    print(f"Summary: {path}")

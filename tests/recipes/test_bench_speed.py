@@ -1,0 +1,99 @@
+import json
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from itertools import count
+
+import pytest
+import torch
+import typer
+from stabilizer.recipes.benchmarks.speed import callback, exact, imports, report, timing
+from stabilizer.recipes.benchmarks.speed.plan import choose_plan
+from stabilizer.recipes.commands.bench_speed import speed
+from stabilizer.recipes.errors import InputError
+from stabilizer.recipes.model import Architecture
+from typer.testing import CliRunner
+
+import stabilizer
+from stabilizer import measuring
+
+PLAN = replace(choose_plan(quick=True), device="cpu")
+
+
+def command(*arguments):
+    app = typer.Typer()
+    app.command()(speed)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_quick_run_reports_every_part_and_never_overwrites(tmp_path, monkeypatch):
+    # One fresh process for all rounds: each would spend seconds importing torch.
+    monkeypatch.setattr(imports, "_in_fresh_process", cache(imports._in_fresh_process))
+    output = command("--quick", "--out", tmp_path).output
+    summary = json.loads((tmp_path / "summary.json").read_text(encoding="utf-8"))
+    assert summary["format"] == 1 and list(summary["parts"]) == list(report.PARTS)
+    assert all(title in output for title, _ in report.PARTS.values()) and "missed" not in output
+    for figure in (figure for part in summary["parts"].values() for figure in part):
+        if figure["rounds"]:
+            assert figure["quartiles"][0] <= figure["value"] <= figure["quartiles"][1]
+    kept = {f["what"].split(",")[0]: f["value"] for f in summary["parts"]["reparam"] if "kept" in f["what"]}
+    assert kept["σReparam"] < 0.1 and kept["spectral_norm"] >= 1
+    with pytest.raises(InputError, match="already holds files"):
+        command("--quick", "--only", "memory", "--out", tmp_path)
+
+
+def test_a_known_cost_comes_out_as_it_went_in(monkeypatch):
+    """On a made-up clock, backward takes about 1 and the statistics 0.02."""
+    clock = [0.0]
+
+    def taking(seconds, func):
+        def timed(*args, **kwargs):
+            clock[0] += seconds
+            return func(*args, **kwargs)
+
+        return timed
+
+    for module in (callback, timing):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(measuring, "attention_totals", taking(0.02, measuring.attention_totals))
+    # Backward gets slower at every step: whole steps feel that, and the monitor's own share must not.
+    steps, backward = count(), torch.autograd.backward
+    monkeypatch.setattr(
+        torch.autograd, "backward", lambda *a, **k: taking(1 + next(steps) / 1e3, backward)(*a, **k)
+    )
+    figures = {f.what: f for f in callback._case(PLAN, 1, 16, peer=False, share=0)}
+    assert figures["every step, own share"].quartiles == pytest.approx((2, 2), abs=0.02)
+    assert figures["defaults, own share"].value == pytest.approx(0.2, abs=0.002)
+    assert figures["every step, whole steps"].quartiles != pytest.approx((2, 2), abs=0.02)
+    assert figures["every step, whole steps"].value == pytest.approx(2, abs=0.2)
+
+
+def test_every_arm_takes_every_place_equally_often():
+    turns = list(timing.turns("abc", replace(PLAN, least_rounds=6)))
+    assert turns[:3] == [("a", False), ("b", False), ("c", False)] and all(counts for _, counts in turns[3:])
+    places = Counter((arm, index % 3) for index, (arm, _) in enumerate(turns[3:]))
+    assert len(places) == 9 and set(places.values()) == {2}
+
+
+def test_the_peers_compute_what_we_compute():
+    attention, x = callback.SwitchedAttention(Architecture()), 10 * torch.randn(2, 40, 64)
+    with stabilizer.measure(attention) as layers:
+        fused = attention(x)
+    attention.eager = True
+    torch.testing.assert_close(attention(x), fused)
+    torch.testing.assert_close(attention.entropy, layers[""].entropy)
+    q, k = torch.randn(2, 1, 2, 40, 64)
+    torch.testing.assert_close(exact.whole_matrix(q, k), exact.measured(q, k))
+
+
+def test_peak_memory_counts_what_is_alive_at_once():
+    def work():
+        torch.empty(3000, dtype=torch.uint8)
+        return torch.empty(2500, dtype=torch.uint8), torch.empty(1500, dtype=torch.uint8)
+
+    assert exact.peak_bytes(work, "cpu") == 4000
+
+
+@pytest.mark.parametrize(("values", "verdict"), [([0, 1], "met"), ([0, 3], "in noise"), ([2, 3], "missed")])
+def test_a_target_is_met_only_beyond_the_spread(values, verdict):
+    assert report._verdict(timing.summarise("", "", "%", values, target=1.0)) == verdict
