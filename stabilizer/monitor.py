@@ -21,7 +21,7 @@ from .report.console import log
 from .report.scalars import scalars
 from .sampling import Readings, pool
 
-_MAX_QUERIES = 128  # per sequence
+_MAX_QUERIES = 256  # per sequence
 _MAX_EVENTS = 1000
 _FORMAT = 1
 _UNCOMPILED = (

@@ -24,7 +24,7 @@ def loop(wrap=lambda model: model, share=lambda batch: batch):
     wrapped = wrap(model)
     optimizer = torch.optim.SGD(wrapped.parameters(), 0.1)
     monitor = stabilizer.AttentionMonitor(model, every_n_steps=2)
-    for step, batch in enumerate(batches(3, length=200)):  # long enough for queries to be sampled
+    for step, batch in enumerate(batches(3, length=300)):  # long enough for queries to be sampled
         with monitor.watch(step):
             loss = wrapped(share(batch))
             loss.backward()
