@@ -40,6 +40,11 @@ class EvictedLayer(DynamicLayer):
 
     def real_slots(self, real: Tensor) -> Tensor:
         """Booleans [B, slots], from booleans [B, tokens] over the whole sequence."""
+        if len(real) != len(self.kept):
+            raise ValueError(
+                f"This cache holds a batch of {len(self.kept)}, and the input is a batch of {len(real)}. "
+                "For num_beams or num_return_sequences, call cache.batch_repeat_interleave(n) first."
+            )
         return torch.cat([self.kept, real[:, self.seen_at_eviction :].to(self.kept.device)], dim=1)
 
     def mask(self, shared: Tensor | None, real: Tensor) -> Tensor | None:

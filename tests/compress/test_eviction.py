@@ -131,6 +131,20 @@ def test_beam_search_in_a_padded_batch(attention):
         assert_close(output.sequences_scores[beams], alone.sequences_scores)
 
 
+@torch.no_grad()
+def test_beam_search_from_a_shrunk_cache_needs_a_copy_for_each_beam():
+    model, ids = decoder(), prompt(43)
+    with budget(model):
+        cache = cache_of(model(ids[:, :40]))
+        with pytest.raises(ValueError, match="batch_repeat_interleave"):
+            generate(model, ids, num_beams=2, **cache_argument(cache))
+        cache.batch_repeat_interleave(2)
+        output = generate(model, ids, num_beams=2, **cache_argument(cache))
+    reference = Masked(model)
+    reference.evict(ids[:, :40], BUDGET)
+    assert_close(logits(output), logits(reference.generate(ids, num_beams=2)))
+
+
 def test_a_second_prompt_gets_its_own_eviction():
     model, first, second = decoder(), prompt(40), prompt(30)
     with budget(model) as evictions:
