@@ -1,0 +1,18 @@
+"""Attention temperature: the dial, ways to choose its value without training, and the theory behind it."""
+
+from . import theory
+from .dial import attention_temperature
+from .entropy import for_entropy, for_length, yarn
+from .moments import moment_estimate
+from .searching import SearchResult, search
+
+__all__ = [
+    "SearchResult",
+    "attention_temperature",
+    "for_entropy",
+    "for_length",
+    "moment_estimate",
+    "search",
+    "theory",
+    "yarn",
+]

@@ -1,0 +1,168 @@
+"""``attention_temperature``: divide attention logits by one value, or by values per layer or head."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from ..capture.session import intercept, module_names
+from .checkpoints import RecomputeGuard
+
+Value = float | Sequence[float] | Tensor
+Temperature = Value | Mapping[str, Value]
+
+_LATER_CALL = re.compile(r"/\d+$")  # a module's second attention call is named "module/2"
+
+
+@contextmanager
+def attention_temperature(model: nn.Module, tau: Temperature) -> Iterator[None]:
+    """Divide the attention logits of ``model`` by ``tau`` inside the block, as dividing the queries would.
+
+    Above 1 flattens attention and below 1 sharpens it. Masks and position biases are added afterwards,
+    unscaled. Nested blocks multiply. Under activation checkpointing, keep ``backward()`` in the block.
+
+    Args:
+        tau: A number; one number per head; or a mapping to either from layer names, as ``measure`` gives
+            them, or globs on them. A layer takes the entry with its own name, else the last that matches,
+            else 1. A tensor that requires a gradient gets one.
+    """
+    dial = _Dial(model, tau)
+    with (
+        dial.guard,
+        intercept(model, temperature=dial.temperature, miss=dial.miss),
+        register_module_forward_hook(dial.after_call),
+    ):
+        yield
+    dial.check_used()
+    if idle := [entry.label for entry in dial.entries if not entry.used]:
+        warnings.warn(
+            f"{', '.join(idle)} had no effect: that part of {type(model).__name__} was not called inside "
+            "the block. Call it as model(...), not model.forward(...), and on this copy of the model.",
+            stacklevel=3,
+        )
+
+
+@dataclass(eq=False)
+class _Entry:
+    label: str  # as the user wrote it
+    pattern: str
+    values: Tensor | None  # [1] or [heads]; None where all are 1
+    ran: bool = False  # a module that it matches was called
+    used: bool = False  # and held attention
+
+
+class _Dial:
+    def __init__(self, model: nn.Module, tau: Temperature) -> None:
+        names = module_names(model)
+        self.guard = RecomputeGuard()
+        self._model = model
+        self._by_layer: dict[str, Tensor | None] = {}
+        # A copy from the host at every layer would stall a GPU.
+        device = next((p.device for p in model.parameters() if p.is_cuda), torch.device("cpu"))
+        if not isinstance(tau, Mapping):
+            self.entries = [_Entry("tau", "*", _values("tau", tau, device))]
+        elif tau:
+            self.entries = [_entry(key, value, list(names.values()), device) for key, value in tau.items()]
+        else:
+            raise ValueError("tau is an empty mapping. Pass a number, or map layer names to temperatures.")
+        self._by_module = {
+            key: [entry for entry in self.entries if _matches(name, _LATER_CALL.sub("", entry.pattern))]
+            for key, name in names.items()
+        }
+        if all(_is_plain(module) for module in model.modules()):
+            raise ValueError(f"{type(model).__name__} has no attention, so no temperature can be set on it.")
+
+    def temperature(self, layer: str, heads: int) -> Tensor | None:
+        values = self._look_up(layer)
+        if values is None:
+            return None
+        if len(values) not in (1, heads):
+            raise ValueError(
+                f"tau has {len(values)} values for {self._name(layer)}, which has {heads} heads. A sequence "
+                "gives one value per head; for one per layer, pass a mapping from layer names."
+            )
+        self.guard.tempered(self._name(layer))
+        return values.expand(heads)
+
+    def miss(self, layer: str, reason: str) -> None:
+        if self._look_up(layer) is not None:
+            raise ValueError(
+                f"No temperature can be set on {self._name(layer)}: {reason.partition('. ')[0]}. Run it "
+                f"with SDPA or eager attention, unscripted, or leave it out: tau={{'*': ..., {layer!r}: 1}}."
+            )
+
+    def after_call(self, module: nn.Module, *_: Any) -> None:
+        for entry in self._by_module.get(id(module), ()):
+            entry.ran = True
+        if module is self._model:  # fail on the first step of a long run, not when it ends
+            self.check_used()
+
+    def check_used(self) -> None:
+        for entry in self.entries:
+            if entry.ran and not entry.used:
+                found = list(self._by_layer)
+                raise ValueError(
+                    f"{entry.label} matches no attention layer. Those that ran have names such as "
+                    f"{found[0]!r}; stabilizer.measure(model) lists them."
+                    if found
+                    else f"No attention ran in {type(self._model).__name__}, so {entry.label} had no effect. "
+                    "It applies to scaled_dot_product_attention, nn.MultiheadAttention, flex_attention and "
+                    "softmax attention written out in PyTorch, not to custom kernels, and only in modules "
+                    "called as model(...), not model.forward(...)."
+                )
+
+    def _look_up(self, layer: str) -> Tensor | None:
+        if layer not in self._by_layer:
+            self._by_layer[layer] = None
+            for entry in sorted(self.entries, key=lambda entry: entry.pattern == layer):
+                if _matches(layer, entry.pattern) or _matches(_LATER_CALL.sub("", layer), entry.pattern):
+                    entry.used = True
+                    self._by_layer[layer] = entry.values
+        return self._by_layer[layer]
+
+    def _name(self, layer: str) -> str:
+        return repr(layer) if layer else type(self._model).__name__
+
+
+def _entry(key: Any, value: Value, names: list[str], device: torch.device) -> _Entry:
+    example = next((name for name in names if re.search(r"(attn|attention)$", name, re.I)), names[-1])
+    if not isinstance(key, str):
+        raise TypeError(f"tau's keys are layer names or globs, such as {example!r}, not {key!r}.")
+    if not any(_matches(name, _LATER_CALL.sub("", key)) for name in names):
+        raise ValueError(f"tau names an unknown layer, {key!r}. Keys match module names, like {example!r}.")
+    return _Entry(f"tau[{key!r}]", key, _values(f"tau[{key!r}]", value, device))
+
+
+def _values(label: str, value: Any, device: torch.device) -> Tensor | None:
+    try:
+        with torch.inference_mode(False):
+            numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach().clone()
+    except (TypeError, ValueError, RuntimeError):
+        numbers = None
+    if numbers is None or isinstance(value, bool):
+        raise TypeError(f"{label} must be a number, or one number per head, got {value!r}.")
+    if numbers.ndim > 1 or not numbers.numel():
+        raise ValueError(f"{label} must be a number, or one per head, got shape {tuple(numbers.shape)}.")
+    factors = 1 / numbers.float()  # as attention will get them
+    if not (factors.isfinite() & (factors > 0)).all():
+        raise ValueError(f"{label} must be positive and finite, got {numbers.tolist()}. 1 changes nothing.")
+    if isinstance(value, Tensor) and value.requires_grad:
+        return value.view(-1)  # a view, so that it follows an optimizer's steps
+    return None if (numbers == 1).all() else numbers.to(device).view(-1)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is one of PyTorch's own layers, known to hold no attention of its own."""
+    own = type(module).__module__.startswith("torch.nn.modules.") and "forward" not in vars(module)
+    return own and not isinstance(module, nn.MultiheadAttention)

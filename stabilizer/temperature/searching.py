@@ -1,0 +1,125 @@
+"""Choosing a temperature by the user's own loss."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from ..capture.session import intercept
+from ..patterns import Patterns
+from .dial import attention_temperature
+from .trials import collect, trial
+
+_STEP = 1.5
+_RESOLUTION = 0.02  # in ln τ, so about 2%
+_GOLDEN = (3 - math.sqrt(5)) / 2
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """Mean losses are on the searched batches, so ``loss`` flatters: score ``tau`` on others."""
+
+    tau: float | dict[str, float]  # for attention_temperature
+    loss: float
+    baseline: float  # at temperature 1
+    trials: dict[float, float]  # loss by temperature, of those tried on the whole model
+
+
+def search(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    loss: Callable[[Any], Tensor | float],
+    per: Literal["model", "layer"] = "model",
+    start: float = 1.0,
+    bounds: tuple[float, float] = (0.125, 8.0),
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> SearchResult:
+    """The temperature with the lowest mean ``loss(batch)``, in evaluation mode and without gradients.
+
+    It walks downhill from ``start`` and narrows in to about 2%, which takes about ten passes over the
+    batches. ``per="layer"`` then does the same for each layer in turn. The answer is 1 unless something
+    did better. It is a mapping by layer with ``per="layer"``, ``include`` or ``exclude``.
+    """
+    if per not in ("model", "layer"):
+        raise ValueError(f'per must be "model" or "layer", got {per!r}.')
+    low, high = bounds
+    if not (0 < low <= min(start, 1) and max(start, 1) <= high < math.inf and low < high):
+        raise ValueError(
+            f"bounds must be (low, high), positive and finite, and take in both 1 and start; got "
+            f"bounds={bounds} and start={start}."
+        )
+    batches = collect(batches)
+    layers: dict[str, None] = {}
+
+    def mean_loss(tau: float | dict[str, float]) -> float:
+        with trial(model), attention_temperature(model, tau):
+            mean = fmean(_number(loss(batch)) for batch in batches)
+        return mean if math.isfinite(mean) else math.inf
+
+    def everywhere(value: float) -> float | dict[str, float]:
+        return value if include is None and exclude is None else dict.fromkeys(layers, value)
+
+    with intercept(model, include=include, exclude=exclude, temperature=lambda n, _: layers.setdefault(n)):
+        baseline = mean_loss(1.0)
+    if not layers:
+        raise ValueError(
+            f"loss ran no attention of this {type(model).__name__}. It must call model(...), and include "
+            "and exclude must leave an attention layer in."
+        )
+    if baseline == math.inf:
+        raise ValueError("loss is not finite at temperature 1. Check that every batch has labels to score.")
+
+    trials = {1.0: baseline}
+    best = _minimise(lambda value: mean_loss(everywhere(value)), trials, start, bounds)
+    if best in bounds and best != 1:
+        warnings.warn(f"The loss was still falling at temperature {best:g}. Widen bounds.", stacklevel=2)
+    result = SearchResult(everywhere(best), trials[best], baseline, dict(sorted(trials.items())))
+    if per == "model":
+        return result
+
+    tau, lowest = dict.fromkeys(layers, best), result.loss
+
+    def with_layer(layer: str, value: float) -> float:
+        return mean_loss(tau | {layer: value})
+
+    for layer in layers:
+        known = {best: lowest}
+        tau[layer] = _minimise(partial(with_layer, layer), known, best, bounds)
+        lowest = known[tau[layer]]
+    return replace(result, tau=tau, loss=lowest)
+
+
+def _minimise(
+    loss: Callable[[float], float], known: dict[float, float], start: float, bounds: tuple[float, float]
+) -> float:
+    """Add trials to ``known`` until the best has close neighbours on both sides. Ties go to the earliest."""
+    tau = start
+    while True:
+        if tau not in known:
+            known[tau] = loss(tau)
+        best = min(known, key=known.__getitem__)
+        below = max((t for t in known if t < best), default=None)
+        above = min((t for t in known if t > best), default=None)
+        if above is None and best < bounds[1]:
+            tau = min(best * _STEP, bounds[1])
+        elif below is None and best > bounds[0]:
+            tau = max(best / _STEP, bounds[0])
+        else:
+            gap = max((math.log(t / best) for t in (below, above) if t is not None), key=abs)
+            if abs(gap) <= _RESOLUTION:
+                return best
+            tau = best * math.exp(_GOLDEN * gap)
+
+
+def _number(loss: Any) -> float:
+    if isinstance(loss, bool) or not hasattr(loss, "__float__") or math.prod(getattr(loss, "shape", ())) != 1:
+        got = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else type(loss).__name__
+        raise TypeError(f"loss(batch) must return one number, such as model(**batch).loss; got {got}.")
+    return float(loss)

@@ -1,0 +1,49 @@
+"""Running the same few batches again and again, without a trace on the model or the random state."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MAX_BATCHES = 256
+Run = Callable[[Any], Any]
+
+
+def collect(batches: Iterable[Any], argument: str = "batches") -> list[Any]:
+    """Read the batches once, so that a shuffling loader or a generator gives every trial the same ones."""
+    if isinstance(batches, (Tensor, Mapping, str)):
+        raise TypeError(f"{argument} is one {type(batches).__name__}. Pass a list of batches: [batch].")
+    found = list(islice(batches, MAX_BATCHES + 1))
+    if not found:
+        raise ValueError(f"{argument} is empty. Pass a few batches, such as list(islice(loader, 8)).")
+    if len(found) > MAX_BATCHES:
+        raise ValueError(
+            f"{argument} has more than {MAX_BATCHES} batches, and every trial runs them all. "
+            "Pass a few, such as list(islice(loader, 8))."
+        )
+    return found
+
+
+def calling(model: nn.Module, run: Run | None) -> Run:
+    """The user's way to run a batch; by default ``model(**batch)`` for a mapping, else ``model(batch)``."""
+    return run or (lambda batch: model(**batch) if isinstance(batch, Mapping) else model(batch))
+
+
+@contextmanager
+def trial(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Every trial draws the same random numbers, and uses none up."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
+    modes = {module: module.training for module in model.modules()}
+    devices = sorted({p.device.index for p in model.parameters() if p.is_cuda})
+    try:
+        for module in modes:
+            module.training = False  # not .eval(), which some adapters override to merge their weights
+        with torch.no_grad(), torch.random.fork_rng(devices):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
