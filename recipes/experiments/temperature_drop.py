@@ -1,0 +1,128 @@
+"""Is low entropy a cause of bad training? Force it, as Zhai et al. did, by dropping the temperature."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import lightning
+import torch
+from rich import box
+from rich.table import Table
+from torch import nn
+
+import stabilizer
+from stabilizer.records import ALARMS, Sample
+from stabilizer.temperature import attention_temperature
+
+from .. import style
+from ..output import write_summary
+from ..runner import Run, train, warmup_cosine
+from ..setups import Setup
+
+TITLES = {"control": "No drop", "during_warmup": "During warm-up", "after_warmup": "After warm-up"}
+COLOURS = {"control": style.BLUE, "during_warmup": style.RED, "after_warmup": style.ORANGE}
+
+
+class Drop(lightning.Callback):
+    """Holds the model at temperature ``tau`` from ``step`` until the run ends."""
+
+    def __init__(self, model: nn.Module, *, tau: float, step: int) -> None:
+        self.model, self.tau, self.step = model, tau, step
+        self.held = ExitStack()
+
+    def on_train_batch_start(self, trainer: lightning.Trainer, *_: Any) -> None:
+        if trainer.global_step == self.step:
+            self.held.enter_context(attention_temperature(self.model, self.tau))
+
+
+def compare(setup: Setup, folder: Path, *, tau: float, seed: int) -> dict[str, Any]:
+    """Three runs from the same weights and batches: no drop, one halfway through the warm-up, and one
+    halfway through the run. Writes event files, a figure and the summary."""
+    runs, results = {}, {}
+    for name, step in zip(TITLES, (None, setup.warmup // 2, setup.steps // 2), strict=True):
+        torch.manual_seed(seed)
+        model = setup.model()
+        drop = Drop(model, tau=tau, step=setup.steps if step is None else step)
+        with drop.held:
+            run = runs[name] = train(
+                model,
+                setup.task,
+                lr=setup.lr,
+                steps=setup.steps,
+                seed=seed,
+                schedule=warmup_cosine(setup.steps, warmup=setup.warmup),
+                monitor=stabilizer.EntropyCallback(),
+                callbacks=[drop],
+                logdir=folder / name,
+                progress=TITLES[name],
+            )
+        results[name] = {
+            "drop_step": step,
+            "final_loss": run.final_loss,
+            "normalized_entropy": _entropy(run.samples[-1]) if run.samples else None,
+            "events": [asdict(event) for event in run.events],
+        }
+    settings = {"lr": setup.lr, "steps": setup.steps, "warmup": setup.warmup, "tau": tau, "seed": seed}
+    summary = {**setup.description, **settings, "runs": results}
+    write_summary(folder / "summary.json", summary)
+    _draw(runs, summary, folder / "drop.png")
+    return summary
+
+
+def table(summary: dict[str, Any]) -> Table:
+    drawn = Table(
+        "Drop", "At step", "Final loss", "Norm. entropy", "Events", box=box.SIMPLE_HEAD, pad_edge=False
+    )
+    for name, result in summary["runs"].items():
+        entropy = result["normalized_entropy"]
+        drawn.add_row(
+            TITLES[name],
+            "" if result["drop_step"] is None else str(result["drop_step"]),
+            f"{result['final_loss']:.3f}",
+            "not measured" if entropy is None else f"{entropy:.2f}",
+            "\n".join(f"{event['kind']} at step {event['step']}" for event in result["events"]) or "none",
+        )
+    return drawn
+
+
+def _entropy(sample: Sample) -> float | None:
+    layers = sample.layer_means("normalized_entropy")
+    return fmean(layers.values()) if layers else None
+
+
+def _draw(runs: dict[str, Run], summary: dict[str, Any], path: Path) -> None:
+    """Loss above and each layer's entropy below, one column per run, with the drop and the events marked."""
+    with style.figure(path, width=11, height=5.4) as figure:
+        axes = figure.subplots(2, len(runs), sharex=True, sharey="row")
+        for (name, run), above, below in zip(runs.items(), *axes, strict=True):
+            step = summary["runs"][name]["drop_step"]
+            drop = "" if step is None else f"τ = {summary['tau']:g} from step {step}, "
+            above.set_title(f"{TITLES[name]}\n{drop}final loss {run.final_loss:.2f}")
+            above.plot(_smooth(run), color=COLOURS[name], lw=1.5)
+            if step is not None:
+                above.plot(_smooth(runs["control"]), color=style.GREY, lw=1, ls=":", label="no drop")
+                above.legend(loc="upper right")
+                for axis in (above, below):
+                    axis.axvline(step, color="black", lw=0.8)
+            means = [sample.layer_means("normalized_entropy") for sample in run.samples]
+            layers = list(run.samples[0].layers) if run.samples else []
+            for i, (layer, colour) in enumerate(zip(layers, style.layer_colours(len(layers)), strict=True)):
+                values = [m.get(layer, math.nan) for m in means]
+                below.plot([s.step for s in run.samples], values, color=colour, label=f"layer {i}")
+            for i, event in enumerate(run.events):
+                ink = style.RED if event.kind in ALARMS else style.GREY
+                below.axvline(event.step, color=ink, ls="--", lw=1.2)
+                label = f" {event.kind}, step {event.step}"
+                below.text(event.step, 0.92 - 0.09 * (i % 8), label, color=ink, clip_on=True)
+            below.set(xlabel="Step", ylim=(0, 1.03))
+        axes[0, 0].set_ylabel("Training loss")
+        axes[1, 0].set_ylabel("Attention entropy\n(1 = uniform, 0 = one key)")
+        axes[1, 0].legend(loc="center right", ncols=2)
+
+
+def _smooth(run: Run) -> list[float]:
+    """Means of ten steps, few enough to show a spike."""
+    return [fmean(run.losses[max(0, step - 9) : step + 1]) for step in range(len(run.losses))]
