@@ -1,0 +1,181 @@
+import math
+import random
+
+import pytest
+
+from tests.detect.streams import collapsing, healthy, kinds, play, ramp
+
+
+def test_a_silent_collapse_gets_one_warning_and_one_alarm():
+    warning, alarm = play(collapsing)
+    assert (warning.kind, alarm.kind) == ("warning", "collapse")
+    assert 1000 < warning.step < alarm.step < 1300
+
+
+def test_the_message_says_where_how_far_at_what_rate_and_what_to_try():
+    def run(step):
+        if step < 500:
+            return {"entropy": 0.6, "logit": 20}
+        return {"entropy": [0.5, [0.02, 0.6, 0.02, 0.04], 0.17, 0.5], "logit": 5000}
+
+    alarm = play(run, lr=0.003)[-1]
+    assert alarm.layers == ("blocks.1", "blocks.2")
+    for part in (
+        "Step 510",
+        "blocks.1 (heads 0, 2, 3), blocks.2 (all heads)",
+        "from 0.6 to 0.17",
+        "from 20 to 5,000",
+        "learning rate is 0.003",
+        "sigma_reparam",
+    ):
+        assert part in alarm.message
+
+
+def test_the_message_stays_short_for_a_deep_model():
+    alarm = play(collapsing, range(0, 1500, 50), layers=96)[-1]
+    assert len(alarm.layers) == 96
+    assert "and 92 more" in alarm.message and len(alarm.message) < 500
+
+
+@pytest.mark.parametrize(("stretch", "every"), [(1, 1), (1, 50), (1000, 5000), (1000, 50_000)])
+def test_the_alarm_comes_at_the_same_point_at_any_length_and_interval(stretch, every):
+    events = play(lambda step: collapsing(step / stretch), range(0, 1400 * stretch, every))
+    assert kinds(events) == ["warning", "collapse"]
+    assert 1160 <= events[-1].step / stretch <= 1250
+
+
+@pytest.mark.parametrize("missing", ["loss", "lr", "logit", "similarity"])
+def test_collapse_is_found_without_one_of_the_readings(missing):
+    events = play(collapsing, **{missing: None})
+    assert kinds(events) == ["warning", "collapse"]
+    assert "None" not in events[-1].message
+    assert play(healthy, **{missing: None}) == []
+
+
+def test_a_monitor_attached_in_mid_run_finds_the_collapse():
+    assert kinds(play(collapsing, range(903, 2000, 10))) == ["warning", "collapse"]
+
+
+QUIET = {
+    "initialisation": lambda step: {"entropy": 1.0, "logit": 0.01, "similarity": 0.05},
+    "tokens alike from initialisation": lambda step: {"entropy": 1.0, "logit": 0.1, "similarity": 1.0},
+    "tokens alike on the first plateau": lambda step: (
+        healthy(step) | {"entropy": 0.99, "similarity": 1.0 if 100 <= step < 140 else 0.3}
+    ),
+    "one layer with constant queries": lambda step: (
+        healthy(step) | {"entropy": 0.9, "similarity": [1.0 if step else 0.3, 0.3, 0.3, 0.3]}
+    ),
+    "copy heads": lambda step: {
+        "entropy": ramp(step, 0, 100, 1, 0.01),
+        "logit": ramp(step, 0, 400, 0.1, 900),
+        "loss": ramp(step, 0, 100, 3.5, 0.001),
+    },
+    "attention sinks": lambda step: healthy(step) | {"entropy": ramp(step, 0, 900, 1, 0.08)},
+    "one layer with huge logits": lambda step: (
+        healthy(step) | {"logit": [ramp(step, 0, 900, 1, 1e5), 20, 20, 20]}
+    ),
+    "one layer that dips and recovers": lambda step: (
+        healthy(step)
+        | ({"entropy": [0.001, 0.5, 0.5, 0.5], "logit": [3000, 30, 30, 30]} if 500 < step < 900 else {})
+    ),
+    "a sharp pretrained model": lambda step: {"entropy": 0.1 - step * 1e-5, "logit": 148_000 + 50 * step},
+    "one bad batch": lambda step: healthy(step) | ({"loss": 30} if step == 700 else {}),
+    "isolated overflows": lambda step: healthy(step) | ({"loss": math.inf} if step % 70 < 20 else {}),
+    "a negative loss": lambda step: healthy(step) | {"loss": -1 - step / 100},
+    "a head that sees no key": lambda step: healthy(step) | {"logit": [-math.inf, 20, 20, 20]},
+    "nothing measured": lambda step: dict.fromkeys(["entropy", "logit", "similarity", "loss", "lr"]),
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_stays_quiet_on(name):
+    assert play(QUIET[name]) == []
+
+
+def test_a_noisy_loss_around_zero_raises_no_alarm_and_few_warnings():
+    noise = random.Random(0)
+    events = play(lambda step: healthy(step) | {"loss": noise.gauss(0, 1)}, range(0, 10_000, 10))
+    assert set(kinds(events)) <= {"warning", "recovered"} and len(events) <= 4
+
+
+def test_tokens_that_become_alike_and_stay_so_are_uniform():
+    def run(step):
+        return {"entropy": 0.99, "logit": 10, "similarity": [0.4, 0.4, 1, 1] if step >= 100 else 0.1}
+
+    warning, alarm = play(run)
+    assert (warning.kind, warning.step, alarm.kind, alarm.step) == ("warning", 150, "uniform", 200)
+    assert alarm.layers == ("blocks.2", "blocks.3")
+    assert "from 0.1 to 1" in alarm.message
+
+
+@pytest.mark.parametrize("loss", [6.0, None])
+def test_uniform_does_not_wait_when_it_undoes_training(loss):
+    def run(step):
+        return healthy(step) if step < 1500 else {"entropy": 1.0, "similarity": 1.0, "loss": loss}
+
+    assert [(event.kind, event.step) for event in play(run)] == [("warning", 1500), ("uniform", 1510)]
+
+
+def test_a_diverging_loss_with_healthy_attention_is_called_that():
+    events = play(lambda step: healthy(step) | ({"loss": 5.0} if 1000 <= step < 1200 else {}))
+    assert kinds(events) == ["warning", "recovered"]
+    assert "loss is diverging, but attention looks healthy" in events[0].message
+
+
+def test_a_loss_that_is_read_only_now_and_then_is_still_followed():
+    def run(step):
+        return healthy(step) | {"loss": None if step % 100 else 5.0 if step >= 1000 else 2.5}
+
+    assert [(event.kind, event.step) for event in play(run)] == [("warning", 1100)]
+
+
+def test_one_collapsed_layer_is_an_alarm_once_the_loss_diverges():
+    def run(step):
+        return healthy(step) | ({"entropy": [0.01, 0.5, 0.5, 0.5], "loss": 5.0} if step >= 1000 else {})
+
+    alarm = play(run)[-1]
+    assert (alarm.kind, alarm.layers) == ("collapse", ("blocks.0",))
+
+
+@pytest.mark.parametrize("statistic", ["entropy", "logit"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_non_finite_names_the_first_layer_once(statistic, bad):
+    def run(step):
+        broken = {statistic: [0.5, [0.5, 0.5, bad, 0.5], bad, bad], "loss": math.nan}
+        return healthy(step) | (broken if step >= 500 else {})
+
+    (event,) = play(run)
+    assert (event.kind, event.step, event.layers[0]) == ("non_finite", 500, "blocks.1")
+    assert "first in blocks.1 (head 2), and in 2 later layers" in event.message
+
+
+def test_non_finite_is_reported_at_the_first_sample_and_after_a_collapse():
+    assert kinds(play(healthy, [0], entropy=math.nan)) == ["non_finite"]
+    events = play(lambda step: collapsing(step) | ({"entropy": math.nan} if step > 1800 else {}))
+    assert kinds(events) == ["warning", "collapse", "non_finite"]
+
+
+def test_a_loss_that_stays_nan_with_finite_attention_is_a_warning():
+    (event,) = play(lambda step: healthy(step) | ({"loss": math.nan} if step >= 500 else {}))
+    assert event.kind == "warning" and "NaN" in event.message and "attention looks healthy" in event.message
+
+
+def test_a_dip_that_passes_is_recovered_and_a_second_one_is_a_new_incident():
+    def run(step):
+        return collapsing(1400) if 500 <= step < 700 or step >= 1500 else healthy(step)
+
+    assert kinds(play(run)) == ["warning", "collapse", "recovered", "warning", "collapse"]
+
+
+def test_hovering_at_the_threshold_is_one_incident():
+    def run(step):
+        return healthy(step) if step < 500 else {"entropy": 0.3, "logit": 170 if step % 200 < 50 else 110}
+
+    assert kinds(play(run)) == ["warning"]
+
+
+def test_unmeasured_attention_is_not_a_recovery():
+    def run(step):
+        return collapsing(step) if step < 1500 else dict.fromkeys(["entropy", "logit", "similarity"])
+
+    assert kinds(play(run)) == ["warning", "collapse"]
