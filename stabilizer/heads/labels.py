@@ -74,7 +74,7 @@ def _spacing(profile: Tensor) -> float | None:
     raised = profile > 0.1 * profile.max()
     peak = (raised & ~F.pad(raised, (1, 0))[:-1]).cumsum(0)[raised] - 1
     mass = torch.bincount(peak, profile[raised])
-    if len(mass) < 3:
+    if len(mass) < 3 or mass.max() > 0.6 * mass.sum():  # ripples on the tail of a band are no period
         return None
     centres = torch.bincount(peak, (profile * torch.arange(len(profile)))[raised]) / mass
     whole = mass > 0.1 * mass.max()

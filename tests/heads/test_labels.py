@@ -57,6 +57,13 @@ def test_copying_from_a_fixed_distance_is_sequential_even_on_repeated_text(back)
     assert classify(weights, noise(8).repeat(16, 1)).label == "sequential"
 
 
+@pytest.mark.parametrize(("echo", "label"), [(0.15, "sequential"), (1.0, "periodic")])
+def test_faint_echoes_of_a_band_are_no_period(echo, label):
+    distance = torch.arange(256)[:, None] - torch.arange(256)
+    weights = (torch.where(distance < 8, 1.0, echo) * (distance % 50 < 8)).tril()
+    assert classify(weights / weights.sum(1, keepdim=True)).label == label
+
+
 def test_hopping_between_a_few_keys_is_no_stripe():
     hops = torch.tensor([0, 9, 20, 31])[torch.randint(4, (128,))]
     assert classify(one_key_each(hops.minimum(torch.arange(128)))).label == "unpredictable"
