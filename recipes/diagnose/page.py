@@ -88,7 +88,9 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 {% endfor %}
 </table></div>
 <p class="aside">Entropy is normalised: 1 is uniform, and 0 is all attention on one key. A sharp layer alone
-is no fault: some tasks need one.</p>
+is no fault: some tasks need one.
+{% if verdict.cause %}A tag marks the layers that the message names; it cuts a long list short.{% endif %}
+</p>
 {% endif %}
 {% if verdict.events %}
 <h3>Events</h3>

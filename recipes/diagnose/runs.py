@@ -4,7 +4,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -82,7 +82,7 @@ def read_runs(logdirs: Sequence[Path]) -> list[Run]:
 def _event_files(logdir: Path) -> list[Path]:
     if not logdir.exists():
         raise InputError(f"There is no folder {logdir}. Pass the one that you give to tensorboard --logdir.")
-    paths = [logdir] if logdir.is_file() else sorted(logdir.rglob("*tfevents*"))
+    paths = [logdir] if logdir.is_file() else sorted(_files_below(logdir))
     # A copy made on a Mac has a "._" file beside each real one.
     paths = [path for path in paths if path.is_file() and "tfevents" in path.name and path.name[:2] != "._"]
     if not paths:
@@ -91,6 +91,18 @@ def _event_files(logdir: Path) -> list[Path]:
             "TensorBoardLogger, or give the monitor a SummaryWriter, and pass its folder."
         )
     return paths
+
+
+def _files_below(logdir: Path) -> Iterator[Path]:
+    """Links are followed, as people gather runs that way, but a folder reached twice is read once."""
+    seen = set()
+    for folder, subfolders, files in os.walk(logdir, followlinks=True):
+        subfolders.sort(key=lambda name: Path(folder, name).is_symlink())
+        if (real := Path(folder).resolve()) in seen:
+            subfolders.clear()
+        else:
+            seen.add(real)
+            yield from (Path(folder, name) for name in files)
 
 
 def _join(stretches: list[Stretch], root: Path) -> list[Run]:

@@ -124,6 +124,14 @@ def test_a_lightning_run_is_followed_into_its_next_version(tmp_path):
     assert {layer.name: layer.last for layer in verdict.layers} == pytest.approx(expected)
 
 
+def test_linked_folders_are_read_once(tmp_path):
+    log(tmp_path / "elsewhere", [0])
+    log(tmp_path / "logs/b", [0])
+    for link, target in [("a", "../elsewhere"), ("a_latest", "b"), ("loop", ".")]:
+        (tmp_path / "logs" / link).symlink_to(target)
+    assert [run.name for run in read_runs([tmp_path / "logs"])] == ["a", "b"]
+
+
 def test_a_killed_run_is_read_up_to_the_cut(tmp_path):
     log(tmp_path, range(0, 400, 10), falling, events=[(240, "collapse", "Why.")])
     (path,) = tmp_path.iterdir()
