@@ -4,11 +4,23 @@ import sys
 
 import typer
 
+from .commands import temperature
+from .commands.bench_compress import compress
+from .commands.bench_speed import speed
 from .commands.collapse import collapse
+from .commands.inspect import inspect
+from .commands.report import report
 from .errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(collapse)
+for command in (collapse, report, inspect):
+    app.command()(command)
+app.add_typer(temperature.app, name="temperature")
+
+bench = typer.Typer(no_args_is_help=True, help="Measure the library against its peers.")
+for benchmark in (speed, compress):
+    bench.command()(benchmark)
+app.add_typer(bench, name="bench")
 
 
 @app.callback()

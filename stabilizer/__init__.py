@@ -11,16 +11,23 @@ from .reparam import decay_groups, merge_reparam, sigma_reparam
 from .stats.formulas import entropy_bound
 
 if TYPE_CHECKING:
+    from . import compress as compress
+    from . import heads as heads
+    from . import temperature as temperature
     from .integrations.huggingface import EntropyTrainerCallback as EntropyTrainerCallback
     from .integrations.lightning import EntropyCallback
-    from .metrics import AttentionEntropy
+    from .metrics import AttentionEntropy, QuerySimilarity
+    from .temperature import attention_temperature
 
-# These bring in Lightning, torchmetrics or transformers, and so load on first use.
+# These load on first use: most bring in Lightning, torchmetrics or transformers.
 _LAZY = {
     "AttentionEntropy": ".metrics",
     "EntropyCallback": ".integrations.lightning",
     "EntropyTrainerCallback": ".integrations.huggingface",
+    "QuerySimilarity": ".metrics",
+    "attention_temperature": ".temperature",
 }
+_NAMESPACES = ("compress", "heads", "temperature")
 
 # What needs an optional extra is left out, so that a star import always works.
 __all__ = [
@@ -29,6 +36,8 @@ __all__ = [
     "EntropyCallback",
     "Event",
     "LayerStats",
+    "QuerySimilarity",
+    "attention_temperature",
     "decay_groups",
     "entropy_bound",
     "measure",
@@ -39,10 +48,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in _NAMESPACES:
+        return import_module(f".{name}", __name__)
     if name in _LAZY:
         return getattr(import_module(_LAZY[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY})
+    return sorted({*globals(), *__all__})
