@@ -18,7 +18,7 @@ class History:
     first_loss: float | None = None
     highest_entropy: float | None = None
     lowest_saturation: float | None = None
-    lowest_similarity: float | None = None
+    lowest_similarities: dict[str, float] = field(default_factory=dict)
     rises: int = 0  # loss readings in a row that were far above ``before``
     non_finite_losses: int = 0  # in a row
 
@@ -26,7 +26,8 @@ class History:
         self.usual = self.usual.towards(self.now, self.weight)
         self.highest_entropy = max(_known(self.highest_entropy, self.usual.entropy), default=None)
         self.lowest_saturation = min(_known(self.lowest_saturation, self.usual.saturation), default=None)
-        self.lowest_similarity = min(_known(self.lowest_similarity, self.usual.similarity), default=None)
+        lowest = self.lowest_similarities
+        self.lowest_similarities = {n: min(x, lowest.get(n, x)) for n, x in self.usual.similarities.items()}
 
         if self.first_step is None:
             self.first_step = sample.step

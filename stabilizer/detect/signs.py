@@ -83,16 +83,18 @@ def _solved(history: History) -> bool:
 
 
 def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
-    now, lowest = history.now, history.lowest_similarity
-    if lowest is None or lowest > _ALIKE or _solved(history):
-        return None
+    now = history.now
     distance = (1 - (_ALIKE if diverged else _IDENTICAL)) * slack
     layers = tuple(
         name
         for name, similarity in now.similarities.items()
-        if 1 - similarity < distance and now.entropies.get(name, 1) > _FLAT
+        if 1 - similarity < distance
+        and now.entropies.get(name, 1) > _FLAT
+        and history.lowest_similarities.get(name, 1) < _ALIKE
     )
-    return Sign("alike", layers, grave=True) if layers and 2 * len(layers) >= len(now.similarities) else None
+    if not layers or 2 * len(layers) < len(now.similarities) or _solved(history):
+        return None
+    return Sign("alike", layers, grave=True)
 
 
 def _exceeds(value: float | None, other: float | None, *, times: float = 1, plus: float = 0) -> bool:
