@@ -3,7 +3,7 @@ BIN := .venv/bin
 # timm is installed without torchvision, which cannot be imported beside every torch build.
 TIMM := timm==1.0.32
 
-.PHONY: demo test test-download lint
+.PHONY: demo test test-download lint gpu-check
 
 demo: .venv/.demo
 	$(BIN)/stabilizer collapse gpt
@@ -18,6 +18,10 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python .ci/check_source.py
+
+# Uses $(PYTHON) as it is, offline, and installs nothing. On a CPU, try it with ARGS=--reduced.
+gpu-check:
+	$(PYTHON) recipes/gpu_check.py $(ARGS)
 
 .venv/.demo: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

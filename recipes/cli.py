@@ -6,19 +6,22 @@ import typer
 
 from .commands import temperature
 from .commands.bench_compress import compress
+from .commands.bench_detect import detect
 from .commands.bench_speed import speed
 from .commands.collapse import collapse
+from .commands.explain import explain
 from .commands.inspect import inspect
 from .commands.report import report
+from .commands.sweep import sweep
 from .errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (collapse, report, inspect):
+for command in (collapse, sweep, explain, report, inspect):
     app.command()(command)
 app.add_typer(temperature.app, name="temperature")
 
 bench = typer.Typer(no_args_is_help=True, help="Measure the library against its peers.")
-for benchmark in (speed, compress):
+for benchmark in (detect, speed, compress):
     bench.command()(benchmark)
 app.add_typer(bench, name="bench")
 

@@ -5,7 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import lightning
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities import rank_zero_only
+
+from .errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,29 @@ class Hardware:
             "devices": self.devices,
             "strategy": self.strategy,
         }
+
+    def check(self) -> None:
+        """Raise what Lightning would, in one line and before anything is trained or written."""
+        if any(start in self.strategy for start in ("spawn", "fork", "notebook")):
+            raise InputError(
+                f"--strategy {self.strategy} trains copies whose losses never come back. Use --strategy ddp."
+            )
+        try:
+            lightning.Trainer(**self.trainer_arguments(), barebones=True)
+        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+            reason = " ".join(str(error).split())
+            raise InputError(
+                f"Change --devices {self.devices} or --strategy {self.strategy}: {reason}"
+            ) from error
+
+    def describe(self) -> dict[str, Any]:
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        return {**self.trainer_arguments(), "accelerator": device, "torch": str(torch.__version__)}
+
+
+def is_first_rank() -> bool:
+    """With several devices every process runs the whole command, and only the first prints and writes."""
+    return bool(getattr(rank_zero_only, "rank", 0) == 0)
 
 
 @contextmanager

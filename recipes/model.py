@@ -21,6 +21,7 @@ class Architecture:
     heads: int = 4
     norm: Literal["pre", "post", "none"] = "pre"
     qk_norm: bool = False
+    split_qkv: bool = False  # three matrices, so that σReparam gives each its own σ and γ
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -34,11 +35,22 @@ def _norm(width: int, *, enabled: bool) -> nn.Module:
     return nn.LayerNorm(width) if enabled else nn.Identity()
 
 
+class SplitProjection(nn.Module):
+    """The same map as one linear layer of three times the width."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.q, self.k, self.v = (_linear(width, width) for _ in range(3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.q(x), self.k(x), self.v(x)], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, arch: Architecture, *, causal: bool) -> None:
         super().__init__()
         self.heads, self.causal = arch.heads, causal
-        self.qkv = _linear(arch.width, 3 * arch.width)
+        self.qkv = SplitProjection(arch.width) if arch.split_qkv else _linear(arch.width, 3 * arch.width)
         self.q_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
         self.k_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
         self.out = _linear(arch.width, arch.width)
@@ -88,11 +100,21 @@ class Body(nn.Module):
 
 
 class GPT(Body):
-    def __init__(self, arch: Architecture, *, vocab: int = 256, length: int = 32) -> None:
+    """With ``counts`` of each token, it predicts their frequencies from the start.
+
+    Otherwise its first steps inflate the residual stream to fit them, and near the limit of stability it is
+    luck whether a run survives that.
+    """
+
+    def __init__(
+        self, arch: Architecture, *, vocab: int = 256, length: int = 32, counts: Tensor | None = None
+    ) -> None:
         super().__init__(arch, length=length, causal=True)
         self.embed = nn.Embedding(vocab, arch.width)
         nn.init.normal_(self.embed.weight, std=EMBEDDING_STD)
-        self.head = _linear(arch.width, vocab)
+        self.head = nn.Linear(arch.width, vocab)
+        if counts is not None:
+            self.head.bias.data = ((counts + 1) / (counts + 1).sum()).log()
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[batch, tokens] -> logits [batch, tokens, vocab]."""
@@ -103,8 +125,8 @@ class ViT(Body):
     def __init__(self, arch: Architecture, *, channels: int, side: int, patch: int, classes: int) -> None:
         super().__init__(arch, length=(side // patch) ** 2, causal=False)
         self.patch = patch
-        self.embed = _linear(channels * patch**2, arch.width)
-        self.head = _linear(arch.width, classes)
+        self.embed = nn.Linear(channels * patch**2, arch.width)
+        self.head = nn.Linear(arch.width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         """[batch, channels, side, side] -> logits [batch, classes], from the mean of the tokens."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import lightning
 import torch
@@ -37,14 +37,20 @@ class Task(Protocol):
         """Endless (inputs, class targets) on the generator's device, drawn from that generator alone."""
 
 
+@runtime_checkable
+class HeldOut(Protocol):
+    def accuracy(self, model: nn.Module, device: torch.device) -> float:
+        """The share of held-out examples that the model gets right."""
+
+
 @dataclass(frozen=True)
 class Run:
-    """Loss and scheduled rate at every step; with a monitor, its ``latest`` samples and its events."""
+    """The loss at every step; with a monitor, its ``latest`` samples and its events."""
 
     losses: list[float]
-    lrs: list[float]
     samples: list[Sample]
     events: list["stabilizer.Event"]
+    accuracy: float | None = None  # if the task has held-out data
 
     @property
     def final_loss(self) -> float:
@@ -97,8 +103,7 @@ def train(
         )
         trainer.fit(module)
     losses = trainer.strategy.reduce(torch.stack(module.losses).to(trainer.strategy.root_device)).tolist()
-    lrs = [lr * module.schedule(step) for step in range(len(losses))]
-    return Run(losses, lrs, recorder.samples, list(monitor.events) if monitor else [])
+    return Run(losses, recorder.samples, list(monitor.events) if monitor else [], module.accuracy)
 
 
 class _Training(lightning.LightningModule):
@@ -109,6 +114,11 @@ class _Training(lightning.LightningModule):
         self.model = model.train()  # Lightning keeps the mode it is given, and pretrained models load in eval
         self.task, self.lr, self.steps, self.seed, self.schedule = task, lr, steps, seed, schedule
         self.losses: list[Tensor] = []  # left on the device: reading one would stall a GPU at every step
+        self.accuracy: float | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = self.model(inputs)
+        return getattr(output, "logits", output)
 
     def train_dataloader(self) -> Iterator[tuple[Tensor, Tensor]]:
         generator = torch.Generator(self.trainer.strategy.root_device)
@@ -117,11 +127,16 @@ class _Training(lightning.LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
-        output = self.model(inputs)
-        logits = getattr(output, "logits", output)
-        loss = F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+        loss = F.cross_entropy(self(inputs).flatten(0, -2), targets.flatten())
         self.losses.append(loss.detach())
         return loss
+
+    def on_train_end(self) -> None:
+        # Now, while the model is on its device, and through the strategy's wrapper, which gathers shards.
+        strategy = self.trainer.strategy
+        if isinstance(self.task, HeldOut) and strategy.model is not None:
+            with strategy.precision_plugin.forward_context():
+                self.accuracy = self.task.accuracy(strategy.model, strategy.root_device)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(

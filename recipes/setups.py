@@ -1,42 +1,103 @@
 """The model, data and training length behind each named recipe."""
 
+import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import nn
 
-from .data.tokens import NextToken, python_manual, read_text
-from .model import GPT, Architecture
-from .runner import Task
+import stabilizer
+
+from .data.images import Classify, digits, read_images
+from .data.tokens import NextToken, library_source, python_manual, read_text
+from .model import GPT, Architecture, ViT
+from .runner import Run, Task, train, warmup_cosine
+
+_LARGE = Architecture(layers=6, width=384, heads=6, split_qkv=True)  # 10.6 million parameters
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    model: Callable[[], nn.Module]
+    model: Callable[[Architecture], nn.Module]
+    architecture: Architecture
     task: Task
-    lr: float  # stable on the default data, where twice this collapses
+    lr: float  # for the small sizes: stable on the default data, where twice this collapses
     steps: int
     warmup: int
-    description: dict[str, Any]  # for the summary
+    about: dict[str, Any]
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """For the summary."""
+        sizes = {"architecture": asdict(self.architecture), "steps": self.steps, "warmup": self.warmup}
+        return self.about | sizes
+
+    def lasting(self, steps: int | None) -> Self:
+        """With that many steps, if given, and a warm-up that is at most half of them."""
+        return self if steps is None else replace(self, steps=steps, warmup=min(self.warmup, steps // 2))
+
+    def build(self, seed: int, *, reparam: bool = False) -> nn.Module:
+        """A new model, whose weights depend only on the seed."""
+        torch.manual_seed(seed)
+        model = self.model(self.architecture)
+        if reparam:
+            logging.getLogger("stabilizer.reparam").setLevel(logging.WARNING)
+            stabilizer.sigma_reparam(model, gamma=1.0)
+        return model
+
+    def train(self, model: nn.Module, *, lr: float, seed: int, **options: Any) -> Run:
+        """``options`` are those of ``runner.train``."""
+        schedule = warmup_cosine(self.steps, warmup=self.warmup)
+        return train(model, self.task, lr=lr, steps=self.steps, seed=seed, schedule=schedule, **options)
 
 
-def gpt(*, data: Path | None = None) -> Setup:
-    """A byte-level GPT on a text file, by default the Python manual."""
-    arch, length, batch_size = Architecture(), 32, 16
-    tokens = read_text(data, at_least=batch_size * (length + 1)) if data else python_manual()
+def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
+    """A byte-level GPT on a text file, by default the Python manual or, if large, the standard library."""
+    length, batch_size = (256, 32) if large else (32, 8)
+    if data:
+        source, tokens = data.name, read_text(data, at_least=batch_size * (length + 1))
+    elif large:
+        source, tokens = "Python standard library", library_source()
+    else:
+        source, tokens = "Python manual", python_manual(layout=False)
     return Setup(
-        model=partial(GPT, arch, length=length),
+        model=partial(GPT, length=length, counts=tokens.bincount(minlength=256)),
+        architecture=_LARGE if large else Architecture(layers=2, width=96, split_qkv=True),
         task=NextToken(tokens, length, batch_size),
-        lr=0.012,
-        steps=600,
-        warmup=100,
-        description={
-            "model": "gpt",
-            "architecture": asdict(arch),
-            "data": data.name if data else "Python manual",
-            "bytes": len(tokens),
+        lr=0.008 if large else 0.02,
+        steps=800 if large else 1000,
+        warmup=80 if large else 5,
+        about={"model": "gpt", "data": source, "bytes": len(tokens), "length": length, "batch": batch_size},
+    )
+
+
+def sweep_gpt(*, data: Path | None = None) -> Setup:
+    """A smaller GPT, since a sweep trains hundreds."""
+    return replace(gpt(data=data), architecture=Architecture(layers=2, width=48, heads=2, split_qkv=True))
+
+
+def vit(*, data: Path | None = None, large: bool = False) -> Setup:
+    """A ViT on a folder of images, by default scikit-learn's digits, cut into 4×4 patches or 8×8 if large."""
+    task = Classify(*(read_images(data) if data else digits()), batch_size=128)
+    patch = max(task.side // (8 if large else 4), 1)
+    return Setup(
+        model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
+        architecture=_LARGE if large else Architecture(layers=3, width=48, split_qkv=True),
+        task=task,
+        lr=0.008 if large else 0.025,
+        steps=500 if large else 200,
+        warmup=50 if large else 20,
+        about={
+            "model": "vit",
+            "data": data.resolve().name if data else "scikit-learn digits",
+            "images": len(task.train.labels),
+            "held_out": len(task.held_out.labels),
+            "classes": task.classes,
+            "patch": patch,
+            "batch": task.batch_size,
         },
     )

@@ -5,21 +5,19 @@ from typing import Annotated
 
 import typer
 
+from .options import Out, Text
+
 
 def compress(
     model: Annotated[
         str, typer.Option(help="A causal language model: a Hugging Face name or a folder.")
     ] = "HuggingFaceTB/SmolLM2-135M",
-    text: Annotated[
-        Path | None, typer.Option(help="A text file.", show_default="the Python manual", readable=False)
-    ] = None,
+    text: Text = None,
     prompt_tokens: Annotated[int, typer.Option(min=128, help="Length of each prompt.")] = 1024,
     passages: Annotated[int, typer.Option(min=1, help="Passages that perplexity is measured on.")] = 12,
     keys: Annotated[int, typer.Option(min=1, max=10_000, help="Pass keys to hide, one a prompt.")] = 20,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the pass keys.")] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-    ] = None,
+    out: Out = None,
 ) -> None:
     """Measure what KV-cache budgets and layer pruning cost a pretrained model, beside simpler methods."""
     import rich

@@ -1,10 +1,11 @@
 """stabilizer bench speed"""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from .options import Out
 
 Part = StrEnum("Part", ["callback", "measure", "memory", "reparam", "import"])
 
@@ -14,9 +15,7 @@ def speed(
     quick: Annotated[
         bool, typer.Option("--quick", help="Tiny sizes, to see that it runs. The figures mean little.")
     ] = False,
-    out: Annotated[
-        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-    ] = None,
+    out: Out = None,
 ) -> None:
     """Time the monitor and σReparam beside their peers. Takes about 8 minutes on two idle cores."""
     from ..benchmarks.speed.plan import choose_plan

@@ -7,38 +7,61 @@ from typing import Annotated
 
 import typer
 
+from .options import Out, Seed, Steps, check_rate
 
-class Model(StrEnum):
-    gpt = "gpt"
+Model = StrEnum("Model", ["gpt", "vit"])
+Size = StrEnum("Size", ["small", "large"])
 
 
 def collapse(
     model: Annotated[Model, typer.Argument(help="What to train.")],
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the weights and the batches.")] = 0,
-    out: Annotated[
-        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-    ] = None,
+    seed: Seed = 0,
+    out: Out = None,
     data: Annotated[
-        Path | None, typer.Option(help="A text file.", show_default="the Python manual", readable=False)
+        Path | None,
+        typer.Option(
+            help="gpt: a text file. vit: a folder of IDX files, CIFAR-10 .bin files or class subfolders.",
+            show_default="the Python manual, or scikit-learn's digits",
+            readable=False,
+        ),
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="Steps in each run.")] = None,
+    lr: Annotated[
+        float | None, typer.Option(help="The stable rate, or where --find-lr starts.", show_default=False)
+    ] = None,
+    find_lr: Annotated[
+        bool, typer.Option("--find-lr", help="Double the rate until a run is harmed, and use that pair.")
+    ] = False,
+    size: Annotated[
+        Size, typer.Option(help="large: 10 million parameters, for a GPU. Finds its rate unless given --lr.")
+    ] = Size.small,
+    steps: Steps = None,
+    devices: Annotated[str, typer.Option(help="Lightning's devices, such as 2 or 0,1.")] = "1",
+    strategy: Annotated[str, typer.Option(help="Lightning's strategy, such as ddp.")] = "auto",
 ) -> None:
     """Double the learning rate, see the collapse flagged, and see σReparam prevent it."""
-    from dataclasses import replace
+    check_rate(lr)
 
     import rich
 
     from .. import setups
     from ..experiments.collapse import compare
-    from ..experiments.collapse_report import table
-    from ..hardware import Hardware
+    from ..experiments.collapse_report import conclusion, search_table, table
+    from ..hardware import Hardware, is_first_rank
     from ..output import new_folder
 
-    setup = setups.gpt(data=data)
-    setup = replace(setup, steps=steps or setup.steps)
-    folder = new_folder(out, name=f"collapse-{model}")
-    summary = compare(setup, folder, lr=setup.lr, seed=seed, hardware=Hardware())
-    rich.print(table(summary["runs"]))
-    print(f"Figure:  {folder / 'collapse.png'}")
-    print(f"Summary: {folder / 'summary.json'}")
-    print(f"Curves:  tensorboard --logdir {shlex.quote(str(folder))}")
+    large = size == Size.large
+    setup = (setups.gpt if model == Model.gpt else setups.vit)(data=data, large=large).lasting(steps)
+    hardware = Hardware(devices=devices, strategy=strategy)
+    hardware.check()
+    search = find_lr or (large and lr is None)
+    folder = new_folder(out, name=f"collapse-{model}") if is_first_rank() else Path()
+    lr = lr or (setup.lr / 4 if search else setup.lr)
+    summary = compare(setup, folder, lr=lr, search=search, seed=seed, hardware=hardware)
+    if is_first_rank():
+        if search:
+            rich.print(search_table(summary["search"]))
+        rich.print(table(summary["runs"]))
+        print(conclusion(summary["runs"], searched=search), end="\n\n")
+        print(f"Figure:  {folder / 'collapse.png'}")
+        print(f"Summary: {folder / 'summary.json'}")
+        print(f"Curves:  tensorboard --logdir {shlex.quote(str(folder))}")

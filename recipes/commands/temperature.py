@@ -1,6 +1,5 @@
 """stabilizer temperature"""
 
-import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +7,9 @@ from typing import Annotated
 import typer
 
 from ..errors import InputError
+from .options import Out, Seed, Steps, Text, check_rate
 
 app = typer.Typer(no_args_is_help=True, help="Experiments on attention temperature.")
-
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes everything random.")]
-Out = Annotated[
-    Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-]
 
 
 @app.command()
@@ -80,18 +75,15 @@ def drop(
     lr: Annotated[
         float | None, typer.Option(help="Peak learning rate.", show_default="the GPT recipe's stable rate")
     ] = None,
-    steps: Annotated[int | None, typer.Option(min=4, help="Steps in each run.")] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="A text file.", show_default="the Python manual", readable=False)
-    ] = None,
+    steps: Steps = None,
+    data: Text = None,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
     """Force entropy down while a GPT trains: drop the temperature during warm-up, and after it."""
     if not 1e-6 <= tau <= 1e6:
         raise InputError(f"--tau must be between 1e-6 and 1e6, such as 0.1; got {tau}.")
-    if lr is not None and not 0 < lr < math.inf:
-        raise InputError(f"--lr must be positive and finite, such as 0.008; got {lr}.")
+    check_rate(lr)
 
     from dataclasses import replace
 
@@ -101,9 +93,8 @@ def drop(
     from ..experiments.temperature_drop import compare, table
     from ..output import new_folder
 
-    setup = setups.gpt(data=data)
-    steps = steps or setup.steps
-    setup = replace(setup, lr=lr or setup.lr, steps=steps, warmup=min(setup.warmup, steps // 2))
+    setup = setups.gpt(data=data).lasting(steps)
+    setup = replace(setup, lr=lr or setup.lr)
     folder = new_folder(out, name="temperature-drop")
     rich.print(table(compare(setup, folder, tau=tau, seed=seed)))
     _say_where(folder, "drop.png")

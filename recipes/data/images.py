@@ -47,9 +47,8 @@ class Classify:
             yield (pixels[rows] - self._mean) / self._std, labels[rows]
 
     @torch.no_grad()
-    def accuracy(self, model: nn.Module) -> float:
+    def accuracy(self, model: nn.Module, device: torch.device) -> float:
         """The share of held-out images that the model gets right."""
-        device = next(model.parameters()).device
         correct = 0
         for pixels, labels in zip(
             self.held_out.pixels.split(256), self.held_out.labels.split(256), strict=True
@@ -108,8 +107,9 @@ def _idx(folder: Path, part: str) -> Images:
     pixels, labels = _idx_array(folder, f"{part}-images", 3), _idx_array(folder, f"{part}-labels", 1)
     if len(pixels) != len(labels) or pixels.shape[1] != pixels.shape[2]:
         raise InputError(
-            f"The {part} files in {folder} hold {len(pixels):,} images of {pixels.shape[1]}×{pixels.shape[2]} "
-            f"and {len(labels):,} labels. --data needs square images and one label for each."
+            f"The {part} files in {folder} hold {len(pixels):,} images of "
+            f"{pixels.shape[1]}×{pixels.shape[2]} and {len(labels):,} labels. "
+            "--data needs square images and one label for each."
         )
     return Images(pixels[:, None], labels.long())
 

@@ -1,5 +1,7 @@
 """Token tasks for a GPT: next byte of a text, copy and reversal."""
 
+import re
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +20,24 @@ def encode(text: str) -> Tensor:
     return torch.frombuffer(bytearray(text, "utf-8", "surrogateescape"), dtype=torch.uint8)
 
 
-def python_manual() -> Tensor:
-    """About 0.5 MB of English that every standard library holds. It differs between Python versions."""
+def python_manual(*, layout: bool = True) -> Tensor:
+    """About 0.5 MB of English that every standard library holds. It differs between Python versions.
+
+    ``layout=False`` drops table rules and indentation. Windows that hold nothing else are outliers, and
+    when a small batch meets them decides whether a run near its limit collapses.
+    """
     from pydoc_data.topics import topics
 
-    return encode("\n".join(topics.values()))
+    text = "\n".join(topics.values())
+    return encode(text if layout else " ".join(re.sub(r"[-=*+|~^]{3,}|\|", " ", text).split()))
+
+
+def library_source() -> Tensor:
+    """About 10 MB of Python: the standard library's own modules, without its tests."""
+    root = Path(sysconfig.get_path("stdlib"))
+    folders = [root, *(path for path in root.iterdir() if (path / "__init__.py").is_file())]
+    files = sorted(file for folder in folders if folder.name != "test" for file in folder.glob("*.py"))
+    return torch.frombuffer(bytearray().join(file.read_bytes() for file in files), dtype=torch.uint8)
 
 
 def read_text(path: Path, *, at_least: int, option: str = "--data") -> Tensor:

@@ -99,7 +99,7 @@ def _finish(axes: Axes, title: str, *, log: bool = False, **settings: Any) -> No
     if not any(np.size(line.get_xydata()) for line in axes.lines):
         axes.text(0.5, 0.5, "not measured", color=style.GREY, ha="center", transform=axes.transAxes)
         axes.set_yticks([])
-    elif log:
+    elif log and axes.dataLim.y1 > 20 * max(axes.dataLim.y0, 1):  # a narrower range would get no ticks
         axes.set_yscale("symlog", linthresh=1, linscale=0.7)  # a max logit can be negative
         axes.autoscale(axis="y")
         axes.yaxis.set_major_formatter("{x:g}")

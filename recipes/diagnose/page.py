@@ -89,7 +89,9 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 </table></div>
 <p class="aside">Entropy is normalised: 1 is uniform, and 0 is all attention on one key. A sharp layer alone
 is no fault: some tasks need one.
-{% if verdict.cause %}A tag marks the layers that the message names; it cuts a long list short.{% endif %}
+{% if verdict.layers | selectattr("named") | list %}
+A tag marks the layers that the message names; it cuts a long list short.
+{% endif %}
 </p>
 {% endif %}
 {% if verdict.events %}

@@ -1,6 +1,5 @@
 """Is low entropy a cause of bad training? Force it, as Zhai et al. did, by dropping the temperature."""
 
-import math
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -8,22 +7,23 @@ from statistics import fmean
 from typing import Any
 
 import lightning
-import torch
 from rich import box
 from rich.table import Table
 from torch import nn
 
 import stabilizer
-from stabilizer.records import ALARMS, Sample
+from stabilizer.records import Sample
 from stabilizer.temperature import attention_temperature
 
 from .. import style
 from ..output import write_summary
-from ..runner import Run, train, warmup_cosine
+from ..runner import Run
 from ..setups import Setup
+from .run_curves import plot_entropy, smooth_loss
 
 TITLES = {"control": "No drop", "during_warmup": "During warm-up", "after_warmup": "After warm-up"}
 COLOURS = {"control": style.BLUE, "during_warmup": style.RED, "after_warmup": style.ORANGE}
+_WINDOW = 10  # steps of loss to average, few enough to show a spike
 
 
 class Drop(lightning.Callback):
@@ -43,17 +43,13 @@ def compare(setup: Setup, folder: Path, *, tau: float, seed: int) -> dict[str, A
     halfway through the run. Writes event files, a figure and the summary."""
     runs, results = {}, {}
     for name, step in zip(TITLES, (None, setup.warmup // 2, setup.steps // 2), strict=True):
-        torch.manual_seed(seed)
-        model = setup.model()
+        model = setup.build(seed)
         drop = Drop(model, tau=tau, step=setup.steps if step is None else step)
         with drop.held:
-            run = runs[name] = train(
+            run = runs[name] = setup.train(
                 model,
-                setup.task,
                 lr=setup.lr,
-                steps=setup.steps,
                 seed=seed,
-                schedule=warmup_cosine(setup.steps, warmup=setup.warmup),
                 monitor=stabilizer.EntropyCallback(),
                 callbacks=[drop],
                 logdir=folder / name,
@@ -65,8 +61,7 @@ def compare(setup: Setup, folder: Path, *, tau: float, seed: int) -> dict[str, A
             "normalized_entropy": _entropy(run.samples[-1]) if run.samples else None,
             "events": [asdict(event) for event in run.events],
         }
-    settings = {"lr": setup.lr, "steps": setup.steps, "warmup": setup.warmup, "tau": tau, "seed": seed}
-    summary = {**setup.description, **settings, "runs": results}
+    summary = {**setup.description, "lr": setup.lr, "tau": tau, "seed": seed, "runs": results}
     write_summary(folder / "summary.json", summary)
     _draw(runs, summary, folder / "drop.png")
     return summary
@@ -101,28 +96,13 @@ def _draw(runs: dict[str, Run], summary: dict[str, Any], path: Path) -> None:
             step = summary["runs"][name]["drop_step"]
             drop = "" if step is None else f"τ = {summary['tau']:g} from step {step}, "
             above.set_title(f"{TITLES[name]}\n{drop}final loss {run.final_loss:.2f}")
-            above.plot(_smooth(run), color=COLOURS[name], lw=1.5)
+            above.plot(*smooth_loss(run, _WINDOW), color=COLOURS[name], lw=1.5)
             if step is not None:
-                above.plot(_smooth(runs["control"]), color=style.GREY, lw=1, ls=":", label="no drop")
+                above.plot(
+                    *smooth_loss(runs["control"], _WINDOW), color=style.GREY, lw=1, ls=":", label="no drop"
+                )
                 above.legend(loc="upper right")
                 for axis in (above, below):
                     axis.axvline(step, color="black", lw=0.8)
-            means = [sample.layer_means("normalized_entropy") for sample in run.samples]
-            layers = list(run.samples[0].layers) if run.samples else []
-            for i, (layer, colour) in enumerate(zip(layers, style.layer_colours(len(layers)), strict=True)):
-                values = [m.get(layer, math.nan) for m in means]
-                below.plot([s.step for s in run.samples], values, color=colour, label=f"layer {i}")
-            for i, event in enumerate(run.events):
-                ink = style.RED if event.kind in ALARMS else style.GREY
-                below.axvline(event.step, color=ink, ls="--", lw=1.2)
-                label = f" {event.kind}, step {event.step}"
-                below.text(event.step, 0.92 - 0.09 * (i % 8), label, color=ink, clip_on=True)
-            below.set(xlabel="Step", ylim=(0, 1.03))
+            plot_entropy(below, run, run.events)
         axes[0, 0].set_ylabel("Training loss")
-        axes[1, 0].set_ylabel("Attention entropy\n(1 = uniform, 0 = one key)")
-        axes[1, 0].legend(loc="center right", ncols=2)
-
-
-def _smooth(run: Run) -> list[float]:
-    """Means of ten steps, few enough to show a spike."""
-    return [fmean(run.losses[max(0, step - 9) : step + 1]) for step in range(len(run.losses))]

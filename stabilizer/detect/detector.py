@@ -102,7 +102,7 @@ class Detector:
         return sign.cause != "alike" or self._outlasted(2)
 
     def _is_warning(self, sign: Sign) -> bool:
-        return sign.cause != "alike" or self._outlasted(1.5)
+        return sign.cause != "alike" or (sign.grave and self._outlasted(1.5))
 
     def _outlasted(self, factor: float) -> bool:
         """Tokens are alike for a while early in many healthy runs, during the loss's first plateau.

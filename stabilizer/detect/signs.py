@@ -7,12 +7,14 @@ from .history import History
 
 Cause = Literal["saturation", "alike", "loss", "non_finite_loss"]
 
-_SATURATED, _SATURATING = 800, 500  # median max logit / mean normalised entropy
+_SATURATED, _SATURATING = 1000, 600  # median max logit / mean normalised entropy
 _GROWTH = 4  # of that, since its lowest: a pretrained model may start above it
 _ENTROPY_KEPT = 0.75  # of its highest
 _SHARP, _SHARPENING = 0.12, 0.16  # mean normalised entropy, where no logit is measured
-_SOLVED = 0.15  # of the first loss
-_IDENTICAL, _ALIKE = 0.9999, 0.99  # q-similarity
+_SOLVED, _UNTRAINED = 0.15, 0.9  # of the first loss
+_FALLING, _STALLED = 0.95, 0.97  # of the loss's recent mean
+_FRESH = 5  # saturation at initialisation
+_IDENTICAL, _ALIKE = 0.9995, 0.99  # q-similarity
 _FLAT = 0.8  # normalised entropy
 _READINGS = 2  # of the loss, in a row
 
@@ -56,7 +58,8 @@ def _saturation(history: History, diverged: bool, slack: float) -> Sign | None:
     if now.saturation is None:
         level = (now.entropy < _SHARPENING * slack) + (now.entropy < _SHARP)
     elif _exceeds(now.saturation * slack, history.lowest_saturation, times=_GROWTH):
-        level = (now.saturation * slack > _SATURATING) + (now.saturation > _SATURATED)
+        judged = now.saturation / _tolerance(history, slack)
+        level = (judged * slack > _SATURATING) + (judged > _SATURATED)
     else:
         level = 0
     if slack > 1 and now.entropy < _SHARPENING:  # the logits swing widely in a collapsed model
@@ -77,6 +80,21 @@ def _fallen(history: History) -> tuple[str, ...]:
     )
 
 
+def _tolerance(history: History, slack: float) -> float:
+    """The factor on the thresholds: a run that still learns may saturate more, one that never did less."""
+    if _falling(history, _FALLING):
+        return 2 if slack == 1 else 1
+    loss, first = history.now.loss, history.first_loss
+    fresh = _exceeds(_FRESH, history.lowest_saturation)
+    untrained = loss is not None and first is not None and loss > _UNTRAINED * first > 0
+    return 0.2 if fresh and untrained and not _falling(history, _STALLED) else 1
+
+
+def _falling(history: History, share: float) -> bool:
+    loss, usual = history.now.loss, history.usual.loss
+    return loss is not None and usual is not None and 0 <= loss < share * usual
+
+
 def _solved(history: History) -> bool:
     loss, first = history.now.loss, history.first_loss
     return loss is not None and first is not None and not history.rises and 0 <= loss < _SOLVED * first
@@ -94,7 +112,7 @@ def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
     )
     if not layers or 2 * len(layers) < len(now.similarities) or _solved(history):
         return None
-    return Sign("alike", layers, grave=True)
+    return Sign("alike", layers, grave=not _falling(history, _STALLED))
 
 
 def _exceeds(value: float | None, other: float | None, *, times: float = 1, plus: float = 0) -> bool:

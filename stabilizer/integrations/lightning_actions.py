@@ -132,7 +132,8 @@ class Roll(Warn):
         }:
             raise ValueError(
                 f'on_collapse="rescue" needs the whole model on each device, which '
-                f'{type(trainer.strategy).__name__} does not give. Use one device or DDP, or on_collapse="stop".'
+                f"{type(trainer.strategy).__name__} does not give. "
+                'Use one device or DDP, or on_collapse="stop".'
             )
 
     def start(self, state: dict[str, Any], step: int) -> None:

@@ -169,9 +169,28 @@ def test_a_dip_that_passes_is_recovered_and_a_second_one_is_a_new_incident():
 
 def test_hovering_at_the_threshold_is_one_incident():
     def run(step):
-        return healthy(step) if step < 500 else {"entropy": 0.3, "logit": 170 if step % 200 < 50 else 110}
+        hovering = {"entropy": 0.3, "logit": 200 if step % 200 < 50 else 130}
+        return healthy(step) | (hovering if step >= 800 else {})
 
     assert kinds(play(run)) == ["warning"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "logit", "expected"),
+    [
+        (lambda step: 6 * 0.9995**step if step > 900 else 5.0, 450, ["warning"]),
+        (lambda step: 2.5, 450, ["warning", "collapse"]),
+        (lambda step: 2.5, 90, []),
+        (lambda step: 5.9, 90, ["warning", "collapse"]),
+    ],
+    ids=["still learning", "stalled", "stalled with smaller logits", "never learned"],
+)
+def test_how_much_saturation_is_tolerated_depends_on_the_loss(loss, logit, expected):
+    def run(step):
+        sharp = {"entropy": 0.3, "logit": logit} if step >= 1500 else {}
+        return healthy(step) | sharp | {"loss": loss(step) if step else 6.0}
+
+    assert kinds(play(run)) == expected
 
 
 def test_unmeasured_attention_is_not_a_recovery():

@@ -26,7 +26,10 @@ def test_the_last_safe_step_is_early_in_the_onset():
 
 def test_a_long_run_that_settles_at_a_low_entropy_is_safe_again():
     def run(step):
-        return {"entropy": ramp(step, 0, 5000, 1, 0.25), "logit": ramp(step, 0, 5000, 0.1, 80)}
+        return healthy(step) | {
+            "entropy": ramp(step, 0, 5000, 1, 0.25),
+            "logit": ramp(step, 0, 5000, 0.1, 80),
+        }
 
     assert set(range(15_000, 100_000, 500)) <= set(safe_steps(run, range(0, 100_000, 500)))
 

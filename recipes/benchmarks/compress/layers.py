@@ -31,7 +31,7 @@ def evenly_spaced(count: int, layers: int) -> list[int]:
 
 
 def compare_pruning(model: Any, calibration: Tensor, passages: Tensor) -> dict[str, Any]:
-    """Rank layers on ``calibration``, and measure perplexity on ``passages`` without up to a fifth of them."""
+    """Rank layers on ``calibration``, and measure perplexity on ``passages`` with up to a fifth removed."""
     ranked = rank_layers(model, calibration)
     layers = len(ranked.order)
     by_influence = ranked.block_influence.argsort(stable=True).tolist()

@@ -1,0 +1,128 @@
+"""The benchmark's runs. A family is one model, task and schedule, trained at several rates and seeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+import stabilizer
+
+from ...data.images import Classify, digits
+from ...data.tokens import Copy, NextToken, Reverse, python_manual
+from ...runner import Run, Schedule, Task, train, warmup_cosine
+from .models import Encoder, gpt, llama, manual_tokens, pretrained, vit
+
+
+def _doublings(lowest: float, count: int = 6) -> tuple[float, ...]:
+    return tuple(lowest * 2**i for i in range(count))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    model: Callable[[], nn.Module]
+    task: Callable[[], Task]
+    rates: tuple[float, ...] = _doublings(0.004)
+    seeds: tuple[int, ...] = (0, 1)
+    steps: int = 400
+    warmup: int = 40
+    reparam: bool = False
+    raised_from: float | None = None  # the rate of the first half; the run's own rate holds from there on
+    needs: str | None = None  # an optional package
+
+    @property
+    def raised_at(self) -> int | None:
+        return None if self.raised_from is None else self.steps // 2
+
+    def schedule(self, lr: float) -> Schedule:
+        if self.raised_from is None:
+            return warmup_cosine(self.steps, warmup=self.warmup)
+        half, early = self.steps // 2, self.raised_from / lr
+        late = warmup_cosine(self.steps - half, warmup=0)
+        return lambda step: early * min(1, (step + 1) / self.warmup) if step < half else late(step - half)
+
+    def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> Run:
+        torch.manual_seed(seed)
+        model = self.model()
+        if self.reparam:
+            stabilizer.sigma_reparam(model, gamma=1.0)
+        schedule = self.schedule(lr)
+        return train(
+            model, self.task(), lr=lr, steps=self.steps, seed=seed, schedule=schedule, monitor=monitor
+        )
+
+
+def _text(length: int = 32, batch_size: int = 16) -> Task:
+    return NextToken(python_manual(), length, batch_size)
+
+
+def _prose() -> Task:
+    return NextToken(python_manual(layout=False), 32, 16)
+
+
+def _digits() -> Task:
+    return Classify(*digits())
+
+
+def _fine_tuning(name: str, seed: int) -> Family:
+    return Family(
+        model=partial(pretrained, name),
+        task=lambda: NextToken(manual_tokens(name)[1], 64, 2),
+        rates=(1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3),
+        seeds=(seed,),
+        steps=80,
+        warmup=10,
+        needs="transformers",
+    )
+
+
+_copy, _reverse = partial(Copy, length=16), partial(Reverse, length=16)
+_toy = partial(gpt, vocab=32, length=16, layers=2)
+_pre, _post = partial(Encoder, pre_norm=True), partial(Encoder, pre_norm=False)
+_LOW, _HIGH = _doublings(0.002), _doublings(0.008)
+
+TUNING = {
+    "gpt": Family(model=gpt, task=_text),
+    "gpt-wide": Family(
+        model=partial(gpt, layers=4, width=64, heads=4, small_head=True),
+        task=_text,
+        rates=_doublings(0.008, 4),
+        steps=600,
+        warmup=50,
+    ),
+    "gpt-prose": Family(
+        model=partial(gpt, width=96, heads=4, split_qkv=True),
+        task=_prose,
+        rates=_doublings(0.008, 3),
+        seeds=(0, 1, 3),
+        steps=500,
+        warmup=50,
+    ),
+    "gpt-post": Family(model=partial(gpt, norm="post"), task=_text, rates=_LOW, warmup=80),
+    "gpt-reparam": Family(model=gpt, task=_text, rates=_HIGH, seeds=(0,), reparam=True),
+    "gpt-copy": Family(model=_toy, task=_copy),
+    "gpt-raised": Family(model=gpt, task=_text, rates=_HIGH, raised_from=0.008),
+    "gpt-long": Family(model=partial(gpt, layers=2), task=_text, seeds=(0,), steps=4000, warmup=400),
+    "gpt-context": Family(model=partial(gpt, length=256), task=partial(_text, 256, 2), seeds=(0,)),
+    "gpt-deep": Family(model=partial(gpt, layers=6, small_head=True), task=_text, seeds=(0,)),
+    "vit": Family(model=vit, task=_digits, steps=300, needs="sklearn"),
+    "vit-post": Family(model=partial(vit, norm="post"), task=_digits, rates=_LOW, steps=300, needs="sklearn"),
+    "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
+}
+
+_held = partial(Family, task=_text, seeds=(11, 12))
+_llama = partial(_held, model=llama, needs="transformers")
+HELD_OUT = {
+    "encoder": _held(model=_pre),
+    "encoder-post": _held(model=_post, rates=_LOW),
+    "encoder-reparam": _held(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
+    "encoder-raised": _held(model=_pre, rates=_HIGH, raised_from=0.008),
+    "gpt-reverse": _held(model=_toy, task=_reverse),
+    "llama": _llama(),
+    "llama-copy": _llama(model=partial(llama, vocab=32, layers=2), task=_copy),
+    "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
+    "llama-long": _llama(model=partial(llama, layers=2), seeds=(11,), steps=4000, warmup=400),
+    "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
+}
+FAMILIES = TUNING | HELD_OUT

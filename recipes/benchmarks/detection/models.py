@@ -1,0 +1,75 @@
+"""The benchmark's models, small enough to train hundreds of times, and their data."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...data.tokens import python_manual
+from ...model import GPT, LINEAR_STD, Architecture, ViT
+
+_SMALL: dict[str, Any] = {"layers": 3, "width": 32, "heads": 2}
+
+
+def gpt(*, vocab: int = 256, length: int = 32, small_head: bool = False, **changes: Any) -> nn.Module:
+    model = GPT(Architecture(**_SMALL | changes), vocab=vocab, length=length)
+    if small_head:  # as in GPT-2
+        nn.init.normal_(model.head.weight, std=LINEAR_STD)
+    return model
+
+
+def vit(**changes: Any) -> nn.Module:
+    return ViT(Architecture(**_SMALL | changes), channels=1, side=8, patch=2, classes=10)
+
+
+class Encoder(nn.Module):
+    """A causal language model on ``nn.TransformerEncoder``, with torch's own initialisation."""
+
+    def __init__(self, *, pre_norm: bool, vocab: int = 256, length: int = 32, layers: int = 3) -> None:
+        super().__init__()
+        width = 32
+        self.embed, self.positions = nn.Embedding(vocab, width), nn.Embedding(length, width)
+        layer = nn.TransformerEncoderLayer(width, 2, 4 * width, 0.0, batch_first=True, norm_first=pre_norm)
+        norm = nn.LayerNorm(width) if pre_norm else None
+        self.encoder = nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=False)
+        self.head = nn.Linear(width, vocab)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, tokens] -> logits [batch, tokens, vocab]."""
+        length = tokens.shape[1]
+        mask = nn.Transformer.generate_square_subsequent_mask(length, tokens.device)
+        x = self.embed(tokens) + self.positions.weight[:length]
+        return self.head(self.encoder(x, mask, is_causal=True))
+
+
+def llama(*, vocab: int = 256, layers: int = 3) -> nn.Module:
+    """Rotary positions, RMSNorm, a gated MLP and grouped keys, at width 32."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(
+        LlamaConfig.from_dict({**sizes, "vocab_size": vocab, "num_hidden_layers": layers, "use_cache": False})
+    )
+
+
+@cache
+def manual_tokens(name: str) -> tuple[Tensor, Tensor]:
+    """A pretrained model's tokens that occur in the Python manual, and the manual as indices into them."""
+    from transformers import AutoTokenizer
+
+    text = bytes(python_manual().tolist()).decode()
+    ids = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
+    return torch.tensor(ids).unique(return_inverse=True)
+
+
+def pretrained(name: str) -> nn.Module:
+    """A pretrained model, less the vocabulary that the manual never uses: that is most of a step's cost."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    used, _ = manual_tokens(name)
+    tables = {id(m.weight): m.weight for m in (model.get_input_embeddings(), model.get_output_embeddings())}
+    for weight in tables.values():  # one, if they are tied
+        weight.data = weight.data[used]
+    return model

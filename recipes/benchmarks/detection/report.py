@@ -1,0 +1,48 @@
+"""The benchmark's summary as tables."""
+
+from typing import Any
+
+from rich.table import Table
+
+from .scores import first_alarm
+
+_PARTS = {"held_out": "Held out", "tuning": "Tuning"}
+
+
+def rule_table(summary: dict[str, Any]) -> Table:
+    table = Table("Rule", title="Runs with an alarm")
+    columns = [(part, label) for part in _PARTS for label in ("harmed", "fine")]
+    for part, label in columns:
+        table.add_column(f"{_PARTS[part]}:\n{summary[part]['runs'][label]} {label}", justify="right")
+    for rule in summary["tuning"]["rules"]:
+        table.add_row(rule, *(str(summary[part]["rules"][rule][label]) for part, label in columns))
+    return table
+
+
+def outcome_table(summary: dict[str, Any]) -> Table:
+    table = Table("Median (range), runs", *_PARTS.values(), title="Timing and rescue")
+    for title, section, key, style in [
+        ("Share of the run before the alarm", "timing", "share_of_run", ".0%"),
+        ("Steps from a raised rate to the alarm", "timing", "steps_after_raise", ".0f"),
+        ("Steps from the warning to the alarm", "timing", "steps_after_warning", ".0f"),
+        ("Lost loss won back by rescue", "rescue", "won_back", ".0%"),
+        ("Rescue's cost after a false alarm", "rescue", "cost_to_fine_runs_with_an_alarm", "+.1%"),
+    ]:
+        table.add_row(title, *(_spread(summary[part][section][key], style) for part in _PARTS))
+    return table
+
+
+def mistake_table(summary: dict[str, Any]) -> Table:
+    table = Table("Family", "Rate", "Seed", "Label", "Events", title="Runs that stabilizer gets wrong")
+    for row in summary["runs"]:
+        if row["label"] == ("harmed" if first_alarm(row) is None else "fine"):
+            events = ", ".join(f"{kind} at {step}" for step, kind in row["events"]) or "none"
+            table.add_row(row["family"], f"{row['lr']:g}", str(row["seed"]), row["label"], events)
+    return table
+
+
+def _spread(spread: dict[str, float] | None, style: str) -> str:
+    if spread is None:
+        return "no runs"
+    low, middle, high = (format(spread[key], style) for key in ("min", "median", "max"))
+    return f"{middle} ({low} to {high}), {spread['runs']}"

@@ -1,0 +1,93 @@
+"""What is kept of a run, so that any rule can be replayed on it without training again."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+import torch
+
+from stabilizer.detect import Detector
+from stabilizer.records import Event, LayerStats, Sample
+
+from ...errors import InputError
+from ...runner import FINAL_STEPS, Run
+
+FORMAT = 1
+INTERVAL = 5  # steps between stored samples
+_STATISTICS = ("entropy", "normalized_entropy", "max_logit", "q_similarity")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    family: str
+    lr: float
+    seed: int
+    losses: list[float]  # of every step
+    samples: list[dict[str, Any]]  # step, lr, and layer -> statistic -> one value for each head
+
+    @classmethod
+    def of(cls, run: Run, *, family: str, lr: float, seed: int) -> Self:
+        samples = [
+            {
+                "step": sample.step,
+                "lr": _rounded(sample.lr),
+                "layers": {name: _heads(stats) for name, stats in sample.layers.items()},
+            }
+            for sample in run.samples
+        ]
+        return cls(family=family, lr=lr, seed=seed, losses=[_rounded(x) for x in run.losses], samples=samples)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored.pop("format") != FORMAT:
+                raise ValueError(f"its format is not {FORMAT}")
+            return cls(**stored)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"Cannot read the trace {path} ({error}). Delete it to train it again."
+            ) from error
+
+    def save(self, path: Path) -> None:
+        """Write atomically. NaN and infinity are kept, since they are what some runs are about."""
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":")) + "\n")
+        partial.replace(path)
+
+    @property
+    def final_loss(self) -> float:
+        loss = fmean(self.losses[-FINAL_STEPS:])
+        return loss if math.isfinite(loss) else math.inf
+
+    def replay(self, *, every: int = 10) -> Iterator[Sample]:
+        """The samples of a monitor with ``every_n_steps=every``, a multiple of ``INTERVAL``."""
+        for sample in self.samples:
+            step = sample["step"]
+            if step % every == 0:
+                layers = {
+                    name: LayerStats(**{key: torch.tensor(heads) for key, heads in stats.items()})
+                    for name, stats in sample["layers"].items()
+                }
+                loss = fmean(self.losses[max(step - every + 1, 0) : step + 1])
+                yield Sample(step=step, layers=layers, loss=loss, lr=sample["lr"])
+
+    def events(self, *, every: int = 10) -> list[Event]:
+        detector = Detector()
+        return [event for sample in self.replay(every=every) for event in detector.update(sample)]
+
+
+def _heads(stats: LayerStats) -> dict[str, list[float]]:
+    measured = {key: getattr(stats, key) for key in _STATISTICS}
+    return {
+        key: [_rounded(x) for x in heads.tolist()] for key, heads in measured.items() if heads is not None
+    }
+
+
+def _rounded(value: float) -> float:
+    """Four digits, and more just below 1, where the distance to 1 is what matters."""
+    return round(value, 7) if 0.99 < value < 1 else float(f"{value:.4g}")

@@ -1,0 +1,53 @@
+"""stabilizer bench detect"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import InputError
+from .options import Out
+
+
+def detect(
+    family: Annotated[
+        list[str] | None, typer.Option(help="Only this family of runs. Can be repeated.", show_default="all")
+    ] = None,
+    traces: Annotated[
+        Path, typer.Option(help="Where runs are stored. Those already there are replayed, not trained.")
+    ] = Path("logs/detect-traces"),
+    rescue: Annotated[bool, typer.Option(help="Train the runs with an alarm again, with rescue.")] = True,
+    out: Out = None,
+) -> None:
+    """Train runs that fail and runs that do not, and score the alarm and the rescue beside simpler rules."""
+    from importlib.util import find_spec
+    from tempfile import TemporaryFile
+
+    import rich
+
+    from ..benchmarks.detection.families import FAMILIES
+    from ..benchmarks.detection.report import mistake_table, outcome_table, rule_table
+    from ..benchmarks.detection.run import run
+    from ..output import new_folder, write_summary
+
+    names = list(dict.fromkeys(family or FAMILIES))
+    for name in names:
+        if name not in FAMILIES:
+            raise InputError(f"There is no family {name!r}. --family takes {', '.join(FAMILIES)}.")
+        needs = FAMILIES[name].needs
+        if needs and find_spec(needs) is None:
+            package = {"sklearn": "scikit-learn"}.get(needs, needs)
+            raise InputError(f"The family {name} needs {package}: pip install {package}")
+    if out is not None and traces.resolve().is_relative_to(out.resolve()):
+        raise InputError("The traces outlast one summary. Pass --traces a folder outside --out.")
+    try:
+        traces.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=traces).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {traces}: {error.strerror}. Pass another --traces.") from error
+
+    folder = new_folder(out, name="bench-detect")
+    summary = run(names, traces, rescue=rescue)
+    write_summary(folder / "summary.json", summary)
+    rich.print(rule_table(summary), "", outcome_table(summary), "", mistake_table(summary))
+    print(f"Summary: {folder / 'summary.json'}")

@@ -1,0 +1,23 @@
+"""The options that several commands share."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import InputError
+
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes everything random.")]
+Out = Annotated[
+    Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
+]
+Text = Annotated[
+    Path | None, typer.Option(help="A text file.", show_default="the Python manual", readable=False)
+]
+Steps = Annotated[int | None, typer.Option(min=4, help="Steps in each run.", show_default="the recipe's")]
+
+
+def check_rate(lr: float | None) -> None:
+    if lr is not None and not 0 < lr < math.inf:
+        raise InputError(f"--lr must be positive and finite, such as 0.008; got {lr}.")

@@ -1,0 +1,106 @@
+"""Final loss against learning rate, with and without σReparam and QK-norm."""
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+from ..data.tokens import NextToken
+from ..errors import InputError
+from ..hardware import Hardware
+from ..output import FORMAT, new_folder, write_summary
+from ..setups import Setup
+
+METHODS = {  # -> (σReparam, QK-norm)
+    "baseline": (False, False),
+    "reparam": (True, False),
+    "qk_norm": (False, True),
+    "both": (True, True),
+}
+_KEY = ("setting", "method", "lr", "seed")
+Row = dict[str, Any]
+
+
+def sweep(
+    setup: Setup, folder: Path, *, settings: Sequence[str], rates: Sequence[float], seeds: int
+) -> dict[str, Any]:
+    """Train the runs that the folder's summary does not hold yet, and add each to it as it ends."""
+    assert isinstance(setup.task, NextToken)
+    recipe = setup.description | {
+        "checksum": zlib.crc32(setup.task.tokens.numpy().tobytes()),
+        "precision": Hardware().trainer_arguments()["precision"],
+    }
+    path = folder / "summary.json"
+    stored = _stored(path, recipe)
+    wanted = [(s, m, lr, seed) for s, seed, m, lr in product(settings, range(seeds), METHODS, rates)]
+    missing = [key for key in wanted if key not in stored]
+    for key in tqdm(missing, total=len(wanted), initial=len(wanted) - len(missing), unit="run", disable=None):
+        stored[key] = _train(setup, *key)
+        write_summary(path, {"recipe": recipe, "runs": list(stored.values())})
+    results = {
+        setting: {
+            method: outcome([stored[key] for key in wanted if key[:2] == (setting, method)])
+            for method in METHODS
+        }
+        for setting in settings
+    }
+    summary = {"recipe": recipe, "seeds": seeds, "results": results, "runs": list(stored.values())}
+    write_summary(path, summary)
+    return summary
+
+
+def outcome(rows: Sequence[Row]) -> dict[str, Any]:
+    """One method's loss by rate, its best, and its sensitivity to the rate (Wortsman et al.).
+
+    A run that diverged, or ended above its initial loss, counts as its initial loss.
+    """
+    losses: dict[float, list[float]] = {}
+    for row in rows:
+        final = math.inf if row["final_loss"] is None else row["final_loss"]
+        losses.setdefault(row["lr"], []).append(min(final, row["initial_loss"]))
+    means = {lr: fmean(seeds) for lr, seeds in losses.items()}
+    best = min(means, key=means.__getitem__)
+    return {
+        "best_lr": best,
+        "best_loss": means[best],
+        "sensitivity": fmean(means.values()) - means[best],
+        "rates": list(losses),
+        "losses": list(losses.values()),
+    }
+
+
+def _train(setup: Setup, setting: str, method: str, lr: float, seed: int) -> Row:
+    reparam, qk_norm = METHODS[method]
+    architecture = replace(
+        setup.architecture, qk_norm=qk_norm, norm="none" if setting == "no-norm" else "pre"
+    )
+    setup = replace(setup, architecture=architecture, warmup=0 if setting == "no-warmup" else setup.warmup)
+    run = setup.train(setup.build(seed, reparam=reparam), lr=lr, seed=seed)
+    losses = {"initial_loss": round(run.losses[0], 4), "final_loss": round(run.final_loss, 4)}
+    return dict(zip(_KEY, (setting, method, lr, seed), strict=True)) | losses
+
+
+def _stored(path: Path, recipe: dict[str, Any]) -> dict[tuple[Any, ...], Row]:
+    if not path.is_file():
+        write_summary(new_folder(path.parent, name="sweep") / path.name, {"recipe": recipe, "runs": []})
+    try:
+        earlier = json.loads(path.read_bytes())
+        changed = [name for name, value in recipe.items() if earlier["recipe"][name] != value]
+        if earlier["format"] != FORMAT:
+            raise ValueError(f"its format is not {FORMAT}")
+        rows = {tuple(row[name] for name in _KEY): row for row in earlier["runs"]}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a sweep's summary. Pass a new or empty folder to --out.") from error
+    if changed:
+        raise InputError(
+            f"{path.parent} holds a sweep that differs in {', '.join(changed)}. "
+            "Repeat its options to go on with it, or pass another folder to --out."
+        )
+    return rows

@@ -1,0 +1,47 @@
+"""The sweep's table and figure."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+
+from .. import style
+
+SETTINGS = {"standard": "Standard", "no-warmup": "No warm-up", "no-norm": "No LayerNorm"}
+METHODS = {
+    "baseline": ("Baseline", style.RED),
+    "reparam": ("σReparam", style.GREEN),
+    "qk_norm": ("QK-norm", style.BLUE),
+    "both": ("Both", style.PURPLE),
+}
+
+
+def table(summary: dict[str, Any]) -> Table:
+    numbers = [Column(name, justify="right") for name in ("Best rate", "Best loss", "LR sensitivity")]
+    drawn = Table("Setting", "Method", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for setting, methods in summary["results"].items():
+        for i, (method, result) in enumerate(methods.items()):
+            figures = f"{result['best_lr']:g}", f"{result['best_loss']:.3f}", f"{result['sensitivity']:.3f}"
+            drawn.add_row("" if i else SETTINGS[setting], METHODS[method][0], *figures)
+    return drawn
+
+
+def draw(summary: dict[str, Any], path: Path) -> None:
+    """One panel per setting: the seeds' mean as a line, and their range as a band."""
+    results = summary["results"]
+    with style.figure(path, width=max(3.8 * len(results), 6), height=4) as figure:
+        panels = figure.subplots(1, len(results), squeeze=False)[0]
+        for axes, (setting, methods) in zip(panels, results.items(), strict=True):
+            for method, result in methods.items():
+                (name, colour), rates, losses = METHODS[method], result["rates"], result["losses"]
+                axes.plot(rates, [*map(fmean, losses)], "o-", color=colour, ms=4, label=name)
+                axes.fill_between(
+                    rates, [*map(min, losses)], [*map(max, losses)], color=colour, alpha=0.15, lw=0
+                )
+            axes.set(title=SETTINGS[setting], xlabel="Peak learning rate", xscale="log")
+            axes.set_xticks(rates, [f"{lr:g}" for lr in rates], size=8)
+            axes.minorticks_off()
+        panels[0].set_ylabel("Final loss (at most the initial one)")
+        panels[0].legend()

@@ -1,0 +1,153 @@
+import json
+import math
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+import torch
+from PIL import Image
+from stabilizer.recipes import setups
+from stabilizer.recipes.data.tokens import read_text
+from stabilizer.recipes.errors import InputError
+from stabilizer.recipes.experiments.find_lr import MAX_RUNS, find_pair
+from stabilizer.recipes.runner import Run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from stabilizer.records import ALARMS, Event
+from tests.recipes.command import refusal, run, summary_in
+
+NAMES = ["baseline", "doubled", "doubled_reparam"]
+
+
+def alarms(result):
+    return [event["kind"] for event in result["events"] if event["kind"] in ALARMS]
+
+
+@pytest.mark.parametrize("model", ["gpt", "vit"])
+def test_doubling_the_rate_collapses_and_reparam_prevents_it(model, tmp_path, capsys):
+    run("collapse", model, "--out", tmp_path)
+    baseline, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
+    assert doubled["lr"] == fixed["lr"] == 2 * baseline["lr"]
+    assert doubled["final_loss"] >= 1.15 * baseline["final_loss"]
+    assert fixed["final_loss"] <= 1.03 * baseline["final_loss"]
+    assert (alarms(baseline), alarms(doubled)[:1], alarms(fixed)) == ([], ["collapse"], [])
+    if model == "vit":
+        assert fixed["accuracy"] > 0.9 > doubled["accuracy"]
+
+    curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
+    last = [curves.Scalars(tag)[-1].value for tag in curves.Tags()["scalars"] if "normalized_entropy/" in tag]
+    assert fmean(last) == pytest.approx(doubled["normalized_entropy"], abs=1e-5)
+    assert Image.open(tmp_path / "collapse.png").width > 1000
+    assert f"tensorboard --logdir {tmp_path}" in capsys.readouterr().out
+
+
+def test_a_second_run_leaves_the_first_alone_and_repeats_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("collapse", "gpt", "--steps", 4)
+    first = tmp_path / "logs" / "collapse-gpt"
+    before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
+    run("collapse", "gpt", "--steps", 4)
+    assert "already holds files" in refusal("collapse", "gpt", "--out", first)
+    assert {path: path.read_bytes() for path in first.rglob("*") if path.is_file()} == before
+    assert summary_in(first.with_name("collapse-gpt-2")) == summary_in(first)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b" \n", "is empty"),
+        (b"short", "too short"),
+        ("é".encode("utf-16") * 999, "UTF-8"),
+    ],
+    ids=["missing", "empty", "short", "utf-16"],
+)
+def test_unusable_text_is_refused_before_anything_is_written(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert cause in refusal("collapse", "gpt", "--data", tmp_path / "text", "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--lr 0", "--lr nan", "--devices 0", "--devices many", "--strategy no", "--strategy ddp_spawn"],
+)
+def test_a_bad_option_is_named_before_anything_is_written(tmp_path, options):
+    assert options.split()[0] in refusal("collapse", "gpt", *options.split(), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_error_is_one_line(tmp_path):
+    command = [sys.executable, "-m", "stabilizer.recipes.cli", "collapse", "gpt", "--data", "absent"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_text_saved_on_windows_gives_the_same_tokens(tmp_path):
+    (tmp_path / "text").write_bytes("café\r\nau lait\r\n".encode("utf-8-sig"))
+    assert bytes(read_text(tmp_path / "text", at_least=1).tolist()) == "café\nau lait\n".encode()
+
+
+def test_a_diverged_run_is_valid_json(tmp_path):
+    run("collapse", "gpt", "--lr", "1e30", "--steps", 12, "--out", tmp_path)
+    strict = json.loads((tmp_path / "summary.json").read_bytes(), parse_constant=pytest.fail)
+    assert strict["runs"]["doubled"]["final_loss"] is None
+    assert alarms(strict["runs"]["doubled"]) == ["non_finite"]
+
+
+def test_two_processes_write_one_result(tmp_path):
+    options = ["collapse", "vit", "--steps", "4", "--devices", "2", "--strategy", "ddp"]
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two devices")
+    done = subprocess.run(
+        [sys.executable, "-m", "stabilizer.recipes.cli", *options],
+        cwd=tmp_path,
+        capture_output=True,
+        timeout=200,
+    )
+    assert done.returncode == 0 and done.stdout.count(b"Summary:") == 1, done.stderr.decode()
+    (folder,) = (tmp_path / "logs").iterdir()
+    assert [path.name for path in tmp_path.iterdir()] == ["logs"]
+    assert [len(list((folder / name).glob("events.*"))) for name in NAMES] == [1, 1, 1]
+    assert summary_in(folder)["hardware"]["devices"] == "2"
+
+
+@pytest.mark.parametrize("recipe", [setups.gpt, setups.vit])
+def test_the_large_models_have_ten_million_parameters_and_read_their_data(recipe):
+    setup = recipe(large=True)
+    model = setup.build(0)
+    inputs, targets = next(setup.task.batches(torch.Generator()))
+    assert sum(parameter.numel() for parameter in model.parameters()) >= 10_000_000
+    assert model(inputs[:1]).shape[:-1] == targets[:1].shape
+
+
+def scripted(final_losses, alarmed=()):
+    """Runs that start at a loss of 5."""
+    return lambda lr: Run(
+        [5.0] + [final_losses[lr]] * 40, [], [Event(0, "collapse", (), "")] * (lr in alarmed)
+    )
+
+
+def test_the_search_stops_at_the_first_harmed_rate():
+    losses = {1: 4.0, 2: 2.0, 4: 2.4, 8: 2.5, 16: 5.0}  # 15% of the best reduction is 0.45
+    lr, tried = find_pair(scripted(losses), 1)
+    assert (lr, list(tried)) == (4, [1, 2, 4, 8])
+
+
+def test_the_search_goes_down_from_a_rate_that_already_fails():
+    lr, tried = find_pair(scripted({2: 2.0, 4: 3.0, 8: math.nan}, alarmed=[4]), 8)
+    assert (lr, list(tried)) == (2, [8, 4, 2])
+
+
+def test_the_search_gives_up():
+    with pytest.raises(InputError, match=f"from 1 to {2 ** (MAX_RUNS - 1)}"):
+        find_pair(scripted({2**i: 2.0 for i in range(99)}), 1)
+
+
+def test_the_found_pair_becomes_the_baseline_and_the_doubled_run(tmp_path):
+    run("collapse", "gpt", "--find-lr", "--lr", 0.02, "--steps", 20, "--out", tmp_path)
+    summary = summary_in(tmp_path)
+    assert [summary["runs"][name] for name in NAMES[:2]] == summary["search"][-2:]
+    assert all(any((tmp_path / name).glob("events.*")) for name in NAMES)
