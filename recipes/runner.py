@@ -72,6 +72,7 @@ def train(
     steps: int,
     seed: int,
     schedule: Schedule | None = None,
+    weight_decay: float = 0.0,
     monitor: "stabilizer.EntropyCallback | None" = None,
     callbacks: Sequence[lightning.Callback] = (),
     logdir: Path | None = None,
@@ -84,7 +85,7 @@ def train(
     yourself before building the model. ``schedule`` defaults to ``warmup_cosine(steps)``. ``logdir`` turns on
     event files, and ``progress`` a bar with that title, with the monitor's warnings.
     """
-    module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps))
+    module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
     recorder = _Recorder(monitor)
     watchers = [monitor, recorder] if monitor else []
     with _console(messages=progress is not None), cpu_settings():
@@ -108,11 +109,12 @@ def train(
 
 class _Training(lightning.LightningModule):
     def __init__(
-        self, model: nn.Module, task: Task, lr: float, steps: int, seed: int, schedule: Schedule
+        self, model: nn.Module, task: Task, lr: float, steps: int, seed: int, schedule: Schedule, decay: float
     ) -> None:
         super().__init__()
         self.model = model.train()  # Lightning keeps the mode it is given, and pretrained models load in eval
         self.task, self.lr, self.steps, self.seed, self.schedule = task, lr, steps, seed, schedule
+        self.groups = stabilizer.decay_groups(model, weight_decay=decay)  # before sharding flattens them
         self.losses: list[Tensor] = []  # left on the device: reading one would stall a GPU at every step
         self.accuracy: float | None = None
 
@@ -139,9 +141,7 @@ class _Training(lightning.LightningModule):
                 self.accuracy = self.task.accuracy(strategy.model, strategy.root_device)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(
-            self.parameters(), self.lr, betas=(0.9, 0.95), weight_decay=0, fused=True
-        )
+        optimizer = torch.optim.AdamW(self.groups, self.lr, betas=(0.9, 0.95), fused=True)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 

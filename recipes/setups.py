@@ -28,13 +28,14 @@ class Setup:
     lr: float  # for the small sizes: stable on the default data, where twice this collapses
     steps: int
     warmup: int
+    weight_decay: float = 0.0
     about: dict[str, Any]
 
     @property
     def description(self) -> dict[str, Any]:
         """For the summary."""
-        sizes = {"architecture": asdict(self.architecture), "steps": self.steps, "warmup": self.warmup}
-        return self.about | sizes
+        training = {"steps": self.steps, "warmup": self.warmup, "weight_decay": self.weight_decay}
+        return {**self.about, "architecture": asdict(self.architecture), **training}
 
     def lasting(self, steps: int | None) -> Self:
         """With that many steps, if given, and a warm-up that is at most half of them."""
@@ -51,13 +52,16 @@ class Setup:
 
     def train(self, model: nn.Module, *, lr: float, seed: int, **options: Any) -> Run:
         """``options`` are those of ``runner.train``."""
-        schedule = warmup_cosine(self.steps, warmup=self.warmup)
-        return train(model, self.task, lr=lr, steps=self.steps, seed=seed, schedule=schedule, **options)
+        options |= {
+            "schedule": warmup_cosine(self.steps, warmup=self.warmup),
+            "weight_decay": self.weight_decay,
+        }
+        return train(model, self.task, lr=lr, steps=self.steps, seed=seed, **options)
 
 
 def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
     """A byte-level GPT on a text file, by default the Python manual or, if large, the standard library."""
-    length, batch_size = (256, 32) if large else (32, 8)
+    length, batch_size = (256, 32) if large else (32, 16)
     if data:
         source, tokens = data.name, read_text(data, at_least=batch_size * (length + 1))
     elif large:
@@ -66,11 +70,12 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
         source, tokens = "Python manual", python_manual(layout=False)
     return Setup(
         model=partial(GPT, length=length, counts=tokens.bincount(minlength=256)),
-        architecture=_LARGE if large else Architecture(layers=2, width=96, split_qkv=True),
+        architecture=_LARGE if large else Architecture(layers=3, width=96, heads=8, split_qkv=True),
         task=NextToken(tokens, length, batch_size),
         lr=0.008 if large else 0.02,
-        steps=800 if large else 1000,
+        steps=800 if large else 400,
         warmup=80 if large else 5,
+        weight_decay=0.1,
         about={"model": "gpt", "data": source, "bytes": len(tokens), "length": length, "batch": batch_size},
     )
 

@@ -11,7 +11,7 @@ from .records import ALARMS, Event
 from .snapshots import Snapshots, State
 
 MAX_RESCUES = 3
-LR_FACTOR = 0.25  # per rescue
+LR_FACTOR = 0.125  # of the rate that failed
 _WARMUP = (50, 1000)  # as many steps as were lost, within these
 _MAX_SNAPSHOT_GAP = 1000
 
@@ -32,9 +32,9 @@ def trigger(events: Sequence[Event]) -> Event | None:
 
 
 class Rescue:
-    """Snapshots of ``model``, ``optimizers`` and ``others``, and the learning-rate factor after a rollback.
+    """Snapshots of ``model``, ``optimizers`` and ``others``, and the learning-rate ceiling after a rollback.
 
-    Steps, data and schedulers keep going forward. The factor applies only while an optimizer steps,
+    Steps, data and schedulers keep going forward. The ceiling applies only while an optimizer steps,
     so that no scheduler sees it or undoes it.
     """
 
@@ -45,10 +45,16 @@ class Rescue:
         others: Mapping[str, Stateful],
         snapshots: Snapshots,
     ) -> None:
+        if any(group.get("lr") is None for optimizer in optimizers for group in optimizer.param_groups):
+            raise ValueError(
+                'on_collapse="rescue" lowers the learning rate, and this optimizer has none. '
+                'Give it an lr, or use on_collapse="stop".'
+            )
         self._model, self._optimizers, self._others, self._snapshots = model, optimizers, others, snapshots
         self.step = 0  # the step now running, kept current by the caller
         self.gave_up = False
         self._count = self._rescued_at = self._warmup = 0
+        self._highest = self._ceiling = 0.0  # rates: since the last safe sample, and since the last rescue
         self._unscaled = ExitStack()
         self._hooks = ExitStack()
         for optimizer in optimizers:
@@ -57,9 +63,16 @@ class Rescue:
 
     @property
     def lr_factor(self) -> float:
+        """What brings the first optimizer's highest rate down to the ceiling. All rates get the same."""
         if not self._count:
             return 1.0
-        return LR_FACTOR**self._count * min(1.0, max(self.step - self._rescued_at, 1) / self._warmup)
+        scheduled = max(float(group["lr"]) for group in self._optimizers[0].param_groups)
+        ceiling = self._ceiling * min(1.0, max(self.step - self._rescued_at, 1) / self._warmup)
+        return ceiling / scheduled if scheduled > ceiling > 0 else 1.0
+
+    def note_rate(self, lr: float | None, *, safe: bool) -> None:
+        """At each sample. A cyclic schedule may be in a trough by the time its peak raises the alarm."""
+        self._highest = max(lr or 0.0, 0.0 if safe else self._highest)
 
     def snapshot(self, steps_done: int) -> None:
         """Offer the present state as a safe one."""
@@ -82,17 +95,18 @@ class Rescue:
         if self._count == MAX_RESCUES:
             self.gave_up = True
             message = (
-                f"Step {alarm.step}: giving up after {MAX_RESCUES} rescues, at {LR_FACTOR**MAX_RESCUES:.3g} "
-                f"of the scheduled learning rate. {back}, and training stops. Check the data and the "
+                f"Step {alarm.step}: giving up after {MAX_RESCUES} rescues, at a learning rate of at most "
+                f"{self._ceiling:.3g}. {back}, and training stops. Check the data and the "
                 "precision, or apply stabilizer.sigma_reparam."
             )
             return Event(alarm.step, "warning", alarm.layers, message)
         self._count += 1
         self._rescued_at = alarm.step
+        self._ceiling, self._highest = LR_FACTOR * self._highest, 0.0
         self._warmup = min(max(alarm.step - target, _WARMUP[0]), _WARMUP[1])
         message = (
             f"Step {alarm.step}: rescue {self._count} of at most {MAX_RESCUES}. {back}. The learning rate "
-            f"warms up over {self._warmup} steps to {LR_FACTOR**self._count:.3g} of the scheduled one."
+            f"warms up over {self._warmup} steps to {self._ceiling:.3g}, and stays at or below that."
         )
         return Event(alarm.step, "rescued", alarm.layers, message)
 
@@ -103,11 +117,14 @@ class Rescue:
             "count": self._count,
             "rescued_at": self._rescued_at,
             "warmup": self._warmup,
+            "highest_lr": self._highest,
+            "lr_ceiling": self._ceiling,
             "snapshots": {step: self._snapshots.read(step) for step in steps},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._rescued_at, self._warmup = state["count"], state["rescued_at"], state["warmup"]
+        self._highest, self._ceiling = state["highest_lr"], state["lr_ceiling"]
         for step, snapshot in state["snapshots"].items():
             self._snapshots.add(step, snapshot.copy)
 
@@ -134,7 +151,7 @@ class Rescue:
 
     def _scale(self, optimizer: Optimizer, *_: Any) -> None:
         self._unscaled.close()  # a subclass's step may call its parent's, and with it this hook again
-        if self._count:
+        if (factor := self.lr_factor) != 1:
             for group in optimizer.param_groups:
                 self._unscaled.callback(group.update, lr=group["lr"])
-                group["lr"] = group["lr"] * self.lr_factor
+                group["lr"] = group["lr"] * factor

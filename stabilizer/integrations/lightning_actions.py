@@ -147,6 +147,8 @@ class Roll(Warn):
         return self._rescue.lr_factor
 
     def react(self, step: int, events: Sequence[Event]) -> None:
+        latest = self._monitor.latest
+        self._rescue.note_rate(latest.lr if latest else None, safe=self._monitor._detector.safe)
         if alarm := trigger(events):
             self._monitor._announce([self._rescue.roll_back(alarm)])
             self._trainer.should_stop |= self._rescue.gave_up
