@@ -22,11 +22,12 @@ class Architecture:
     norm: Literal["pre", "post", "none"] = "pre"
     qk_norm: bool = False
     split_qkv: bool = False  # three matrices, so that σReparam gives each its own σ and γ
+    weight_std: float = LINEAR_STD
 
 
-def _linear(inputs: int, outputs: int) -> nn.Linear:
+def _linear(inputs: int, outputs: int, std: float) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.normal_(layer.weight, std=LINEAR_STD)
+    nn.init.normal_(layer.weight, std=std)
     nn.init.zeros_(layer.bias)
     return layer
 
@@ -38,9 +39,9 @@ def _norm(width: int, *, enabled: bool) -> nn.Module:
 class SplitProjection(nn.Module):
     """The same map as one linear layer of three times the width."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, std: float) -> None:
         super().__init__()
-        self.q, self.k, self.v = (_linear(width, width) for _ in range(3))
+        self.q, self.k, self.v = (_linear(width, width, std) for _ in range(3))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([self.q(x), self.k(x), self.v(x)], -1)
@@ -50,10 +51,11 @@ class Attention(nn.Module):
     def __init__(self, arch: Architecture, *, causal: bool) -> None:
         super().__init__()
         self.heads, self.causal = arch.heads, causal
-        self.qkv = SplitProjection(arch.width) if arch.split_qkv else _linear(arch.width, 3 * arch.width)
+        width, std = arch.width, arch.weight_std
+        self.qkv = SplitProjection(width, std) if arch.split_qkv else _linear(width, 3 * width, std)
         self.q_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
         self.k_norm = _norm(arch.width // arch.heads, enabled=arch.qk_norm)
-        self.out = _linear(arch.width, arch.width)
+        self.out = _linear(width, width, std)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[batch, tokens, width] -> queries, keys and values, each [batch, heads, tokens, head size]."""
@@ -74,7 +76,9 @@ class Block(nn.Module):
         self.attn = Attention(arch, causal=causal)
         self.mlp_norm = _norm(arch.width, enabled=arch.norm != "none")
         self.mlp = nn.Sequential(
-            _linear(arch.width, 4 * arch.width), nn.GELU(), _linear(4 * arch.width, arch.width)
+            _linear(arch.width, 4 * arch.width, arch.weight_std),
+            nn.GELU(),
+            _linear(4 * arch.width, arch.width, arch.weight_std),
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ Schedule = Callable[[int], float]
 
 
 class Task(Protocol):
+    """It may also have a ``label_smoothing``."""
+
     def batches(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         """Endless (inputs, class targets) on the generator's device, drawn from that generator alone."""
 
@@ -129,7 +131,8 @@ class _Training(lightning.LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch
-        loss = F.cross_entropy(self(inputs).flatten(0, -2), targets.flatten())
+        logits, smoothing = self(inputs).flatten(0, -2), getattr(self.task, "label_smoothing", 0.0)
+        loss = F.cross_entropy(logits, targets.flatten(), label_smoothing=smoothing)
         self.losses.append(loss.detach())
         return loss
 

@@ -81,8 +81,9 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
 
 
 def sweep_gpt(*, data: Path | None = None) -> Setup:
-    """A smaller GPT, since a sweep trains hundreds."""
-    return replace(gpt(data=data), architecture=Architecture(layers=2, width=48, heads=2, split_qkv=True))
+    """A smaller GPT, since a sweep trains hundreds, with a warm-up long enough to be missed."""
+    architecture = Architecture(layers=3, width=32, heads=2, split_qkv=True)
+    return replace(gpt(data=data), architecture=architecture, warmup=40)
 
 
 def vit(*, data: Path | None = None, large: bool = False) -> Setup:

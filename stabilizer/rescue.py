@@ -12,7 +12,7 @@ from .snapshots import Snapshots, State
 
 MAX_RESCUES = 3
 LR_FACTOR = 0.125  # of the rate that failed
-_WARMUP = (50, 1000)  # as many steps as were lost, within these
+_WARMUP = (30, 1000)  # a third of the steps that were lost, within these
 _MAX_SNAPSHOT_GAP = 1000
 
 
@@ -103,7 +103,7 @@ class Rescue:
         self._count += 1
         self._rescued_at = alarm.step
         self._ceiling, self._highest = LR_FACTOR * self._highest, 0.0
-        self._warmup = min(max(alarm.step - target, _WARMUP[0]), _WARMUP[1])
+        self._warmup = min(max((alarm.step - target) // 3, _WARMUP[0]), _WARMUP[1])
         message = (
             f"Step {alarm.step}: rescue {self._count} of at most {MAX_RESCUES}. {back}. The learning rate "
             f"warms up over {self._warmup} steps to {self._ceiling:.3g}, and stays at or below that."

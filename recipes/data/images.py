@@ -33,7 +33,10 @@ class Images:
 class Classify:
     """Predict each image's class. Pixels stay in uint8, and are standardised a batch at a time."""
 
-    def __init__(self, train: Images, held_out: Images, *, batch_size: int = 32) -> None:
+    def __init__(
+        self, train: Images, held_out: Images, *, batch_size: int = 32, label_smoothing: float = 0.0
+    ) -> None:
+        self.label_smoothing = label_smoothing
         self.train, self.held_out, self.batch_size = train, held_out, batch_size
         _, self.channels, self.side, _ = train.pixels.shape
         self.classes = int(max(train.labels.max(), held_out.labels.max())) + 1

@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -94,6 +95,7 @@ def test_every_rollback_restores_the_same_model_and_optimizer(on_disk, wrap, tmp
     [
         lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
         lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.9),
+        lambda optimizer: lr_scheduler.StepLR(optimizer, 10, 0.01),  # falls below the ceiling
         lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
         lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=40),
     ],
@@ -113,8 +115,10 @@ def test_the_rate_is_lowered_and_warmed_up_under_any_scheduler(schedule):
     with scripted(3, 4), mock.patch.object(rescue, "_WARMUP", (4, 4)):
         fit(build=Scheduled, count=13)
         fit(callback, build=Scheduled, count=13)
-    shares = [after / before for before, after in zip(rates[:13], rates[13:], strict=True)]
-    assert shares == pytest.approx([1] * 5 + [rescue.LR_FACTOR * x for x in (0.25, 0.5, 0.75, 1, 1, 1, 1, 1)])
+    scheduled, applied = rates[:13], rates[13:]
+    ceiling = max(scheduled[2], scheduled[4]) / 8  # the last safe sample, and the alarm's
+    ceilings = [math.inf] * 5 + [ceiling * share for share in (0.25, 0.5, 0.75, 1, 1, 1, 1, 1)]
+    assert applied == pytest.approx([*map(min, scheduled, ceilings)])
     assert callback.latest.lr == pytest.approx(rates[-1])
 
 
@@ -170,6 +174,17 @@ def test_a_lost_snapshot_stops_the_run_with_a_message(tmp_path):
     with scripted(0, 2):
         fit(callback, Remove())
     assert "snapshot cannot be read" in callback.events[-1].message
+
+
+def test_an_optimizer_without_a_rate_is_refused():
+    class NoRate(Module):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            optimizer.param_groups[0]["lr"] = None
+            return optimizer
+
+    with pytest.raises(ValueError, match="Give it an lr"):
+        fit(stabilizer.EntropyCallback(on_collapse="rescue"), build=NoRate)
 
 
 def test_a_sharding_strategy_is_refused_at_set_up():

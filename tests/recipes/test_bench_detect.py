@@ -1,0 +1,118 @@
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import SpikeDetection
+from lightning.fabric.utilities.spike import TrainingSpikeException
+
+import stabilizer
+from stabilizer.recipes.benchmarks.detection import families, rules
+from stabilizer.recipes.benchmarks.detection.scores import label, won_back
+from stabilizer.recipes.benchmarks.detection.traces import INTERVAL, Trace
+from stabilizer.records import ALARMS
+from tests.integrations.harness import loader, trainer
+from tests.recipes.command import refusal, run, summary_in
+
+TRACES = Path(__file__).parent / "traces"
+
+
+def trace(losses, lr=1.0):
+    return Trace(family="made-up", lr=lr, seed=0, losses=losses, samples=[])
+
+
+@pytest.mark.parametrize(
+    ("name", "alarm"),
+    [
+        ("collapse-from-the-start", "collapse"),
+        ("collapse-after-a-raised-rate", "collapse"),
+        ("collapse-with-tied-logits", "collapse"),
+        ("post-norm-uniform", "uniform"),
+        ("copy-heads", None),
+        ("first-plateau", None),
+        ("reparam-at-a-high-rate", None),
+        ("sharp-pretrained", None),
+    ],
+)
+@pytest.mark.parametrize("every", [5, 10, 20])
+def test_recorded_runs_keep_their_verdicts(name, alarm, every):
+    events = Trace.load(TRACES / f"{name}.json").events(every=every)
+    assert [event.kind for event in events if event.kind in ALARMS or alarm is None] == [alarm] * bool(alarm)
+
+
+def test_a_replayed_trace_gives_the_events_of_a_live_monitor(tmp_path):
+    family = replace(families.FAMILIES["gpt"], steps=100)
+    Trace.of(family.train(0.2, 0, stabilizer.EntropyCallback(INTERVAL)), family="", lr=0.2, seed=0).save(
+        tmp_path / "trace"
+    )
+    live = family.train(0.2, 0, stabilizer.EntropyCallback()).events
+    assert live and [(e.step, e.kind) for e in Trace.load(tmp_path / "trace").events()] == [
+        (e.step, e.kind) for e in live
+    ]
+
+
+@pytest.mark.parametrize(
+    ("final", "lr", "expected"),
+    [
+        (2.1, 2, "fine"),
+        (2.3, 2, "between"),
+        (2.7, 2, "harmed"),
+        (2.7, 0.5, "between"),
+        (math.nan, 2, "harmed"),
+    ],
+)
+def test_labels_come_from_the_final_loss(final, lr, expected):
+    assert label(trace([6.0] + [final] * 40, lr), trace([6.0] + [2.0] * 40))[0] == expected
+
+
+def test_won_back_is_the_share_of_the_gap_that_closed():
+    assert won_back({"final_loss": 3.0, "best_loss": 2.0, "rescued_loss": 2.25}) == 0.75
+
+
+@pytest.mark.parametrize("spike", [2.9, 3.5, 4.5, 9.0, math.nan])
+def test_the_spike_rule_agrees_with_lightning(spike, tmp_path):
+    class Replay(lightning.LightningModule):
+        def training_step(self, batch, batch_idx):
+            return torch.tensor(losses[batch_idx], requires_grad=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+    losses, expected = [1.0] * 15 + [spike] + [1.0] * 3, None
+    fitter = trainer(SpikeDetection(exclude_batches_path=tmp_path / "skipped.json"))
+    try:
+        fitter.fit(Replay(), loader([torch.zeros(1)] * len(losses)))
+    except TrainingSpikeException:
+        expected = fitter.fit_loop.batch_idx
+    assert rules.lightning_spike(trace(losses)) == expected
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in families.FAMILIES if name not in ("pythia-70m", "distilgpt2")]
+)
+def test_every_family_trains_and_is_measured(name):
+    family = replace(families.FAMILIES[name], steps=2)
+    (sample,) = family.train(family.rates[0], 0, stabilizer.EntropyCallback()).samples
+    assert len(sample.layer_means("max_logit")) >= 2
+
+
+def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, monkeypatch):
+    small = replace(families.FAMILIES["gpt"], rates=(0.016, 0.2), seeds=(0,), steps=200, warmup=20)
+    monkeypatch.setitem(families.FAMILIES, "gpt", small)
+    options = ["bench", "detect", "--family", "gpt", "--traces", tmp_path / "traces", "--out"]
+    run(*options, tmp_path / "first")
+    fine, harmed = summary_in(tmp_path / "first")["runs"]
+    assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
+    assert harmed["rescues"] and won_back(harmed) > 0.5
+
+    monkeypatch.setattr(families, "train", pytest.fail)
+    run(*options, tmp_path / "second")
+    assert summary_in(tmp_path / "second") == summary_in(tmp_path / "first")
+    (tmp_path / "traces" / "gpt_0.2_0.json").write_text("{")
+    assert "gpt_0.2_0.json" in refusal(*options, tmp_path / "third")
+
+
+def test_an_unknown_family_is_refused():
+    assert "gpt-post" in refusal("bench", "detect", "--family", "bert")
