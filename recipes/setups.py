@@ -81,22 +81,28 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
 
 
 def sweep_gpt(*, data: Path | None = None) -> Setup:
-    """A smaller GPT, since a sweep trains hundreds, with a warm-up long enough to be missed."""
-    architecture = Architecture(layers=3, width=32, heads=2, split_qkv=True)
-    return replace(gpt(data=data), architecture=architecture, warmup=40)
+    """A smaller GPT, since a sweep trains hundreds, with a warm-up long enough to be missed.
+
+    It has no weight decay, whose strength would change with the rate, and no head start on frequencies.
+    """
+    architecture = Architecture(layers=3, width=32, heads=2)
+    return replace(gpt(data=data), model=GPT, architecture=architecture, warmup=40, weight_decay=0.0)
 
 
 def vit(*, data: Path | None = None, large: bool = False) -> Setup:
     """A ViT on a folder of images, by default scikit-learn's digits, cut into 4×4 patches or 8×8 if large."""
-    task = Classify(*(read_images(data) if data else digits()), batch_size=128)
+    task = Classify(
+        *(read_images(data) if data else digits()), batch_size=128 if large else 32, label_smoothing=0.1
+    )
     patch = max(task.side // (8 if large else 4), 1)
     return Setup(
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
-        architecture=_LARGE if large else Architecture(layers=3, width=48, split_qkv=True),
+        architecture=_LARGE if large else Architecture(split_qkv=True, weight_std=0.125),
         task=task,
-        lr=0.008 if large else 0.025,
-        steps=500 if large else 200,
-        warmup=50 if large else 20,
+        lr=0.008 if large else 0.0145,
+        steps=500 if large else 520,
+        warmup=50 if large else 10,
+        weight_decay=0.05,
         about={
             "model": "vit",
             "data": data.resolve().name if data else "scikit-learn digits",
@@ -105,5 +111,6 @@ def vit(*, data: Path | None = None, large: bool = False) -> Setup:
             "classes": task.classes,
             "patch": patch,
             "batch": task.batch_size,
+            "label_smoothing": task.label_smoothing,
         },
     )

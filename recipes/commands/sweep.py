@@ -9,7 +9,7 @@ import typer
 from .options import Steps, Text, check_rate
 
 Setting = StrEnum("Setting", ["standard", "no-warmup", "no-norm"])
-_RATES = [0.004 * 2**i for i in range(7)]
+_RATES = [0.008 * 2**i for i in range(7)]
 
 
 def sweep(
@@ -17,7 +17,7 @@ def sweep(
         list[Setting] | None, typer.Option(help="Only this setting. Can be repeated.", show_default="all")
     ] = None,
     lr: Annotated[
-        list[float] | None, typer.Option(help="A peak rate. Can be repeated.", show_default="0.004 to 0.256")
+        list[float] | None, typer.Option(help="A peak rate. Can be repeated.", show_default="0.008 to 0.512")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Seeds at each rate.")] = 3,
     steps: Steps = None,

@@ -34,4 +34,4 @@ def plot_entropy(axes: Axes, run: Run, events: Sequence[Event]) -> None:
     axes.set(xlabel="Step", ylim=(0, 1.03))
     if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
         axes.set_ylabel("Attention entropy\n(1 = uniform, 0 = one key)")
-        axes.legend(loc="upper right", ncols=3, columnspacing=1, handlelength=1.2)
+        axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=8)

@@ -15,7 +15,8 @@ _SOLVED, _UNTRAINED = 0.15, 0.9  # of the first loss
 _FALLING, _STALLED = 0.95, 0.97  # of the loss's recent mean
 _FRESH = 5  # saturation at initialisation
 _IDENTICAL, _ALIKE = 0.9995, 0.99  # q-similarity
-_FLAT = 0.8  # normalised entropy
+_FLAT, _UNIFORM = 0.8, 0.99  # normalised entropy
+_IDLE = 3  # max logit
 _READINGS = 2  # of the loss, in a row
 
 
@@ -110,7 +111,13 @@ def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
         and now.entropies.get(name, 1) > _FLAT
         and history.lowest_similarities.get(name, 1) < _ALIKE
     )
-    if not layers or 2 * len(layers) < len(now.similarities) or _solved(history):
+    if not layers or _solved(history):
+        return None
+    # Tokens merge with depth, so the last layer alone is enough, if it is flat in spite of sizeable logits.
+    # A layer that the model has merely switched off is flat because its logits are near zero.
+    last = next(reversed(now.similarities))
+    merged = last in layers and now.entropies.get(last, 0) > _UNIFORM and abs(now.logits.get(last, 0)) > _IDLE
+    if not merged and 2 * len(layers) <= len(now.similarities):
         return None
     return Sign("alike", layers, grave=not _falling(history, _STALLED))
 

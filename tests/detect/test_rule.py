@@ -65,6 +65,10 @@ QUIET = {
     "one layer with constant queries": lambda step: (
         healthy(step) | {"entropy": 0.9, "similarity": [1.0 if step else 0.3, 0.3, 0.3, 0.3]}
     ),
+    "a last layer that is switched off": lambda step: (
+        healthy(step)
+        | {"entropy": [0.5, 0.5, 0.5, 1], "logit": [9, 9, 9, 0.1], "similarity": [0.3] * 3 + [min(step, 1)]}
+    ),
     "copy heads": lambda step: {
         "entropy": ramp(step, 0, 100, 1, 0.01),
         "logit": ramp(step, 0, 400, 0.1, 900),
@@ -100,12 +104,21 @@ def test_a_noisy_loss_around_zero_raises_no_alarm_and_few_warnings():
 
 def test_tokens_that_become_alike_and_stay_so_are_uniform():
     def run(step):
-        return {"entropy": 0.99, "logit": 10, "similarity": [0.4, 0.4, 1, 1] if step >= 100 else 0.1}
+        return {"entropy": 0.995, "logit": 10, "similarity": [0.4, 0.4, 1, 1] if step >= 100 else 0.1}
 
     warning, alarm = play(run)
     assert (warning.kind, warning.step, alarm.kind, alarm.step) == ("warning", 150, "uniform", 200)
     assert alarm.layers == ("blocks.2", "blocks.3")
     assert "from 0.1 to 1" in alarm.message
+
+
+def test_tokens_that_are_one_by_the_last_layer_are_uniform():
+    def run(step):
+        merged = {"entropy": [0.3, 0.9, 0.9, 1], "similarity": [0.1, 0.9, 0.99, 1], "loss": 3.3}
+        return merged if step >= 30 else {"entropy": 1.0, "logit": 0.1, "loss": 5.5}
+
+    alarm = play(run)[-1]
+    assert (alarm.kind, alarm.layers) == ("uniform", ("blocks.3",))
 
 
 @pytest.mark.parametrize("loss", [6.0, None])

@@ -12,7 +12,7 @@ import stabilizer
 from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, python_manual
 from ...runner import Run, Schedule, Task, train, warmup_cosine
-from .models import Encoder, gpt, llama, manual_tokens, pretrained, vit
+from .models import Encoder, bert, gpt, gpt2, llama, manual_tokens, pretrained, vit
 
 
 def _doublings(lowest: float, count: int = 6) -> tuple[float, ...]:
@@ -108,6 +108,7 @@ TUNING = {
     "gpt-deep": Family(model=partial(gpt, layers=6, small_head=True), task=_text, seeds=(0,)),
     "vit": Family(model=vit, task=_digits, steps=300, needs="sklearn"),
     "vit-post": Family(model=partial(vit, norm="post"), task=_digits, rates=_LOW, steps=300, needs="sklearn"),
+    "encoder-post": Family(model=_post, task=_text, rates=_LOW, seeds=(11, 12)),
     "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
 }
 
@@ -115,7 +116,6 @@ _held = partial(Family, task=_text, seeds=(11, 12))
 _llama = partial(_held, model=llama, needs="transformers")
 HELD_OUT = {
     "encoder": _held(model=_pre),
-    "encoder-post": _held(model=_post, rates=_LOW),
     "encoder-reparam": _held(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
     "encoder-raised": _held(model=_pre, rates=_HIGH, raised_from=0.008),
     "gpt-reverse": _held(model=_toy, task=_reverse),
@@ -123,6 +123,8 @@ HELD_OUT = {
     "llama-copy": _llama(model=partial(llama, vocab=32, layers=2), task=_copy),
     "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
     "llama-long": _llama(model=partial(llama, layers=2), seeds=(11,), steps=4000, warmup=400),
+    "bert": _held(model=bert, rates=_doublings(0.004, 5), needs="transformers"),
+    "gpt2": _held(model=gpt2, task=_prose, needs="transformers"),
     "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
 }
 FAMILIES = TUNING | HELD_OUT

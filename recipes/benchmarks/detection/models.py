@@ -10,6 +10,7 @@ from ...data.tokens import python_manual
 from ...model import GPT, LINEAR_STD, Architecture, ViT
 
 _SMALL: dict[str, Any] = {"layers": 3, "width": 32, "heads": 2}
+_BYTES = {"vocab_size": 256, "use_cache": False, "bos_token_id": None, "eos_token_id": None}
 
 
 def gpt(*, vocab: int = 256, length: int = 32, small_head: bool = False, **changes: Any) -> nn.Module:
@@ -51,6 +52,21 @@ def llama(*, vocab: int = 256, layers: int = 3) -> nn.Module:
     return LlamaForCausalLM(
         LlamaConfig.from_dict({**sizes, "vocab_size": vocab, "num_hidden_layers": layers, "use_cache": False})
     )
+
+
+def bert() -> nn.Module:
+    """Post-LN, with dropout, as a causal language model of four layers at width 32."""
+    from transformers import BertConfig, BertLMHeadModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 4}
+    return BertLMHeadModel(BertConfig.from_dict({**sizes, **_BYTES, "is_decoder": True}))
+
+
+def gpt2() -> nn.Module:
+    """With dropout and a tied head, two layers at width 64."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config.from_dict({"n_embd": 64, "n_head": 4, "n_layer": 2, **_BYTES}))
 
 
 @cache
