@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, RED, GREEN, ORANGE, PURPLE = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7"
@@ -17,7 +18,7 @@ def figure(path: Path, *, width: float, height: float) -> Iterator[Figure]:
     """A figure of this size in inches, saved to ``path`` when the block ends."""
     with matplotlib.rc_context(
         {
-            "axes.prop_cycle": matplotlib.rcsetup.cycler(color=[BLUE, RED, GREEN, ORANGE, PURPLE, GREY]),
+            "axes.prop_cycle": cycler(color=[BLUE, RED, GREEN, ORANGE, PURPLE, GREY]),
             "axes.spines.top": False,
             "axes.spines.right": False,
             "axes.grid": True,

@@ -93,8 +93,8 @@ def drop(
     from ..experiments.temperature_drop import compare, table
     from ..output import new_folder
 
-    setup = setups.gpt(data=data).lasting(steps)
-    setup = replace(setup, lr=lr or setup.lr)
+    setup = setups.gpt(data=data)
+    setup = replace(setup, lr=lr or setup.lr, warmup=100).lasting(steps)  # long enough to intervene in
     folder = new_folder(out, name="temperature-drop")
     rich.print(table(compare(setup, folder, tau=tau, seed=seed)))
     _say_where(folder, "drop.png")

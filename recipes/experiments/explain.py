@@ -33,7 +33,7 @@ def explain(folder: Path, *, seed: int, steps: int) -> dict[str, Any]:
     """Write both figures and the summary. Every number comes from ``stabilizer.measure``."""
     torch.manual_seed(seed)
     one, keys = torch.ones(1, 1, 1, 1), torch.tensor(LOGITS).view(1, 1, -1, 1)
-    summary = {
+    summary: dict[str, Any] = {
         "seed": seed,
         "temperature": {
             "logits": LOGITS,

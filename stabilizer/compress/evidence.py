@@ -11,9 +11,10 @@ from ..records import AttentionCall
 from ..stats.formulas import pair_similarity
 from ..stats.masks import block, visible
 
-# CAKE's settings, which TAPPA keeps.
-_VARIANCE_WEIGHT = 200.0
-_SMOOTHING = 5
+_VARIANCE_WEIGHT = 200.0  # CAKE's, which TAPPA keeps
+# A key passes its score on to its neighbours: so many of them, fading by this factor with each. Mostly to
+# the later ones, because a head that copies from the prompt reads on from where it looked last.
+_EARLIER, _LATER = (2, 0.5), (47, 0.9)
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: i
 def key_scores(weights: Tensor, kv_heads: int) -> Tensor:
     """How much each key matters [KV heads, keys], from the attention paid to it [heads, queries, keys]."""
     variance, mean = torch.var_mean(weights, dim=1)
-    smooth = F.avg_pool1d(mean + _VARIANCE_WEIGHT * variance, _SMOOTHING, stride=1, padding=_SMOOTHING // 2)
-    return smooth.unflatten(0, (kv_heads, -1)).mean(1)
+    own = (mean + _VARIANCE_WEIGHT * variance).unflatten(0, (kv_heads, -1)).mean(1)
+    offsets = torch.arange(-_LATER[0], _EARLIER[0] + 1, device=own.device)
+    shares = torch.where(offsets < 0, _LATER[1], _EARLIER[1]) ** offsets.abs()
+    return F.conv1d(F.pad(own, (_LATER[0], _EARLIER[0]))[:, None], shares.to(own.dtype)[None, None])[:, 0]
 
 
 def _weights(call: AttentionCall, row: int, queries: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,7 +113,8 @@ def _logits(
 @contextmanager
 def _full_precision(source: Tensor) -> Iterator[None]:
     """Suspend ``set_float32_matmul_precision``, which rounds a product's operands. bf16 ones survive it."""
-    backend = torch.backends.cuda.matmul if source.is_cuda else torch.backends.mkldnn.matmul
+    backends: Any = torch.backends
+    backend = backends.cuda.matmul if source.is_cuda else backends.mkldnn.matmul
     chosen = backend.fp32_precision
     if chosen in ("none", "ieee") or source.dtype == torch.bfloat16:
         yield

@@ -118,7 +118,12 @@ class Masked:
             keys = older[layer][head]
             paid = self.seen[layer][1][head][:, -window:, keys]
             score = (paid.mean(1) + 200 * paid.var(1)).mean(0).tolist()
-            smooth = {key: sum(score[max(i - 2, 0) : i + 3]) / 5 for i, key in enumerate(keys)}
+            smooth = {
+                key: sum(
+                    x * (0.9 if j < i else 0.5) ** abs(i - j) for j, x in enumerate(score) if -48 < j - i < 3
+                )
+                for i, key in enumerate(keys)
+            }
             hidden[layer][head] |= set(sorted(keys, key=smooth.get, reverse=True)[budgets[layer] :])
         self.gone.append((length, hidden))
         return [budget + window for budget in budgets]

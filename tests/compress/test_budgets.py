@@ -29,8 +29,8 @@ def test_the_whole_budget_is_spent_and_no_layer_gets_more_than_it_has(layers, me
 
 def test_key_scores_by_hand():
     weights = torch.zeros(2, 2, 7)
-    weights[0, :, 0] = torch.tensor([0.1, 0.3])  # mean 0.2 and variance 0.02: 4.2, spread over five keys
+    weights[0, :, 0] = torch.tensor([0.1, 0.3])  # mean 0.2 and variance 0.02: 4.2
     weights[1, :, 4] = 0.5
-    expected = torch.tensor([[0.84, 0.84, 0.84, 0, 0, 0, 0], [0, 0, 0.1, 0.1, 0.1, 0.1, 0.1]])
+    expected = torch.tensor([[4.2 * 0.9**i for i in range(7)], [0, 0, 0.125, 0.25, 0.5, 0.45, 0.405]])
     torch.testing.assert_close(key_scores(weights, kv_heads=2), expected)
     torch.testing.assert_close(key_scores(weights, kv_heads=1), expected.mean(0, keepdim=True))

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from stabilizer.recipes.pretrained import load_model, load_tokenizer
 
 from stabilizer.heads import LayerHeads, Rope, describe
 from stabilizer.heads.rope import find_rope
+from stabilizer.recipes.pretrained import load_model, load_tokenizer
 from tests.heads.licence import apache_ids
 from tests.heads.synthetic import Head
 from tests.recipes.checkpoints import llama

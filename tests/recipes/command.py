@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from stabilizer.recipes.cli import app
 from stabilizer.recipes.errors import InputError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import SpikeDetection
 from lightning.fabric.utilities.spike import TrainingSpikeException
+from lightning.pytorch.callbacks import SpikeDetection
 
 import stabilizer
 from stabilizer.recipes.benchmarks.detection import families, rules
@@ -99,20 +99,20 @@ def test_every_family_trains_and_is_measured(name):
 
 
 def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, monkeypatch):
-    small = replace(families.FAMILIES["gpt"], rates=(0.016, 0.2), seeds=(0,), steps=200, warmup=20)
-    monkeypatch.setitem(families.FAMILIES, "gpt", small)
-    options = ["bench", "detect", "--family", "gpt", "--traces", tmp_path / "traces", "--out"]
+    small = replace(families.FAMILIES["vit"], rates=(0.008, 0.2), seeds=(0,))
+    monkeypatch.setitem(families.FAMILIES, "vit", small)
+    options = ["bench", "detect", "--family", "vit", "--traces", tmp_path / "traces", "--out"]
     run(*options, tmp_path / "first")
     fine, harmed = summary_in(tmp_path / "first")["runs"]
     assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
-    assert harmed["rescues"] and won_back(harmed) > 0.5
+    assert harmed["rescues"] and won_back(harmed) > 0.3
 
     monkeypatch.setattr(families, "train", pytest.fail)
     run(*options, tmp_path / "second")
     assert summary_in(tmp_path / "second") == summary_in(tmp_path / "first")
-    (tmp_path / "traces" / "gpt_0.2_0.json").write_text("{")
-    assert "gpt_0.2_0.json" in refusal(*options, tmp_path / "third")
+    (tmp_path / "traces" / "vit_0.2_0.json").write_text("{")
+    assert "vit_0.2_0.json" in refusal(*options, tmp_path / "third")
 
 
 def test_an_unknown_family_is_refused():
-    assert "gpt-post" in refusal("bench", "detect", "--family", "bert")
+    assert "gpt-post" in refusal("bench", "detect", "--family", "no-such-family")

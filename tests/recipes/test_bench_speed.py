@@ -7,15 +7,15 @@ from itertools import count
 import pytest
 import torch
 import typer
+from typer.testing import CliRunner
+
+import stabilizer
+from stabilizer import measuring
 from stabilizer.recipes.benchmarks.speed import callback, exact, imports, report, timing
 from stabilizer.recipes.benchmarks.speed.plan import choose_plan
 from stabilizer.recipes.commands.bench_speed import speed
 from stabilizer.recipes.errors import InputError
 from stabilizer.recipes.model import Architecture
-from typer.testing import CliRunner
-
-import stabilizer
-from stabilizer import measuring
 
 PLAN = replace(choose_plan(quick=True), device="cpu")
 

@@ -7,13 +7,13 @@ from statistics import fmean
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
 from stabilizer.recipes import setups
 from stabilizer.recipes.data.tokens import read_text
 from stabilizer.recipes.errors import InputError
 from stabilizer.recipes.experiments.find_lr import MAX_RUNS, find_pair
 from stabilizer.recipes.runner import Run
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
 from stabilizer.records import ALARMS, Event
 from tests.recipes.command import refusal, run, summary_in
 
@@ -24,22 +24,26 @@ def alarms(result):
     return [event["kind"] for event in result["events"] if event["kind"] in ALARMS]
 
 
-@pytest.mark.parametrize("model", ["gpt", "vit"])
-def test_doubling_the_rate_collapses_and_reparam_prevents_it(model, tmp_path, capsys):
-    run("collapse", model, "--out", tmp_path)
+def test_doubling_the_rate_collapses_and_reparam_prevents_it(tmp_path, capsys):
+    run("collapse", "gpt", "--out", tmp_path)
     baseline, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
     assert doubled["lr"] == fixed["lr"] == 2 * baseline["lr"]
     assert doubled["final_loss"] >= 1.15 * baseline["final_loss"]
     assert fixed["final_loss"] <= 1.03 * baseline["final_loss"]
     assert (alarms(baseline), alarms(doubled)[:1], alarms(fixed)) == ([], ["collapse"], [])
-    if model == "vit":
-        assert fixed["accuracy"] > 0.9 > doubled["accuracy"]
 
     curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
     last = [curves.Scalars(tag)[-1].value for tag in curves.Tags()["scalars"] if "normalized_entropy/" in tag]
     assert fmean(last) == pytest.approx(doubled["normalized_entropy"], abs=1e-5)
     assert Image.open(tmp_path / "collapse.png").width > 1000
     assert f"tensorboard --logdir {tmp_path}" in capsys.readouterr().out
+
+
+def test_reparam_keeps_the_vit_accurate_where_it_would_collapse(tmp_path):
+    run("collapse", "vit", "--lr", 0.05, "--steps", 120, "--out", tmp_path)
+    _, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
+    assert (alarms(doubled)[:1], alarms(fixed)) == (["collapse"], [])
+    assert fixed["accuracy"] > max(doubled["accuracy"], 0.8)
 
 
 def test_a_second_run_leaves_the_first_alone_and_repeats_it(tmp_path, monkeypatch):

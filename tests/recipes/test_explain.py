@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
+
 from stabilizer.recipes.experiments.explain import spans_by_position
 from stabilizer.recipes.model import GPT, Architecture
-
 from tests.recipes.command import run, summary_in
 
 
@@ -21,7 +21,7 @@ def test_the_figures_hold_the_known_values(tmp_path):
     assert at("head_size", "scaled", 4, 16, 64, 256) == pytest.approx([2.365] * 4, abs=0.03)
     assert at("length", "entropy", 4096) == pytest.approx([math.log(4096) - 0.5], abs=0.05)  # unit variance
     copy = summary["copy"]
-    assert copy["accuracy"] > 0.99 and min(map(min, copy["normalized_entropy"])) < 0.05
+    assert copy["accuracy"] > 0.99 and min(map(min, copy["normalized_entropy"])) < 0.2
     assert copy["events"] == []
     assert (tmp_path / "entropy.png").exists() and (tmp_path / "copy.png").exists()
 

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from stabilizer.recipes import gpu_check
 
+from stabilizer.recipes import gpu_check
 from tests.recipes.command import run, summary_in
 
 ROOT = Path(__file__).parents[2]

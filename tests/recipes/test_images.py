@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+
 from stabilizer.recipes.data.images import digits, read_images
 from stabilizer.recipes.errors import InputError
-
 from tests.recipes.command import run, summary_in
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from stabilizer.recipes.errors import InputError
-from stabilizer.recipes.pretrained import load_model, load_tokenizer
 
 import stabilizer
+from stabilizer.recipes.errors import InputError
+from stabilizer.recipes.pretrained import load_model, load_tokenizer
 from tests.recipes.checkpoints import llama, save
 
 IDS = torch.arange(12)[None]

@@ -1,6 +1,6 @@
 import pytest
-from stabilizer.recipes.experiments import sweep
 
+from stabilizer.recipes.experiments import sweep
 from tests.recipes.command import refusal, run, summary_in
 
 SMALL = ["sweep", "--steps", 4, "--seeds", 1, "--lr", 0.01]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from stabilizer.recipes.data.tokens import python_manual
 
 from stabilizer.capture.session import intercept
 from stabilizer.monitor import _MAX_QUERIES
+from stabilizer.recipes.data.tokens import python_manual
 from stabilizer.records import AttentionCall
 from stabilizer.stats.queries import choose_queries
 from stabilizer.stats.totals import QUERIES, add_totals, attention_totals, layer_stats

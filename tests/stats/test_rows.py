@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from stabilizer.recipes.benchmarks.speed.exact import peak_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stabilizer.recipes.benchmarks.speed.exact import peak_bytes
 from stabilizer.records import AttentionCall
 from stabilizer.stats import rows
 from stabilizer.stats.rows import row_statistics

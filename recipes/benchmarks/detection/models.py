@@ -83,7 +83,7 @@ def pretrained(name: str) -> nn.Module:
     """A pretrained model, less the vocabulary that the manual never uses: that is most of a step's cost."""
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
     used, _ = manual_tokens(name)
     tables = {id(m.weight): m.weight for m in (model.get_input_embeddings(), model.get_output_embeddings())}
     for weight in tables.values():  # one, if they are tied

@@ -34,7 +34,7 @@ class Trace:
         samples = [
             {
                 "step": sample.step,
-                "lr": _rounded(sample.lr),
+                "lr": sample.lr and _rounded(sample.lr),
                 "layers": {name: _heads(stats) for name, stats in sample.layers.items()},
             }
             for sample in run.samples

@@ -5,14 +5,14 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.tensorboard import SummaryWriter
+
+import stabilizer
 from stabilizer.recipes.commands.report import report
 from stabilizer.recipes.diagnose import runs
 from stabilizer.recipes.diagnose.runs import read_runs
 from stabilizer.recipes.diagnose.verdict import judge
 from stabilizer.recipes.errors import InputError
-from torch.utils.tensorboard import SummaryWriter
-
-import stabilizer
 from stabilizer.records import Event, LayerStats, Sample
 from stabilizer.report.board import Board
 from stabilizer.report.scalars import MEAN_ENTROPY, scalars
