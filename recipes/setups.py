@@ -92,16 +92,16 @@ def sweep_gpt(*, data: Path | None = None) -> Setup:
 def vit(*, data: Path | None = None, large: bool = False) -> Setup:
     """A ViT on a folder of images, by default scikit-learn's digits, cut into 4×4 patches or 8×8 if large."""
     task = Classify(
-        *(read_images(data) if data else digits()), batch_size=128 if large else 96, label_smoothing=0.1
+        *(read_images(data) if data else digits()), batch_size=128 if large else 32, label_smoothing=0.1
     )
     patch = max(task.side // (8 if large else 4), 1)
     return Setup(
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
-        architecture=_LARGE if large else Architecture(width=48, split_qkv=True, weight_std=0.14),
+        architecture=_LARGE if large else Architecture(split_qkv=True, weight_std=0.125),
         task=task,
-        lr=0.008 if large else 0.037,
-        steps=500 if large else 200,
-        warmup=50 if large else 20,
+        lr=0.008 if large else 0.015,
+        steps=500 if large else 400,
+        warmup=50 if large else 10,
         weight_decay=0.05,
         about={
             "model": "vit",

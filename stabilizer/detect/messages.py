@@ -28,7 +28,9 @@ def describe(kind: str, sign: Sign, sample: Sample, history: History) -> Event:
         text = _sentences(f"attention {verb} in {where}", sample, [entropy, logit, loss], _LOWER)
     elif sign.cause == "alike":
         verb = "have become" if kind == "uniform" else "are becoming"
-        what = f"all tokens {verb} alike in {_list(sign.layers)}, so no head there selects anything"
+        what = (
+            f"all tokens {verb} alike in {_list(sign.layers)}, so every query there attends in the same way"
+        )
         earlier, latest = (_mean(level.similarities, sign.layers) for level in (before, now))
         changes = [_change("query similarity", earlier, latest), entropy, loss]
         text = _sentences(what, sample, changes, _LOWER_OR_PRE_NORM)

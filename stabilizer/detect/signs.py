@@ -14,7 +14,7 @@ _SHARP, _SHARPENING = 0.12, 0.16  # mean normalised entropy, where no logit is m
 _SOLVED, _UNTRAINED = 0.15, 0.9  # of the first loss
 _FALLING, _STALLED = 0.95, 0.97  # of the loss's recent mean
 _FRESH = 5  # saturation at initialisation
-_IDENTICAL, _ALIKE = 0.9995, 0.99  # q-similarity
+_IDENTICAL, _DIVERGED, _ALIKE, _DISTINCT = 0.9995, 0.99, 0.97, 0.9  # q-similarity; dropout keeps it from 1
 _FLAT, _UNIFORM = 0.8, 0.99  # normalised entropy
 _IDLE = 3  # max logit
 _READINGS = 2  # of the loss, in a row
@@ -103,21 +103,23 @@ def _solved(history: History) -> bool:
 
 def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
     now = history.now
-    distance = (1 - (_ALIKE if diverged else _IDENTICAL)) * slack
-    layers = tuple(
-        name
-        for name, similarity in now.similarities.items()
-        if 1 - similarity < distance
-        and now.entropies.get(name, 1) > _FLAT
-        and history.lowest_similarities.get(name, 1) < _ALIKE
-    )
-    if not layers or _solved(history):
+    differed = [name for name in now.similarities if history.lowest_similarities.get(name, 1) < _DISTINCT]
+    if not differed or _solved(history):
         return None
-    # Tokens merge with depth, so the last layer alone is enough, if it is flat in spite of sizeable logits.
-    # A layer that the model has merely switched off is flat because its logits are near zero.
-    last = next(reversed(now.similarities))
-    merged = last in layers and now.entropies.get(last, 0) > _UNIFORM and abs(now.logits.get(last, 0)) > _IDLE
-    if not merged and 2 * len(layers) <= len(now.similarities):
+
+    def above(name: str, similarity: float) -> bool:
+        return name in differed and 1 - now.similarities[name] < (1 - similarity) * slack
+
+    def active(name: str) -> bool:
+        """A layer that the model has merely switched off has constant queries too, but no logits."""
+        return abs(now.logits.get(name, 0)) > _IDLE
+
+    def identical(name: str, *, entropy: float) -> bool:
+        return above(name, _DIVERGED if diverged else _IDENTICAL) and now.entropies.get(name, 1) > entropy
+
+    layers = tuple(n for n in differed if identical(n, entropy=_FLAT) or (above(n, _ALIKE) and active(n)))
+    last = next(reversed(now.similarities))  # tokens merge with depth, so this layer alone can tell
+    if 2 * len(layers) <= len(now.similarities) and not (identical(last, entropy=_UNIFORM) and active(last)):
         return None
     return Sign("alike", layers, grave=not _falling(history, _STALLED))
 

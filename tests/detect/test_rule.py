@@ -114,11 +114,20 @@ def test_tokens_that_become_alike_and_stay_so_are_uniform():
 
 def test_tokens_that_are_one_by_the_last_layer_are_uniform():
     def run(step):
-        merged = {"entropy": [0.3, 0.9, 0.9, 1], "similarity": [0.1, 0.9, 0.99, 1], "loss": 3.3}
+        merged = {"entropy": [0.3, 0.9, 0.9, 1], "similarity": [0.1, 0.9, 0.95, 1], "loss": 3.3}
         return merged if step >= 30 else {"entropy": 1.0, "logit": 0.1, "loss": 5.5}
 
     alarm = play(run)[-1]
     assert (alarm.kind, alarm.layers) == ("uniform", ("blocks.3",))
+
+
+@pytest.mark.parametrize(("logit", "expected"), [(30, ["warning", "uniform"]), (1, [])])
+def test_under_dropout_tokens_are_only_nearly_alike(logit, expected):
+    def run(step):
+        nearly = {"entropy": 0.6, "logit": logit, "similarity": 0.985, "loss": 3.3}
+        return nearly if step >= 30 else {"entropy": 1.0, "logit": 0.1, "loss": 5.5}
+
+    assert kinds(play(run)) == expected
 
 
 @pytest.mark.parametrize("loss", [6.0, None])

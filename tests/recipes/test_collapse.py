@@ -40,7 +40,7 @@ def test_doubling_the_rate_collapses_and_reparam_prevents_it(tmp_path, capsys):
 
 
 def test_reparam_keeps_the_vit_accurate_where_it_would_collapse(tmp_path):
-    run("collapse", "vit", "--lr", 0.05, "--steps", 120, "--out", tmp_path)
+    run("collapse", "vit", "--lr", 0.025, "--steps", 200, "--out", tmp_path)
     _, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
     assert (alarms(doubled)[:1], alarms(fixed)) == (["collapse"], [])
     assert fixed["accuracy"] > max(doubled["accuracy"], 0.8)

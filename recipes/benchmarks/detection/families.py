@@ -12,7 +12,7 @@ import stabilizer
 from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, python_manual
 from ...runner import Run, Schedule, Task, train, warmup_cosine
-from .models import Encoder, bert, gpt, gpt2, llama, manual_tokens, pretrained, vit
+from .models import Encoder, bert, gpt, gpt1, gpt2, llama, manual_tokens, pretrained, vit
 
 
 def _doublings(lowest: float, count: int = 6) -> tuple[float, ...]:
@@ -109,6 +109,7 @@ TUNING = {
     "vit": Family(model=vit, task=_digits, steps=300, needs="sklearn"),
     "vit-post": Family(model=partial(vit, norm="post"), task=_digits, rates=_LOW, steps=300, needs="sklearn"),
     "encoder-post": Family(model=_post, task=_text, rates=_LOW, seeds=(11, 12)),
+    "bert": Family(model=bert, task=_text, rates=_doublings(0.004, 5), seeds=(11, 12), needs="transformers"),
     "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
 }
 
@@ -123,7 +124,8 @@ HELD_OUT = {
     "llama-copy": _llama(model=partial(llama, vocab=32, layers=2), task=_copy),
     "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
     "llama-long": _llama(model=partial(llama, layers=2), seeds=(11,), steps=4000, warmup=400),
-    "bert": _held(model=bert, rates=_doublings(0.004, 5), needs="transformers"),
+    "gpt1": _held(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
+    "encoder-dropout": _held(model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)),
     "gpt2": _held(model=gpt2, task=_prose, needs="transformers"),
     "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
 }

@@ -27,11 +27,15 @@ def vit(**changes: Any) -> nn.Module:
 class Encoder(nn.Module):
     """A causal language model on ``nn.TransformerEncoder``, with torch's own initialisation."""
 
-    def __init__(self, *, pre_norm: bool, vocab: int = 256, length: int = 32, layers: int = 3) -> None:
+    def __init__(
+        self, *, pre_norm: bool, vocab: int = 256, length: int = 32, layers: int = 3, dropout: float = 0.0
+    ) -> None:
         super().__init__()
         width = 32
         self.embed, self.positions = nn.Embedding(vocab, width), nn.Embedding(length, width)
-        layer = nn.TransformerEncoderLayer(width, 2, 4 * width, 0.0, batch_first=True, norm_first=pre_norm)
+        layer = nn.TransformerEncoderLayer(
+            width, 2, 4 * width, dropout, batch_first=True, norm_first=pre_norm
+        )
         norm = nn.LayerNorm(width) if pre_norm else None
         self.encoder = nn.TransformerEncoder(layer, layers, norm, enable_nested_tensor=False)
         self.head = nn.Linear(width, vocab)
@@ -60,6 +64,14 @@ def bert() -> nn.Module:
 
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 4}
     return BertLMHeadModel(BertConfig.from_dict({**sizes, **_BYTES, "is_decoder": True}))
+
+
+def gpt1() -> nn.Module:
+    """Post-LN, with dropout and hand-written attention, three layers at width 32."""
+    from transformers import OpenAIGPTConfig, OpenAIGPTLMHeadModel
+
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 3, "n_positions": 32}
+    return OpenAIGPTLMHeadModel(OpenAIGPTConfig.from_dict({**sizes, **_BYTES}))
 
 
 def gpt2() -> nn.Module:
