@@ -10,6 +10,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_only
 
+from .console import console
 from .errors import InputError
 
 
@@ -37,7 +38,8 @@ class Hardware:
                 f"--strategy {self.strategy} trains copies whose losses never come back. Use --strategy ddp."
             )
         try:
-            lightning.Trainer(**self.trainer_arguments(), barebones=True)
+            with console(messages=False):
+                lightning.Trainer(**self.trainer_arguments(), barebones=True)
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             reason = " ".join(str(error).split())
             raise InputError(

@@ -4,11 +4,8 @@ torch.manual_seed(0)
 run = train(GPT(Architecture()), NextToken(python_manual()), lr=0.016, steps=600, seed=0)
 """
 
-import logging
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -25,6 +22,7 @@ from torch import Tensor, nn
 import stabilizer
 from stabilizer.records import Sample
 
+from .console import console
 from .hardware import Hardware, cpu_settings
 
 FINAL_STEPS = 40
@@ -90,7 +88,7 @@ def train(
     module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
     recorder = _Recorder(monitor)
     watchers = [monitor, recorder] if monitor else []
-    with _console(messages=progress is not None), cpu_settings():
+    with console(messages=progress is not None), cpu_settings():
         trainer = lightning.Trainer(
             **(hardware or Hardware()).trainer_arguments(),
             max_epochs=1,
@@ -175,19 +173,3 @@ class _Bar(TQDMProgressBar):
     def get_metrics(self, trainer: lightning.Trainer, pl_module: Any) -> dict[str, Any]:
         recent = pl_module.losses[-FINAL_STEPS:]
         return {"loss": torch.stack(recent).mean().item()} if recent else {}
-
-
-@contextmanager
-def _console(*, messages: bool) -> Iterator[None]:
-    """Hide Lightning's banners and tips, and all of the monitor's lines except, if wanted, its warnings."""
-    packages = ["lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"]
-    wanted = {f"{package}.utilities.rank_zero": logging.ERROR for package in packages}
-    wanted["stabilizer"] = logging.WARNING if messages else logging.ERROR
-    with ExitStack() as undo:
-        for name, level in wanted.items():
-            logger = logging.getLogger(name)
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(level)
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module="lightning")
-        yield

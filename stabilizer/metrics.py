@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from .records import AttentionCall
+from .records import AttentionCall, checked_mask
 from .stats.formulas import pair_similarity
 from .stats.similarity import adjacent_similarity, recent
 from .stats.totals import ENTROPY, LOG_KEYS, QUERIES, attention_totals
@@ -71,7 +71,7 @@ class AttentionEntropy(Metric):
                 key=key,
                 scale=1 / math.sqrt(query.shape[-1]) if scale is None else scale,
                 causal=causal,
-                mask=None if mask is None else mask[(None,) * (4 - mask.ndim)],
+                mask=checked_mask(mask, query, key),
                 self_attention=not cross_attention and query.shape[2] == key.shape[2],
             )
         )

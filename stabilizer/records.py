@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 ALARMS = ("collapse", "uniform", "non_finite")
@@ -40,6 +41,20 @@ class AttentionCall:
         assert self.query is not None and self.key is not None
         batch, heads, queries, _ = self.query.shape
         return batch, heads, queries, self.key.shape[2]
+
+
+def checked_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
+    """A user's mask for queries [B, H, T, D] and keys [B, H / groups, S, D], with four axes."""
+    if mask is None:
+        return None
+    shape = (*query.shape[:3], key.shape[2])
+    fits = mask.ndim <= 4 and all(n in (1, m) for n, m in zip(mask.shape[::-1], shape[::-1], strict=False))
+    if not fits or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise ValueError(
+            f"mask must be boolean or additive and broadcast to [batch, heads, queries, keys] = {shape}, got "
+            f"{mask.dtype} {tuple(mask.shape)}. For a tokenizer's mask, pass mask.bool()[:, None, None]."
+        )
+    return mask[(None,) * (4 - mask.ndim)]
 
 
 @dataclass(frozen=True)

@@ -29,3 +29,12 @@ def test_wrong_shapes_are_refused():
     metric.update(q, q)
     with pytest.raises(ValueError, match="one metric per layer"):
         metric.update(q[:, :1], q[:, :1])
+
+
+@pytest.mark.parametrize(
+    "mask", [torch.ones(2, 1, 1, 3, dtype=torch.long), torch.ones(2, 3, dtype=torch.bool)]
+)
+def test_a_tokenizers_mask_is_refused_with_the_way_to_pass_it(mask):
+    metric, q = stabilizer.AttentionEntropy(), torch.randn(2, 2, 3, 4)
+    with pytest.raises(ValueError, match=r"mask\.bool\(\)\[:, None, None\]"):
+        metric.update(q, q, mask)

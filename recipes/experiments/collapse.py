@@ -28,7 +28,7 @@ def compare(
             setup.build(seed, reparam=name == "doubled_reparam"),
             lr=rate,
             seed=seed,
-            monitor=stabilizer.EntropyCallback(),
+            monitor=stabilizer.EntropyCallback(min(10, max(setup.steps // 10, 1))),
             logdir=folder / (name or f"lr={rate:g}"),
             progress=TITLES[name] if name else f"Trying {rate:g}",
             hardware=hardware,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..records import AttentionCall
+from ..records import AttentionCall, checked_mask
 from .session import current_mode, mode_off
 from .taps import factors, report, taps, thread
 
@@ -52,7 +52,7 @@ def observe_attention(
             key=k,
             scale=1 / math.sqrt(q.shape[-1]) if scale is None else scale,
             causal=causal and not shift,
-            mask=None if mask is None else mask[(None,) * (4 - mask.ndim)],
+            mask=checked_mask(mask, q, k),
             mask_mod=(lambda b, h, i, j: j <= i + shift) if causal and shift else None,
             self_attention=not shift and (mode is None or mode.origins.same_tokens(query, key)),
         )

@@ -9,7 +9,7 @@ from .signs import Sign
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
 _SHARP_HEAD = 0.2
-_LOWER = "Lower the learning rate, warm up for longer, or apply stabilizer.sigma_reparam."
+_LOWER = "Lower the learning rate, warm up for longer, or apply stabilizer.sigma_reparam if you have not."
 _LOWER_OR_PRE_NORM = (
     "Lower the learning rate, warm up for longer, or normalise before each block instead of after it."
 )

@@ -78,7 +78,7 @@ class Stop(Warn):
             left = "No earlier checkpoint could be written."
             if self._kept:
                 saved, self.checkpoint_path = next(iter(self._kept.items()))
-                left = f"The checkpoint from step {saved} is {self.checkpoint_path}"
+                left = f"Go on at a lower rate from the checkpoint of step {saved}, {self.checkpoint_path}"
             self._monitor._announce([Event(step, "warning", alarm.layers, f"Step {step}: stopping. {left}")])
         elif self._monitor._detector.safe and snapshot_due(step + 1, max(self._kept, default=0)):
             self._save(step + 1)

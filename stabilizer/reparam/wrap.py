@@ -86,8 +86,12 @@ def _choose(model: nn.Module, include: Patterns, exclude: Patterns) -> tuple[lis
         if isinstance(module, Wrapped):
             skipped[name] = _ALREADY
         elif not weights:
-            if any(nn.parameter.is_lazy(p) or p.ndim >= 2 for p in module.parameters(recurse=False)):
-                skipped[name] = f"{type(module).__name__} is not a linear layer or a convolution"
+            own = module.named_parameters(prefix=name, recurse=False)
+            if matrices := [key for key, p in own if nn.parameter.is_lazy(p) or p.ndim >= 2]:
+                if next(module.children(), None) is None:
+                    skipped[name] = f"{type(module).__name__} is not a linear layer or a convolution"
+                else:  # Naming the module would read as if all its layers were skipped.
+                    skipped |= dict.fromkeys(matrices, "a bare parameter")
             elif type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "weight"):
                 skipped[name] = "quantised"
         elif name not in wanted:
