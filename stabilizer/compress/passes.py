@@ -35,8 +35,8 @@ def watch_prompts(model: nn.Module, on_prompt: OnPrompt, *, window: int, longer_
     with ExitStack() as attached:
         _watched.add(stack.decoder)
         attached.callback(_watched.discard, stack.decoder)
-        attached.callback(hooks.exits.close)  # KeyboardInterrupt skips the hook that would close it
         attached.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code misses late hooks
+        attached.callback(hooks.exits.close)  # KeyboardInterrupt skips the hook that would close it
         attached.enter_context(stack.decoder.register_forward_pre_hook(hooks.begin, with_kwargs=True))
         attached.enter_context(stack.decoder.register_forward_hook(hooks.end, always_call=True))
         for index, attention in enumerate(stack.attentions):

@@ -85,6 +85,8 @@ class Detector:
             return None
         for sign in signs:
             if self._is_alarm(sign):
+                if signs[0].cause == "saturation":  # Saturating queries grow alike too. That is a collapse.
+                    sign = signs[0]
                 self._first_time("alarm", sample, sign.layers)
                 kind = "collapse" if sign.cause == "saturation" else "uniform"
                 return messages.describe(kind, sign, sample, self._history)

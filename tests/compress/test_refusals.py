@@ -3,11 +3,11 @@ import sys
 
 import pytest
 import torch
-from torch.nn.modules import module as nn_module
 from transformers import DynamicCache
 
 from stabilizer.compress import kv_budget
 from tests.compress.decoders import cache_argument, cache_of, decoder, generate, logits, prompt
+from tests.models import nothing_attached
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_nothing_stays_attached_after_an_error(error):
     ):
         model(ids)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    assert not nn_module._global_forward_hooks and not nn_module._global_forward_pre_hooks
+    assert nothing_attached()
     with kv_budget(model, 40):
         assert torch.equal(model(ids).logits, plain)
 
