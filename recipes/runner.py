@@ -54,9 +54,13 @@ class Run:
 
     @property
     def final_loss(self) -> float:
-        """Mean training loss of the last 40 steps; infinite if the run diverged, so that it sorts last."""
-        loss = fmean(self.losses[-FINAL_STEPS:])
-        return loss if math.isfinite(loss) else math.inf
+        return final_loss(self.losses)
+
+
+def final_loss(losses: Sequence[float]) -> float:
+    """Mean training loss of the last 40 steps; infinite if the run diverged, so that it sorts last."""
+    loss = fmean(losses[-FINAL_STEPS:])
+    return loss if math.isfinite(loss) else math.inf
 
 
 def warmup_cosine(steps: int, *, warmup: int = 50) -> Schedule:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from .options import Out
+
 
 class Precision(StrEnum):
     float32 = "float32"
@@ -21,9 +23,7 @@ def inspect(
     tokenizer: Annotated[
         str | None, typer.Option(help="A name or folder.", show_default="each model's own, or another's")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-    ] = None,
+    out: Out = None,
     device: Annotated[str, typer.Option(help="Such as cuda.")] = "cpu",
     dtype: Annotated[Precision, typer.Option(help="Of the model; statistics are fp32.")] = Precision.float32,
 ) -> None:

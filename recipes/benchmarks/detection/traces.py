@@ -1,7 +1,6 @@
 """What is kept of a run, so that any rule can be replayed on it without training again."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from stabilizer.detect import Detector
 from stabilizer.records import Event, LayerStats, Sample
 
 from ...errors import InputError
-from ...runner import FINAL_STEPS, Run
+from ...runner import Run, final_loss
 
 FORMAT = 1
 INTERVAL = 5  # steps between stored samples
@@ -61,8 +60,7 @@ class Trace:
 
     @property
     def final_loss(self) -> float:
-        loss = fmean(self.losses[-FINAL_STEPS:])
-        return loss if math.isfinite(loss) else math.inf
+        return final_loss(self.losses)
 
     def replay(self, *, every: int = 10) -> Iterator[Sample]:
         """The samples of a monitor with ``every_n_steps=every``, a multiple of ``INTERVAL``."""
