@@ -12,14 +12,17 @@ from torch import Tensor, nn
 
 from stabilizer.reparam import stepping
 from stabilizer.reparam.export import is_being_exported
+from stabilizer.reparam.following import first_leaders
 from stabilizer.reparam.linear import scaled_linear
 from stabilizer.reparam.power import syncs
 from stabilizer.reparam.readonly import read_only, refuse_write
 from stabilizer.reparam.state import (
     Parts,
+    followed,
     is_managed_by_fsdp,
     is_whole,
     keys,
+    leaders_key,
     merged,
     multiply_out,
     parts_of,
@@ -76,14 +79,15 @@ class Wrapped(nn.Module):
             plain = state_dict.pop(key, None)
             self._trackers[name] = Tracker()
             if plain is None or f"{key}_raw" in state_dict:
-                continue
-            if plain.shape != raw.shape:
+                pass
+            elif plain.shape != raw.shape:
                 errors.append(f"size mismatch for {key}: {plain.shape} in the checkpoint, {raw.shape} here.")
             elif plain.is_meta or not is_whole(plain):
                 errors.append(f"{key} is sharded or empty. Load a plain checkpoint before sharding.")
             else:
                 parts = split(plain.to(raw.dtype))
                 state_dict.update(zip(keys(key), parts, strict=True))
+            _add_leaders(state_dict, key)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _weight(self, name: str) -> Tensor:
@@ -93,7 +97,7 @@ class Wrapped(nn.Module):
             if self.training and not sharded and syncs(parts.raw):
                 return multiply_out(parts, parts.u.clone())
             handle, raw = self._trackers[name].handle, parts.raw.detach()
-            u = resolve_in_graph(handle, raw, parts.u, parts.sigma, self.training, sharded)
+            u = resolve_in_graph(handle, raw, *followed(self, name), self.training, sharded)
             return multiply_out(parts, u)
         parts = self._whole_parts(name)
         if torch._C._are_functorch_transforms_active() or parts.raw.is_meta:  # No value can be read.
@@ -112,13 +116,23 @@ class Wrapped(nn.Module):
 
     def _resolve(self, name: str, parts: Parts) -> Singular:
         return self._trackers[name].resolve(
-            parts.raw, parts.u, parts.sigma, training=self.training, sharded=is_managed_by_fsdp(self)
+            parts.raw, followed(self, name), training=self.training, sharded=is_managed_by_fsdp(self)
         )
+
+
+def _add_leaders(state: dict[str, Any], name: str) -> None:
+    raw, u = state.get(f"{name}_raw"), state.get(f"{name}_u")
+    if leaders_key(name) in state or raw is None or u is None or not is_whole(raw):
+        return
+    if (leaders := first_leaders(raw, u.to(raw.device))) is not None:
+        state[leaders_key(name)] = leaders
 
 
 def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
     """All but W. FSDP1 takes γ out of the layer, and then casts it itself."""
-    found = [layer._parameters.get(key, layer._buffers.get(key)) for key in keys(name)[1:]]
+    found = [
+        layer._parameters.get(key, layer._buffers.get(key)) for key in (*keys(name)[1:], leaders_key(name))
+    ]
     return [part for part in found if part is not None and part.is_leaf]
 
 
@@ -183,6 +197,7 @@ def wrap_layer(layer: nn.Module, weights: dict[str, Parts]) -> None:
         layer.register_parameter(gamma, nn.Parameter(parts.gamma, requires_grad=parts.raw.requires_grad))
         for key, buffer in zip(buffers, parts[2:], strict=True):
             layer.register_buffer(key, buffer)
+        layer.register_buffer(leaders_key(name), first_leaders(parts.raw, parts.u))
     vars(layer)["_trackers"] = {name: Tracker() for name in weights}
     plain: Any = type(layer)
     layer.__class__ = _wrapped_class(plain, tuple(weights))
@@ -200,7 +215,7 @@ def unwrap_layer(layer: Wrapped, weights: dict[str, Tensor]) -> None:
         trains = getattr(layer, raw).requires_grad
         _rename(layer, raw, name)
         setattr(layer, name, nn.Parameter(weight, requires_grad=trains))
-        for key in others:
+        for key in (*others, leaders_key(name)):
             delattr(layer, key)
 
 

@@ -1,8 +1,7 @@
-"""The top singular vector of a matrix, by power iteration.
+"""The top singular vector of a matrix, from the matrix alone, without waiting for the device.
 
-One plain iteration a step is not enough: training drives the largest singular values together and swaps
-them. Small matrices therefore iterate from every direction at once, by squaring their Gram matrix. Large
-ones take the best combination of all their iterates (Lanczos) instead of the last.
+A small matrix iterates from every direction at once, by squaring its Gram matrix. A large one takes the best
+combination of all its power iterates (Lanczos) instead of the last.
 """
 
 import math
@@ -14,15 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.utils._python_dispatch import _disable_current_modes
 
-SMALL = 128  # The most rows or columns for which squaring is cheap.
 TINY = 1e-30
-
-_COLD_STEPS = 64  # From a start that says nothing about the matrix.
-_BLIND_STEPS = 12  # From the last step's vector, where looking at the progress would wait for the device.
-_MOST_STEPS = 32  # The same where we can look, and stop once a step adds too little to σ:
-_SETTLED = 1e-6  # less than this share,
-_FADING = 1e-4  # or less than this share and falling. That halves the work but can miss a swap for a step,
-_MEDIUM = 256  # so it is only for matrices with more rows and columns than this, where the work is felt.
 _HOST_DEVICES = ("cpu",)
 
 
@@ -48,9 +39,20 @@ def as_matrix(weight: Tensor) -> Tensor:
     return matrix if matrix.itemsize >= 4 else matrix.float()
 
 
+def pieces_for(matrix: Tensor) -> int:
+    """Into how many to cut the rows: a CPU's BLAS gives a thin product to one thread unless it is a batch."""
+    if not matrix.is_cpu or is_small(matrix) or torch.compiler.is_compiling():
+        return 1
+    return math.gcd(matrix.shape[-2], 8)
+
+
 def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     """Wᵀu [columns] and its length σ [1]. With v = Wᵀu/σ, that length is uᵀWv."""
-    product = torch.mv(matrix.T, u.to(matrix.dtype))
+    u = u.to(matrix.dtype)
+    if (pieces := pieces_for(matrix)) > 1:
+        product = torch.bmm(u.reshape(pieces, 1, -1), matrix.reshape(pieces, -1, matrix.shape[1])).sum((0, 1))
+    else:
+        product = torch.mv(matrix.T, u)
     return product, vector_norm(product, dim=0, keepdim=True)
 
 
@@ -59,101 +61,46 @@ def batch_size(shape: torch.Size, device: torch.device) -> int:
     return max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // shape.numel())
 
 
+def is_small(matrix: Tensor) -> bool:
+    """Whether squaring its Gram matrix is cheap."""
+    return min(matrix.shape[-2:]) <= 128
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, which does not copy a single tensor."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
+def chirps(count: int, length: int, *, like: Tensor) -> Tensor:
+    """[count, length]. As unlikely as noise to be orthogonal to the answer, and they need no generator."""
+    index = torch.arange(1, count * length + 1, device=like.device).view(count, length)
+    return (index * index % 65521).to(like.dtype).sin()
+
+
 def converge(matrix: Tensor) -> Tensor:
     """The left singular vector [rows] of σ(matrix), from the matrix alone."""
-    return _iterate([matrix], _cold_start(matrix), steps=_COLD_STEPS, rounds=7)[0][0]
+    return iterate([matrix], chirps(1, len(matrix), like=matrix), steps=64, rounds=7)[0][0]
 
 
 def estimate(matrices: Sequence[Tensor]) -> Tensor:
     """σ [n] of matrices of one shape, within 1% even for random ones, which are the hardest."""
-    return _iterate(matrices, _cold_start(matrices[0]).expand(len(matrices), -1), steps=24, rounds=2)[1][:, 0]
+    start = chirps(1, len(matrices[0]), like=matrices[0])
+    return iterate(matrices, start.expand(len(matrices), -1))[1][:, 0]
 
 
-def advance(matrices: Sequence[Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
-    """u [n, rows] and σ [n, 1] of matrices of one shape, given their u of one optimizer step ago."""
-    if syncs(start) or min(matrices[0].shape) <= SMALL:
-        return _iterate(matrices, start, steps=_BLIND_STEPS, rounds=2)
-    vectors, sigmas = zip(*map(_until_settled, matrices, start), strict=True)
-    return torch.stack(vectors), torch.stack(sigmas)
-
-
-def _cold_start(matrix: Tensor) -> Tensor:
-    """[1, rows]. A chirp is as unlikely as noise to be orthogonal to the answer, and needs no generator."""
-    index = torch.arange(1, len(matrix) + 1, device=matrix.device)
-    return (index * index % 65521).to(matrix.dtype).sin()[None]
-
-
-def _until_settled(matrix: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
-    """Lanczos that stops when σ stops growing: often after three steps, and later just when it matters.
-
-    It needs no reorthogonalisation, since the basis only loses its right angles after converging.
-    """
-    transposed = matrix.T
-    basis = [start / vector_norm(start)]
-    products = [torch.mv(transposed, basis[0])]
-    diagonal = [vector_norm(products[0]).item() ** 2]  # WWᵀ in this basis is tridiagonal.
-    beside: list[float] = []
-    if not TINY**0.5 < diagonal[0] < TINY**-0.5:  # Zero, NaN, or too far from 1 to be squared again.
-        vectors, sigmas = _iterate([matrix], start[None], steps=_BLIND_STEPS, rounds=2)
-        return vectors[0], sigmas[0]
-    fading = _FADING if min(matrix.shape) > _MEDIUM else 0.0
-    value, weights, most = diagonal[0], [1.0], 0.0
-    while len(basis) < _MOST_STEPS:
-        vector = torch.addmv(basis[-1], matrix, products[-1], beta=-diagonal[-1])
-        if beside:
-            vector.sub_(basis[-2], alpha=beside[-1])
-        length = vector_norm(vector).item()
-        if not 1e-6 * value < length < math.inf:  # No new direction is left.
-            break
-        basis.append(vector.div_(length))
-        products.append(torch.mv(transposed, vector))
-        diagonal.append(vector_norm(products[-1]).item() ** 2)
-        beside.append(length)
-        before, (value, weights) = value, _top_of_tridiagonal(diagonal, beside, value)
-        gain = (value / before) ** 0.5 - 1
-        # Small gains that are still growing mean that another direction is about to overtake this one.
-        if len(basis) > 2 and (gain < _SETTLED or gain < min(fading, most / 2)):
-            break
-        most = max(most, gain)
-    best = start.new_tensor(weights)
-    u = best @ torch.stack(basis)
-    length_of_u = vector_norm(u)
-    return u / length_of_u, vector_norm(best @ torch.stack(products), dim=0, keepdim=True) / length_of_u
-
-
-def _top_of_tridiagonal(
-    diagonal: list[float], beside: list[float], before: float
-) -> tuple[float, list[float]]:
-    """The largest eigenvalue and its vector. `before` is that eigenvalue without the last row and column."""
-    value = max(before, diagonal[-1]) + beside[-1]  # An upper bound, from which Newton's method descends.
-    for _ in range(100):
-        # The pivots of value·I − T from the bottom up. Their product is its determinant.
-        pivots, slope, total = [value - diagonal[-1]], 1.0, 0.0
-        for a, b in zip(diagonal[-2::-1], beside[::-1], strict=True):
-            total += slope / pivots[-1]
-            slope = 1 + slope * (b / pivots[-1]) ** 2
-            pivots.append(value - a - b * b / pivots[-1])
-        change = pivots[-1] / (total * pivots[-1] + slope)
-        if change < 1e-9 * value:
-            break
-        value -= change * (1 - 1e-3)  # Staying above the root keeps every pivot positive.
-    weights = [1.0]
-    for b, pivot in zip(beside, pivots[-2::-1], strict=True):
-        weights.append(weights[-1] * b / pivot)
-    return value, weights
-
-
-def _iterate(matrices: Sequence[Tensor], start: Tensor, *, steps: int, rounds: int) -> tuple[Tensor, Tensor]:
-    """u [n, rows] and σ [n, 1] for a fixed amount of work, which never waits for the device."""
-    stack = matrices[0][None] if len(matrices) == 1 else torch.stack(list(matrices))
+def iterate(
+    matrices: Sequence[Tensor], start: Tensor, *, steps: int = 24, rounds: int = 2
+) -> tuple[Tensor, Tensor]:
+    """u [n, rows] and σ [n, 1] of matrices of one shape, for a fixed amount of work."""
+    stack = stacked(matrices)
     start = _unit(start[:, None])
     rows, columns = stack.shape[1:]
-    if min(rows, columns) > SMALL:
+    if not is_small(stack):
         best = _lanczos(stack, start, steps, rounds + 1)
     elif rows <= columns:
-        best = _top_eigenvector(stack @ stack.mT, rounds)
+        best = top_eigenvector(stack @ stack.mT, rounds)
     else:
-        best = _top_eigenvector(stack.mT @ stack, rounds) @ stack.mT
+        best = top_eigenvector(stack.mT @ stack, rounds) @ stack.mT
     best = best / vector_norm(best, dim=2, keepdim=True)
     best = torch.where(best @ start.mT < 0, -best, best)  # So that successive vectors can be averaged.
     # A matrix of zeros or NaNs says nothing, and must not spoil the vector for the steps after it.
@@ -173,10 +120,10 @@ def _lanczos(stack: Tensor, start: Tensor, steps: int, rounds: int) -> Tensor:
         length = vector_norm(vector, dim=2, keepdim=True)
         vector = torch.where(length > least, vector / length, 0.0)  # Zero once no new direction is left.
         basis, products = torch.cat([basis, vector], dim=1), torch.cat([products, vector @ stack], dim=1)
-    return _top_eigenvector(products @ products.mT, rounds) @ basis
+    return top_eigenvector(products @ products.mT, rounds) @ basis
 
 
-def _top_eigenvector(small: Tensor, rounds: int) -> Tensor:
+def top_eigenvector(small: Tensor, rounds: int) -> Tensor:
     """[n, k, k], positive semi-definite -> [n, 1, k], from its 2·8^rounds-th power. `eigh` would sync."""
     for _ in range(rounds):
         small = torch.linalg.matrix_power(_unit_trace(small), 8)

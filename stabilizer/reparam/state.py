@@ -1,4 +1,4 @@
-"""The five tensors that stand for one reparametrised weight. Their names are the checkpoint format."""
+"""The tensors that stand for one reparametrised weight. Their names are the checkpoint format."""
 
 import re
 from collections import Counter, OrderedDict
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stabilizer.reparam.following import Followed
 from stabilizer.reparam.power import as_matrix, aside, converge, stretch
 
 LEAST_SIGMA = 1e-15  # Only so that a W which was zeroed by hand gives zeros, not NaN.
@@ -29,6 +30,15 @@ _KEY = re.compile(rf"(.*weight)_(?:{'|'.join(Parts._fields)})")
 def keys(name: str) -> list[str]:
     """The names under which the weight called `name` is stored."""
     return [f"{name}_{field}" for field in Parts._fields]
+
+
+def leaders_key(name: str) -> str:
+    """A large weight stores its leaders too. Only training needs them."""
+    return f"{name}_leaders"
+
+
+def followed(layer: nn.Module, name: str) -> Followed:
+    return Followed(*[getattr(layer, f"{name}_{field}") for field in Followed._fields])
 
 
 def read(state: Mapping[str, Tensor], name: str) -> Parts:
@@ -113,7 +123,7 @@ def wrapped_names(state: Mapping[Any, Any]) -> list[str]:
 
 def merged_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy of a state dict, or of a checkpoint around one, with Ŵ in the place of its parts."""
-    owner = {key: name for name in wrapped_names(state) for key in keys(name)}
+    owner = {key: name for name in wrapped_names(state) for key in (*keys(name), leaders_key(name))}
     result: dict[Any, Any] = OrderedDict() if isinstance(state, OrderedDict) else {}
     if hasattr(state, "_metadata"):  # The layers' format versions.
         vars(result)["_metadata"] = state._metadata

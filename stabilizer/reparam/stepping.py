@@ -19,8 +19,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stabilizer.reparam.power import advance, as_matrix, aside, batch_size
-from stabilizer.reparam.state import Parts, is_managed_by_fsdp, is_whole, parts_of
+from stabilizer.reparam.following import Followed, advance, first_leaders
+from stabilizer.reparam.power import aside
+from stabilizer.reparam.state import followed, is_managed_by_fsdp, is_whole, parts_of
 from stabilizer.reparam.tracker import Tracker
 
 # By id: a module may define __eq__, and a tensor does.
@@ -87,29 +88,29 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not _LAYERS:
         return
     held = _held(optimizer)
-    alike: dict[Any, list[Parts]] = defaultdict(list)
+    alike: dict[Any, list[tuple[Tensor, Followed]]] = defaultdict(list)
     for layer, name, tracker in _weights():
         if tracker.staged is not None:
-            for field, value in zip(("u", "sigma"), tracker.staged, strict=True):
-                getattr(layer, f"{name}_{field}").copy_(value)
+            _commit(followed(layer, name), tracker.staged)
             tracker.staged = None
         raw = layer._parameters.get(f"{name}_raw")
         if raw is None or id(raw) not in held:
             continue
         tracker.stepped = True
         if raw.requires_grad and is_whole(raw) and not is_managed_by_fsdp(layer):
-            tracker.version = raw._version
-            alike[raw.shape, raw.dtype, raw.device].append(parts_of(layer, name))
-    for (shape, _, device), weights in alike.items():
-        size = batch_size(shape, device)
+            state = followed(layer, name)
+            if tracker.lost and tracker.found is not None:
+                _commit(state, state._replace(leaders=first_leaders(raw, tracker.found[0].to(raw.device))))
+            tracker.version, tracker.lost = raw._version, False
+            alike[raw.dtype, raw.device].append((raw, state))
+    for (_, device), pairs in alike.items():
+        weights, states = zip(*pairs, strict=True)
         with aside(device):
-            for first in range(0, len(weights), size):
-                _advance(weights[first : first + size])
+            for state, new in zip(states, advance(weights, states), strict=True):
+                _commit(state, new)
 
 
-def _advance(weights: list[Parts]) -> None:
-    matrices = [as_matrix(parts.raw) for parts in weights]
-    start = torch.stack([parts.u for parts in weights]).to(matrices[0].dtype)
-    for parts, u, sigma in zip(weights, *advance(matrices, start), strict=True):
-        parts.u.copy_(u)
-        parts.sigma.copy_(sigma)
+def _commit(buffers: Followed, values: Followed) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        if buffer is not None and value is not None:
+            buffer.copy_(value)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stabilizer.reparam.power import advance, as_matrix, aside, converge, stretch, syncs
+from stabilizer.reparam.following import Followed, advance
+from stabilizer.reparam.power import as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
 
 _TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()
@@ -34,33 +35,35 @@ class Tracker:
         _TRACKERS[number] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")  # How compiled code finds this object.
-        self.staged: tuple[Tensor, Tensor] | None = None  # u and σ for the next step to commit, if sharded
+        self.staged: Followed | None = None  # For the next step to commit, if sharded
         self.found: tuple[Tensor, Tensor] | None = None  # u and |Wᵀ·stored u| for a W that someone else set
+        self.lost = False  # Whether training went on from such a W, of which the leaders know nothing.
         self.version: int | None = None  # W's version when the stored u was last known to be right
         self.stepped = False  # Whether an optimizer has been seen to update W.
 
     def __reduce__(self) -> Any:
         return Tracker, ()
 
-    def resolve(
-        self, raw: Tensor, stored: Tensor, recorded: Tensor, *, training: bool, sharded: bool
-    ) -> Singular:
+    def resolve(self, raw: Tensor, stored: Followed, *, training: bool, sharded: bool) -> Singular:
         with aside(raw.device):
             matrix = as_matrix(raw)
-            u = stored.to(matrix.dtype, copy=True)
+            u = stored.u.to(matrix.dtype, copy=True)
             product, sigma = stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
-                u = torch.where(sigma == recorded, u, advance([matrix], u[None])[0][0])
+                same, [(moved, _, leaders)] = sigma == stored.sigma, advance([matrix], [stored])
+                if leaders is not None and stored.leaders is not None:
+                    leaders = torch.where(same, stored.leaders, leaders)
+                u = torch.where(same, u, moved)
                 product, sigma = stretch(matrix, u)
-                self.staged = u, sigma
+                self.staged = Followed(u, sigma, leaders)
                 return Singular(u, product, sigma)
             if training and syncs(raw) and self._vouches_for(raw):
                 return Singular(u, product, sigma)
-            if is_current(sigma, recorded):
-                self.version = None if raw.is_inference() else raw._version
+            if is_current(sigma, stored.sigma):
+                self.version, self.lost = None if raw.is_inference() else raw._version, False
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
-            self.version = None
+            self.version, self.lost = None, self.lost or training
             if self.found is None or self.found[0].device != u.device or self.found[1].item() != sigma.item():
                 self.found = converge(matrix), sigma
             u = self.found[0].to(matrix.dtype, copy=True)
@@ -73,13 +76,19 @@ class Tracker:
 
 @torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def resolve_in_graph(
-    handle: Tensor, raw: Tensor, stored: Tensor, recorded: Tensor, training: bool, sharded: bool
+    handle: Tensor,
+    raw: Tensor,
+    u: Tensor,
+    sigma: Tensor,
+    leaders: Tensor | None,
+    training: bool,
+    sharded: bool,
 ) -> Tensor:
     """`Tracker.resolve` as one opaque operation, since a compiled graph cannot branch on values."""
     tracker = _TRACKERS.get(int(handle)) or Tracker()
-    return tracker.resolve(raw, stored, recorded, training=training, sharded=sharded)[0]
+    return tracker.resolve(raw, Followed(u, sigma, leaders), training=training, sharded=sharded)[0]
 
 
 @resolve_in_graph.register_fake
-def _(handle: Tensor, raw: Tensor, stored: Tensor, recorded: Tensor, training: bool, sharded: bool) -> Tensor:
-    return torch.empty_like(stored, dtype=torch.promote_types(raw.dtype, torch.float32))
+def _(handle: Tensor, raw: Tensor, u: Tensor, *rest: Any) -> Tensor:
+    return torch.empty_like(u, dtype=torch.promote_types(raw.dtype, torch.float32))

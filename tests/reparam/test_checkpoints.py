@@ -41,6 +41,19 @@ def test_a_plain_checkpoint_gives_the_same_outputs(dtype, assign):
     torch.testing.assert_close(model(IDS), plain.float()(IDS))
 
 
+@pytest.mark.parametrize("kind", ["plain", "without leaders"])
+def test_large_weights_load_without_their_leaders_and_merge_without_a_trace(kind):
+    source, (model, optimizer) = trained(136, steps=0)[0], trained(136, steps=1)
+    state = {key: value for key, value in source.state_dict().items() if not key.endswith("_leaders")}
+    assert len(state) < len(source.state_dict())
+    model.load_state_dict(merge_reparam(source.state_dict()) if kind == "plain" else state)
+    torch.testing.assert_close(model(IDS), source(IDS))
+    optimizer.param_groups[0]["lr"] = 1e-4
+    assert max(norm_errors(train(model, optimizer, [0]))) < 0.005
+    assert list(merge_reparam(model).state_dict()) == list(GPT(136, 1).state_dict())
+    assert not list(model.buffers()) and not hasattr(model.head, "weight_leaders")
+
+
 def test_a_plain_checkpoint_of_another_shape_is_refused():
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         sigma_reparam(nn.Linear(4, 4)).load_state_dict(nn.Linear(5, 4).state_dict(), strict=False)

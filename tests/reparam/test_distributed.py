@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 
 
 def build():
-    """Double precision, so that only a real difference shows. The head is large enough for Lanczos."""
+    """Double precision, so that only a real difference shows. The head is large enough to have leaders."""
     torch.manual_seed(0)
     model = GPT(16, 2)
     model.blocks[1] = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
@@ -156,7 +156,7 @@ def test_two_processes_match_one(ranks, case):
     two = result(ranks, case)
     assert_same_state(result(ranks, case, rank=1), two)
     # Under FSDP, u is brought up to date by the next forward.
-    compared = [key for key in one if "fsdp" not in case or not key.endswith(("_u", "_sigma"))]
+    compared = [key for key in one if "fsdp" not in case or not key.endswith(("_u", "_sigma", "_leaders"))]
     assert_same_state({k: two[k] for k in compared}, {k: one[k] for k in compared}, rtol=1e-7, atol=1e-9)
     assert_same_state(merge_reparam(two), merge_reparam(one), rtol=0.01, atol=1e-9)
 

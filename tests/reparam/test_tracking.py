@@ -8,11 +8,11 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from stabilizer import merge_reparam, sigma_reparam
-from stabilizer.reparam import power
+from stabilizer.reparam import following, power
 from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, svd_norm, text, train
 
 
-@pytest.mark.parametrize(("width", "lr", "steps"), [(64, 0.032, 100), (144, 0.004, 40)])
+@pytest.mark.parametrize(("width", "lr", "steps"), [(64, 0.032, 100), (144, 0.004, 40), (272, 0.001, 40)])
 def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps):
     model = sigma_reparam(GPT(width, 2 if width == 64 else 1), gamma=1.0)
     optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95))
@@ -27,7 +27,7 @@ def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, step
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (40, 300), (300, 40), (200, 200), (500, 130)])
 @pytest.mark.parametrize("kind", ["random", "rank one", "identity", "constant", "huge", "tiny"])
-def test_the_iteration_on_awkward_matrices(shape, kind, either_path):
+def test_the_iteration_on_awkward_matrices(shape, kind):
     matrix = {
         "random": torch.randn(shape),
         "rank one": torch.randn(shape[0], 1) * torch.randn(shape[1]),
@@ -39,9 +39,51 @@ def test_the_iteration_on_awkward_matrices(shape, kind, either_path):
     u = power.converge(matrix)
     assert (matrix.T @ u).norm().item() == pytest.approx(svd_norm(matrix), rel=1e-5, abs=0)
     assert power.estimate([matrix]).item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
-    vectors, sigmas = power.advance([matrix], u[None])
-    assert sigmas.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
-    assert sigmas.item() == pytest.approx((matrix.T @ vectors[0]).norm().item(), rel=1e-5, abs=0)
+    state = following.Followed(u, torch.ones(1), following.first_leaders(matrix, u))
+    for _ in range(20):
+        [state] = following.advance([matrix], [state])
+        assert state.sigma.item() == pytest.approx(svd_norm(matrix), rel=0.001, abs=0)
+        assert state.sigma.item() == pytest.approx((matrix.T @ state.u).norm().item(), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("start", ["zeros", "rank one", "replaced"])
+def test_a_large_matrix_is_followed_from_a_start_that_tells_nothing(start, either_path):
+    layer = nn.Linear(160, 200, bias=False)
+    if start != "replaced":
+        layer.weight.data = torch.randn(200, 1) * torch.randn(160) * (start == "rank one") * 1e-3
+    optimizer = torch.optim.Adam(sigma_reparam(layer).parameters(), 0.002)
+    for step in range(30):
+        if start == "replaced" and step == 5:
+            nn.init.normal_(layer.weight_raw)
+        optimizer.zero_grad()
+        (layer(torch.randn(64, 160)) - torch.randn(64, 200)).square().mean().backward()
+        optimizer.step()
+        if step or start != "zeros":  # That update is the whole matrix, and σ is still under its floor.
+            assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=0.01)
+
+
+def test_evaluating_other_weights_between_steps_does_not_change_training(either_path):
+    start = sigma_reparam(GPT(136, 1), gamma=1.0)
+    plain, swapped = copy.deepcopy(start), copy.deepcopy(start)
+    train(plain, torch.optim.SGD(plain.parameters(), 0.1), range(2))
+    optimizer = torch.optim.SGD(swapped.parameters(), 0.1)
+    own = train(swapped, optimizer, [0]).head.weight_raw.detach().clone()
+    swapped.head.weight_raw.data.normal_()
+    assert max(norm_errors(swapped.eval())) < 0.01
+    swapped.head.weight_raw.data.copy_(own)
+    assert_same_state(train(swapped.train(), optimizer, [1]), plain)
+
+
+def test_matrices_are_followed_together_as_they_are_alone():
+    shapes = [(140, 160), (8, 160), (200, 130), (140, 160), (8, 160)]
+    matrices, before = [torch.randn(shape, dtype=torch.float64) for shape in shapes], []
+    for matrix in matrices:
+        u = power.converge(matrix)
+        before.append(following.Followed(u, torch.ones(1), following.first_leaders(matrix, u)))
+        matrix += 0.1 * torch.randn_like(matrix)
+    for matrix, old, new in zip(matrices, before, following.advance(matrices, before), strict=True):
+        torch.testing.assert_close(new, following.advance([matrix], [old])[0])
+        assert new.sigma.item() == pytest.approx(svd_norm(matrix), rel=0.01)
 
 
 @pytest.mark.parametrize("size", [8, 160])
