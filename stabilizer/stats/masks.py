@@ -1,5 +1,7 @@
 """Which keys each query sees, and which queries are real."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ Rows = range | Tensor
 """Query positions: the same range in every sequence, or integers [b or 1, t]."""
 
 _BLOCK = 2**23  # mask entries examined at once
+_MINUS_INFINITY = -(2**23)  # the bits of that float32
 
 
 def block(tensor: Tensor, batch: range, rows: Rows, keys: range | None = None) -> Tensor:
@@ -21,6 +24,8 @@ def block(tensor: Tensor, batch: range, rows: Rows, keys: range | None = None) -
         return tensor
     if isinstance(rows, range):
         return tensor[:, :, rows.start : rows.stop : rows.step]
+    if len(rows) == 1:
+        return tensor.index_select(2, rows[0])
     sequences = torch.arange(len(tensor), device=rows.device).unsqueeze(1)
     return tensor.transpose(1, 2)[sequences, rows].transpose(1, 2)
 
@@ -59,6 +64,29 @@ def visible(
         return None
     seen = seen[(None,) * (4 - seen.ndim)]
     return seen.expand(*seen.shape[:3], len(keys))
+
+
+def seen_keys(seen: Tensor) -> tuple[int, int, int]:
+    """Of a block [b, H, t, s]: the first key that any query sees, the first after it that some query does
+    not, and the end of those that any sees. Off the CPU, where looking would wait, it takes all as mixed.
+    """
+    keys = seen.shape[3]
+    if not seen.is_cpu:
+        return 0, 0, keys
+    marks = seen.view(torch.uint8)
+    some, every = (bytes(found.tolist()) for found in (marks.amax((0, 1, 2)), marks.amin((0, 1, 2))))
+    first = keys - len(some.lstrip(b"\0"))
+    return first, keys - len(every[first:].lstrip(b"\1")), len(some.rstrip(b"\0"))
+
+
+def hide_(logits: Tensor, seen: Tensor) -> None:
+    """Set what is not seen to -inf. Adding -inf would let a hidden NaN through."""
+    if logits.is_cpu and logits.dtype == torch.float32 and seen.numel() < logits.numel():
+        # A CPU's `where` takes one number at a time. Bit operations are vectorised.
+        keep = seen.to(torch.int32).neg_()
+        logits.view(torch.int32).bitwise_and_(keep).bitwise_or_(~keep & _MINUS_INFINITY)
+    else:
+        torch.where(seen, logits, logits.new_full((), -math.inf), out=logits)
 
 
 def real_queries(call: AttentionCall, device: torch.device) -> Tensor | None:

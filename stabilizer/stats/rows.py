@@ -1,6 +1,5 @@
 """Entropy and max logit of each query, a tile at a time, so that no attention matrix is ever whole."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
-from .masks import Rows, block, indices, visible
+from .masks import Rows, block, hide_, indices, seen_keys, visible
 
 # The most queries in a tile, its area for one head, and its size over all heads and sequences.
 # A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
@@ -74,19 +73,23 @@ def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tenso
     query = None
     if call.scores is None and call.query is not None:
         query = block(call.query, batch, rows).to(out.dtype).contiguous()
-    hidden = out.new_full((), -math.inf)
     parts = []
     for start in range(0, reach, width):
         keys = range(start, min(start + width, reach))
-        logits = _logits(call, query, batch, rows, keys, out.dtype)
         seen = visible(call, batch, rows, out.device, keys)
         if seen is None:
             out[2].add_(len(keys))
-        else:
-            out[2].add_(seen.sum(-1, dtype=torch.int32))
-            torch.where(seen, logits, hidden, out=logits)  # adding -inf would let a hidden NaN through
-        parts.append(row_sums_(logits))
-    out[0], out[1] = entropy_of_sums(parts)
+            parts.append(row_sums_(_logits(call, query, batch, rows, keys, out.dtype)))
+            continue
+        out[2].add_(seen.sum(-1, dtype=torch.int32))
+        first, mixed, stop = seen_keys(seen)
+        if first < stop:
+            logits = _logits(call, query, batch, rows, keys[first:stop], out.dtype)
+            if mixed < stop:
+                hide_(logits[..., mixed - first :], seen[..., mixed:stop])
+            parts.append(row_sums_(logits))
+    if parts:
+        out[0], out[1] = entropy_of_sums(parts)
 
 
 def _logits(
