@@ -79,7 +79,7 @@ def pair_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:
         part = vectors[..., start : start + step, :].to(dtype)
         if real is not None:
             part = part.where(real[..., start : start + step, None], 0.0)
-        norms = part.square().sum(-1).sqrt()  # on a CPU, four times as fast as vector_norm
+        norms = torch.linalg.vector_norm(part, dim=-1)
         inverse = norms.clamp(min=1e-8).reciprocal()
         resultant = resultant + (part * inverse.unsqueeze(-1)).sum(-2)
         own = own + (norms * inverse).square().sum(-1)

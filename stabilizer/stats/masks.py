@@ -1,6 +1,7 @@
 """Which keys each query sees, and which queries are real."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -66,17 +67,47 @@ def visible(
     return seen.expand(*seen.shape[:3], len(keys))
 
 
-def seen_keys(seen: Tensor) -> tuple[int, int, int]:
-    """Of a block [b, H, t, s]: the first key that any query sees, the first after it that some query does
-    not, and the end of those that any sees. Off the CPU, where looking would wait, it takes all as mixed.
+def key_tiles(
+    call: AttentionCall, batch: range, rows: Rows, width: int, device: torch.device
+) -> Iterator[tuple[range, Tensor | None, Tensor | int]]:
+    """The keys that a block of queries may see, ``width`` at most at a time.
+
+    With them come booleans for their last few, if not every query sees those, and how many each query sees.
     """
-    keys = seen.shape[3]
-    if not seen.is_cpu:
-        return 0, 0, keys
+    common = reach = call.shape[3]  # causality hides no key before `common`, and all from `reach` on
+    if call.causal:
+        lowest, highest = _bounds(rows, call.shape[2])
+        common, reach = lowest + 1, min(reach, highest + 1)
+    masked = call.mask is not None or call.mask_mod is not None
+    for start in range(0, reach, width):
+        keys = range(start, min(start + width, reach))
+        clear = 0 if masked else len(keys[: max(0, common - start)])
+        seen = visible(call, batch, rows, device, keys[clear:]) if clear < len(keys) else None
+        if seen is None:
+            yield keys, None, len(keys)
+            continue
+        count = seen.sum(-1, dtype=torch.int32).add_(clear)
+        if not (masked and seen.is_cpu):  # off the CPU, a look at the mask would wait for the device
+            yield keys, seen, count
+            continue
+        first, mixed, stop = _extent(seen)
+        if first < stop:
+            yield keys[first:stop], seen[..., mixed:stop] if mixed < stop else None, count
+
+
+def _bounds(rows: Rows, queries: int) -> tuple[int, int]:
+    """Positions that no row lies outside of, as tight as can be had without waiting for a device."""
+    if isinstance(rows, range):
+        return rows[0], rows[-1]
+    return (int(rows.min()), int(rows.max())) if rows.is_cpu else (0, queries - 1)
+
+
+def _extent(seen: Tensor) -> tuple[int, int, int]:
+    """The first key that any query sees, the next that some do not, and the end of those that any sees."""
     marks = seen.view(torch.uint8)
     some, every = (bytes(found.tolist()) for found in (marks.amax((0, 1, 2)), marks.amin((0, 1, 2))))
-    first = keys - len(some.lstrip(b"\0"))
-    return first, keys - len(every[first:].lstrip(b"\1")), len(some.rstrip(b"\0"))
+    first = len(some) - len(some.lstrip(b"\0"))
+    return first, len(every) - len(every[first:].lstrip(b"\1")), len(some.rstrip(b"\0"))
 
 
 def hide_(logits: Tensor, seen: Tensor) -> None:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
-from .masks import Rows, block, hide_, indices, seen_keys, visible
+from .masks import Rows, block, hide_, indices, key_tiles
 
 # The most queries in a tile, its area for one head, and its size over all heads and sequences.
 # A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
 _CPU_TILE = 128, 2**15, 2**19
 _GPU_TILE = 512, 2**21, 2**24
+_CPU_SAMPLED = 64  # Sampled queries lie far apart, so a causal mask would waste more of a taller tile.
 
 
 def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,7 +35,8 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
     count = len(rows) if isinstance(rows, range) else rows.shape[1]
     dtype = torch.promote_types(source.dtype, torch.float32)
     out = torch.zeros(3, sequences, heads, count, dtype=dtype, device=source.device)
-    depth, height, width = _tile(call, count, source.device)
+    tallest = min(count, _CPU_SAMPLED) if source.is_cpu and isinstance(rows, Tensor) else count
+    depth, height, width = _tile(call, tallest, source.device)
     with _full_precision(source):
         for first in range(0, sequences, depth):
             batch = range(first, min(first + depth, sequences))
@@ -67,29 +69,19 @@ def _tile(call: AttentionCall, count: int, device: torch.device) -> tuple[int, i
 
 def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tensor) -> None:
     """Go along the keys of a block of queries, and fill ``out`` [3, b, H, t], which holds zeros."""
-    reach = call.shape[3]
-    if call.causal and isinstance(rows, range):
-        reach = min(reach, rows[-1] + 1)
     query = None
     if call.scores is None and call.query is not None:
         query = block(call.query, batch, rows).to(out.dtype).contiguous()
-    parts = []
-    for start in range(0, reach, width):
-        keys = range(start, min(start + width, reach))
-        seen = visible(call, batch, rows, out.device, keys)
-        if seen is None:
-            out[2].add_(len(keys))
-            parts.append(row_sums_(_logits(call, query, batch, rows, keys, out.dtype)))
-            continue
-        out[2].add_(seen.sum(-1, dtype=torch.int32))
-        first, mixed, stop = seen_keys(seen)
-        if first < stop:
-            logits = _logits(call, query, batch, rows, keys[first:stop], out.dtype)
-            if mixed < stop:
-                hide_(logits[..., mixed - first :], seen[..., mixed:stop])
-            parts.append(row_sums_(logits))
+    parts, counts = [], []
+    for keys, seen, count in key_tiles(call, batch, rows, width, out.device):
+        logits = _logits(call, query, batch, rows, keys, out.dtype)
+        if seen is not None:
+            hide_(logits[..., -seen.shape[3] :], seen)
+        parts.append(row_sums_(logits))
+        counts.append(count)
     if parts:
         out[0], out[1] = entropy_of_sums(parts)
+        out[2] = sum(counts[1:], counts[0])
 
 
 def _logits(
