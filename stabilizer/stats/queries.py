@@ -3,20 +3,37 @@
 import torch
 from torch import Tensor
 
+_RUN = 4
+
+
+def sample_size(queries: int, most: int) -> int:
+    """A quarter of a sequence's queries, but between half of ``most`` and all of it.
+
+    >>> [sample_size(queries, 256) for queries in (100, 512, 800, 4096)]
+    [100, 128, 200, 256]
+    """
+    return min(max(queries // _RUN, most // 2), most, queries)
+
 
 def choose_queries(
-    real: Tensor | None, queries: int, count: int, phase: int, device: torch.device
+    real: Tensor | None, queries: int, most: int, phase: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Positions of ``count`` queries in each sequence, and how many each stands for: both [B or 1, count].
+    """Positions of some queries in each sequence, and how many each stands for: both [B or 1, sample size].
 
-    A sequence's real queries (``real`` [B, H, T], or all) are cut into ``count`` runs of nearly equal length,
-    and one is taken from each. A short sequence leaves runs empty, and so is measured exactly. The choice
-    uses no random state and ignores padding and the other sequences, so it is the same however a batch is
-    split over ranks. Successive phases walk through each run.
+    A sequence's real queries (``real`` [B, H, T], or all) are cut into ``sample_size`` runs of nearly equal
+    length, and one is taken from each. The places that a shorter sequence does not need stand for none. The
+    choice uses no random state and ignores padding and the other sequences, so it is the same however a batch
+    is split over ranks. Successive phases walk through each run.
     """
+    count = sample_size(queries, most)
     ranks = None if real is None else real.any(1).cumsum(-1)
     runs = torch.arange(count + 1, device=device).unsqueeze(0)
-    edges = runs * (queries if ranks is None else ranks[:, -1:]) // count
+    if ranks is None:
+        edges = runs * queries // count
+    else:
+        lengths = ranks[:, -1:]
+        counts = (lengths // _RUN).clamp(most // 2, most).clamp(max=lengths).clamp(min=1)
+        edges = runs.clamp(max=counts) * lengths // counts
     sizes = edges.diff()
     # Scattered starts: a fixed stride would fall in step with the columns of an image or a periodic text.
     chosen = edges[:, :-1] + (runs[:, :-1] ** 3 % 251 + phase) % sizes.clamp(min=1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..records import AttentionCall, LayerStats
 from .formulas import effective_span, pair_similarity
 from .masks import Rows, block, real_queries
-from .queries import choose_queries
+from .queries import choose_queries, sample_size
 from .rows import row_statistics
 
 ENTROPY, LOG_KEYS, QUERIES, SIMILARITY, SEQUENCES, MAX_LOGIT = range(6)
@@ -41,7 +41,7 @@ def attention_totals(call: AttentionCall, *, max_queries: int | None = None, pha
         real = real_queries(call, source.device)
         rows: Rows = range(queries)
         shares = None
-        if max_queries is not None and queries > max_queries:
+        if max_queries is not None and queries > sample_size(queries, max_queries):
             rows, shares = choose_queries(real, queries, max_queries, phase, source.device)
         entropy, peak, keys = row_statistics(call, rows)
         weights = (keys > 0 if real is None else block(real, range(len(real)), rows)).to(entropy.dtype)

@@ -7,7 +7,7 @@ from stabilizer.capture.session import intercept
 from stabilizer.monitor import _MAX_QUERIES
 from stabilizer.recipes.data.tokens import python_manual
 from stabilizer.records import AttentionCall
-from stabilizer.stats.queries import choose_queries
+from stabilizer.stats.queries import choose_queries, sample_size
 from stabilizer.stats.totals import QUERIES, add_totals, attention_totals, layer_stats
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def test_short_sequences_in_a_long_batch_are_exact(phase):
         [torch.arange(2048) < 5, torch.arange(2048) >= 1948, torch.zeros(2048, dtype=torch.bool)]
     )
     call = padded(q, k, real)
-    torch.testing.assert_close(attention_totals(call, max_queries=128, phase=phase), attention_totals(call))
+    torch.testing.assert_close(attention_totals(call, max_queries=256, phase=phase), attention_totals(call))
 
 
 def test_each_sequence_weighs_as_much_as_its_length():
@@ -57,11 +57,12 @@ def test_a_periodic_sequence_does_not_fool_the_sample(period):
         assert sampled.normalized_entropy.item() == pytest.approx(1 - 1 / period, abs=0.1)
 
 
-def test_the_sample_is_the_same_however_the_batch_is_split_and_padded():
+@pytest.mark.parametrize("short", [40, 100, 300, 600])
+def test_the_sample_is_the_same_however_the_batch_is_split_and_padded(short):
     q, k = torch.randn(2, 2, 2, 700, 4)
-    real = torch.arange(700) < torch.tensor([[300], [700]])
+    real = torch.arange(700) < torch.tensor([[short], [700]])
     together = attention_totals(padded(q, k, real), max_queries=128, phase=3)
-    parts = [AttentionCall(q[[i], :, :n], k[[i], :, :n], 0.5, causal=True) for i, n in enumerate((300, 700))]
+    parts = [AttentionCall(q[[i], :, :n], k[[i], :, :n], 0.5, True) for i, n in enumerate((short, 700))]
     apart = add_totals(*(attention_totals(part, max_queries=128, phase=3) for part in parts))
     torch.testing.assert_close(apart, together, rtol=1e-5, atol=1e-5)
 
@@ -79,6 +80,7 @@ def test_sampling_leaves_the_random_state_alone():
     [
         ("openai-community/gpt2", 1024),
         ("HuggingFaceTB/SmolLM2-135M", 2048),
+        ("HuggingFaceTB/SmolLM2-135M", 512),
         ("distilbert/distilbert-base-uncased", 512),
     ],
 )
@@ -91,18 +93,18 @@ def test_layer_means_of_pretrained_models_stay_within_two_hundredths(name, lengt
         text, truncation=True, max_length=length, return_tensors="pt"
     )
     model = AutoModel.from_pretrained(name, dtype=torch.float32)
-    errors, shares = [], []
+    errors, shares, phases = [], [], length // sample_size(length, _MAX_QUERIES)
 
     def compare(layer, call):
         exact = layer_stats(attention_totals(call))
-        for phase in range(length // _MAX_QUERIES):
+        for phase in range(phases):
             sampled = layer_stats(attention_totals(call, max_queries=_MAX_QUERIES, phase=phase))
             errors.append((sampled.normalized_entropy - exact.normalized_entropy).mean().abs())
             shares.append(sampled.max_logit.max() / exact.max_logit.max())
 
     with torch.no_grad(), intercept(model, observe=compare):
         model(tokens["input_ids"])
-    assert len(errors) == model.config.num_hidden_layers * (length // _MAX_QUERIES)
+    assert len(errors) == model.config.num_hidden_layers * phases
     error, share = torch.stack(errors), torch.stack(shares)
     print(
         f"\n{name}, {tokens['input_ids'].shape[1]} tokens",
