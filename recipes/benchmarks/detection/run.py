@@ -1,15 +1,16 @@
 """Train what is not yet stored, and score everything."""
 
+import hashlib
 import json
 import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 import stabilizer
-from stabilizer.rescue import LR_FACTOR
 
 from ...errors import InputError
 from ...output import write_summary
@@ -46,12 +47,12 @@ def _trace(name: str, lr: float, seed: int, store: Path) -> Trace:
 
 def _rescued(row: Row, store: Path) -> Row:
     """The same run with ``on_collapse="rescue"``, which changes nothing until there is an alarm."""
-    name, lr, seed, alarm = row["family"], row["lr"], row["seed"], first_alarm(row)
-    if alarm is None:
+    name, lr, seed = row["family"], row["lr"], row["seed"]
+    if first_alarm(row) is None:
         return {"rescued_loss": row["final_loss"]}
     if row["label"] == "between":
         return {}
-    path = store / f"{name}_{lr:g}_{seed}.rescued-at-{alarm}-by-{LR_FACTOR:g}.json"
+    path = store / f"{name}_{lr:g}_{seed}.rescued-{_rescue_version()}.json"
     if not path.exists():
         trained = FAMILIES[name].train(lr, seed, stabilizer.EntropyCallback(on_collapse="rescue"))
         steps = [event.step for event in trained.events if event.kind == "rescued"]
@@ -62,3 +63,15 @@ def _rescued(row: Row, store: Path) -> Row:
         return {"rescued_loss": loss, "rescues": stored["rescues"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {path} ({error}). Delete it to train it again.") from error
+
+
+@cache
+def _rescue_version() -> str:
+    """A digest of the code that decides a rescue, since a change to it makes rescued runs stale."""
+    root = Path(stabilizer.__file__).parent
+    files = [
+        *sorted(root.glob("detect/*.py")),
+        root / "rescue.py",
+        root / "integrations/lightning_actions.py",
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
