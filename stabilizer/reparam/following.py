@@ -28,7 +28,7 @@ from stabilizer.reparam.power import (
     top_eigenvector,
 )
 
-_LEADERS = 8  # With six, σ is more than 1% off while a new direction rises out of a random matrix.
+_LEADERS = 12  # With eight, σ is more than 1% off while a new direction rises out of a random matrix.
 _RIDGE = 1e-5  # Above the rounding of a Gram matrix, so that a direction made of noise cannot win.
 _WARM_ROUNDS = 3
 
@@ -38,7 +38,7 @@ class Followed(NamedTuple):
 
     u: Tensor  # [rows]
     sigma: Tensor  # [1], |Wᵀu|
-    leaders: Tensor | None  # [8, columns], unless the matrix is small
+    leaders: Tensor | None  # [12, columns], unless the matrix is small
 
 
 def first_leaders(weight: Tensor, u: Tensor) -> Tensor | None:
@@ -72,7 +72,7 @@ def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Follo
                 after[i] = Followed(vector, sigma, None)
     if not large:
         return after
-    # These are 16 × 16 whatever the weight's shape, so all are solved together.
+    # These are 24 × 24 whatever the weight's shape, so all are solved together.
     lengths, stretches = (torch.cat([side @ side.mT for side in sides]) for sides in zip(*spans, strict=True))
     sizes = [len(batch) for batch, _, _ in large]
     bests, leadings = (found.split(sizes) for found in _combinations(lengths, stretches))
@@ -94,14 +94,14 @@ def _batches(weights: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
-    """Left vectors [n, 16, rows], and their products with W [n, 16, columns] up to a common factor."""
+    """Left vectors [n, 24, rows], and their products with W [n, 24, columns] up to a common factor."""
     count = len(stack)
     pieces = pieces_for(stack) if count == 1 else 1
     stack = stack.reshape(count * pieces, -1, stack.shape[2])
     flipped = stack.mT
 
     def there_and_back(right: Tensor) -> tuple[Tensor, Tensor]:
-        left = torch.bmm(right.expand(len(stack), -1, -1), flipped)  # [n · pieces, 8, rows of a piece]
+        left = torch.bmm(right.expand(len(stack), -1, -1), flipped)  # [n · pieces, 12, rows of a piece]
         back = torch.bmm(left, stack)
         return left, back.sum(0, keepdim=True) if pieces > 1 else back
 
@@ -113,7 +113,7 @@ def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights on a span's vectors that give u [n, 1, 16], and those that give leaders [n, 8, 16].
+    """The weights on a span's vectors that give u [n, 1, 24], and those that give leaders [n, 12, 24].
 
     The arguments are the Gram matrices of the vectors and of their products with W.
     """
@@ -121,7 +121,7 @@ def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:
     small = whiten @ stretches @ whiten.mT  # ∝ WWᵀ in an orthonormal basis, the old leaders first
     best = top_eigenvector(small, rounds=3)
     small = small / (best @ small @ best.mT)
-    small.diagonal(dim1=1, dim2=2).add_(0.5)  # Or under one dominant direction all eight would become it.
+    small.diagonal(dim1=1, dim2=2).add_(0.5)  # Or under one dominant direction all twelve would become it.
     leading = torch.linalg.matrix_power(small, 8)[:, :_LEADERS]
     return best @ whiten, _whitening(leading @ leading.mT) @ leading @ whiten
 

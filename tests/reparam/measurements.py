@@ -42,11 +42,11 @@ def choices():
 
 
 def tracking():
-    for width, layers, lr, steps in [(64, 4, 0.032, 200), (256, 1, 0.001, 200), (384, 1, 0.001, 200)]:
+    for width, layers, lr in [(64, 4, 0.032), (256, 1, 0.001), (384, 1, 0.001), (768, 1, 0.001)]:
         torch.manual_seed(0)
         model, errors = sigma_reparam(GPT(width, layers), gamma=1.0), []
         watch = lambda model=model, errors=errors: errors.extend(norm_errors(model))  # noqa: E731
-        run(model, model.parameters(), lr=lr, steps=steps, seed=0, rows=8, after_step=watch)
+        run(model, model.parameters(), lr=lr, steps=200, seed=0, rows=8, after_step=watch)
         over = sum(error > 0.01 for error in errors)
         print(
             f"width {width}, lr {lr}: worst {max(errors):.2%}, over 1% in {over} of {len(errors)}", flush=True
