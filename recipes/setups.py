@@ -97,11 +97,11 @@ def vit(*, data: Path | None = None, large: bool = False) -> Setup:
     patch = max(task.side // (8 if large else 4), 1)
     return Setup(
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
-        architecture=_LARGE if large else Architecture(split_qkv=True, weight_std=0.125),
+        architecture=_LARGE if large else Architecture(heads=2, split_qkv=True, weight_std=0.125),
         task=task,
         lr=0.008 if large else 0.015,
-        steps=500 if large else 400,
-        warmup=50 if large else 10,
+        steps=500,
+        warmup=50 if large else 60,
         weight_decay=0.05,
         about={
             "model": "vit",
