@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import lightning
 import pytest
@@ -107,9 +108,12 @@ def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, m
     assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
     assert harmed["rescues"] and won_back(harmed) > 0.3
 
-    monkeypatch.setattr(families, "train", pytest.fail)
+    monkeypatch.setattr(families, "train", Mock(side_effect=RuntimeError("trained again")))
     run(*options, tmp_path / "second")
     assert summary_in(tmp_path / "second") == summary_in(tmp_path / "first")
+    monkeypatch.setattr("stabilizer.recipes.benchmarks.detection.run._rescue_version", lambda: "changed")
+    with pytest.raises(RuntimeError, match="trained again"):
+        run(*options, tmp_path / "stale")
     (tmp_path / "traces" / "vit_0.2_0.json").write_text("{")
     assert "vit_0.2_0.json" in refusal(*options, tmp_path / "third")
 

@@ -30,6 +30,17 @@ def test_a_batch_can_span_tiles(name, monkeypatch):
     assert_rows_match(row_statistics(*CASES[name]), *CASES[name])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_no_visible_key_is_skipped_wherever_a_mask_begins_and_ends(seed):
+    torch.manual_seed(seed)
+    q, k = torch.randn(2, 2, 2, 700, 4)
+    edges = torch.randint(700, (6, 2 if seed % 3 else 1, 1, 1, 1))
+    mask = (torch.arange(700) >= edges).sum(0) % 2 == 1  # stretches of keys, with gaps between them
+    call = AttentionCall(q, k, 2.0, causal=seed % 2 == 0, mask=mask)
+    for which in (range(700), torch.randint(700, (2, 150)).sort().values):
+        assert_rows_match(row_statistics(call, which), call, which)
+
+
 @pytest.mark.parametrize("form", ["scores", "functions"])
 def test_other_forms_of_a_call_agree_across_tiles(form):
     call, chosen = CASES["chosen by sequence"]
