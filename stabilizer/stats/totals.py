@@ -41,8 +41,8 @@ def attention_totals(call: AttentionCall, *, max_queries: int | None = None, pha
         real = real_queries(call, source.device)
         rows: Rows = range(queries)
         shares = None
-        if max_queries is not None and queries > sample_size(queries, max_queries):
-            rows, shares = choose_queries(real, queries, max_queries, phase, source.device)
+        if max_queries is not None and queries > sample_size(queries, heads, max_queries):
+            rows, shares = choose_queries(real, queries, heads, max_queries, phase, source.device)
         entropy, peak, keys = row_statistics(call, rows)
         weights = (keys > 0 if real is None else block(real, range(len(real)), rows)).to(entropy.dtype)
         if shares is not None:

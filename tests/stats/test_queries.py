@@ -21,7 +21,7 @@ def test_successive_phases_visit_every_real_query_and_no_other():
     real = torch.rand(3, 1, 500) < torch.tensor([0.9, 0.5, 0.02]).view(3, 1, 1)
     visited = torch.zeros(3, 500)
     for phase in range(8):
-        rows, shares = choose_queries(real, 500, 64, phase, CPU)
+        rows, shares = choose_queries(real, 500, 12, 64, phase, CPU)
         assert torch.equal(shares.sum(1), real.sum((1, 2)))
         visited.scatter_add_(1, rows, shares.float())
     assert torch.equal(visited > 0, real[:, 0])
@@ -57,9 +57,10 @@ def test_a_periodic_sequence_does_not_fool_the_sample(period):
         assert sampled.normalized_entropy.item() == pytest.approx(1 - 1 / period, abs=0.1)
 
 
+@pytest.mark.parametrize("heads", [2, 9, 16])
 @pytest.mark.parametrize("short", [40, 100, 300, 600])
-def test_the_sample_is_the_same_however_the_batch_is_split_and_padded(short):
-    q, k = torch.randn(2, 2, 2, 700, 4)
+def test_the_sample_is_the_same_however_the_batch_is_split_and_padded(short, heads):
+    q, k = torch.randn(2, 2, heads, 700, 4)
     real = torch.arange(700) < torch.tensor([[short], [700]])
     together = attention_totals(padded(q, k, real), max_queries=128, phase=3)
     parts = [AttentionCall(q[[i], :, :n], k[[i], :, :n], 0.5, True) for i, n in enumerate((short, 700))]
@@ -93,7 +94,8 @@ def test_layer_means_of_pretrained_models_stay_within_two_hundredths(name, lengt
         text, truncation=True, max_length=length, return_tensors="pt"
     )
     model = AutoModel.from_pretrained(name, dtype=torch.float32)
-    errors, shares, phases = [], [], length // sample_size(length, _MAX_QUERIES)
+    heads = model.config.num_attention_heads
+    errors, shares, phases = [], [], length // sample_size(length, heads, _MAX_QUERIES)
 
     def compare(layer, call):
         exact = layer_stats(attention_totals(call))
