@@ -41,6 +41,8 @@ def sweep(
     stored = _stored(path, recipe)
     wanted = [(s, m, lr, seed) for s, seed, m, lr in product(settings, range(seeds), METHODS, rates)]
     missing = [key for key in wanted if key not in stored]
+    if missing:
+        print(f"Each run is stored in {path} as it ends. After an interruption, the same command goes on.")
     for key in tqdm(missing, total=len(wanted), initial=len(wanted) - len(missing), unit="run", disable=None):
         stored[key] = _train(setup, *key)
         write_summary(path, {"recipe": recipe, "runs": list(stored.values())})
@@ -59,7 +61,8 @@ def sweep(
 def outcome(rows: Sequence[Row]) -> dict[str, Any]:
     """One method's loss by rate, its best, and its sensitivity to the rate (Wortsman et al.).
 
-    A run that diverged, or ended above its initial loss, counts as its initial loss.
+    A run that diverged, or ended above its initial loss, counts as its initial loss. If all did there is no
+    best, and then, as with a single rate, no sensitivity.
     """
     losses: dict[float, list[float]] = {}
     for row in rows:
@@ -67,10 +70,11 @@ def outcome(rows: Sequence[Row]) -> dict[str, Any]:
         losses.setdefault(row["lr"], []).append(min(final, row["initial_loss"]))
     means = {lr: fmean(seeds) for lr, seeds in losses.items()}
     best = min(means, key=means.__getitem__)
+    learned = any(row["final_loss"] is not None and row["final_loss"] < row["initial_loss"] for row in rows)
     return {
-        "best_lr": best,
-        "best_loss": means[best],
-        "sensitivity": fmean(means.values()) - means[best],
+        "best_lr": best if learned else None,
+        "best_loss": means[best] if learned else None,
+        "sensitivity": fmean(means.values()) - means[best] if learned and len(means) > 1 else None,
         "rates": list(losses),
         "losses": list(losses.values()),
     }

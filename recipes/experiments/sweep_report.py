@@ -23,9 +23,15 @@ def table(summary: dict[str, Any]) -> Table:
     drawn = Table("Setting", "Method", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
     for setting, methods in summary["results"].items():
         for i, (method, result) in enumerate(methods.items()):
-            figures = f"{result['best_lr']:g}", f"{result['best_loss']:.3f}", f"{result['sensitivity']:.3f}"
-            drawn.add_row("" if i else SETTINGS[setting], METHODS[method][0], *figures)
+            drawn.add_row("" if i else SETTINGS[setting], METHODS[method][0], *_figures(result))
     return drawn
+
+
+def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
+    if result["best_loss"] is None:
+        return "", "no run learned", ""
+    sensitivity = "needs two rates" if result["sensitivity"] is None else f"{result['sensitivity']:.3f}"
+    return f"{result['best_lr']:g}", f"{result['best_loss']:.3f}", sensitivity
 
 
 def draw(summary: dict[str, Any], path: Path) -> None:

@@ -14,8 +14,16 @@ def test_sensitivity_caps_each_run_at_its_initial_loss():
     assert result["sensitivity"] == pytest.approx((2.1 + 4 + 5) / 3 - 2.1)
 
 
-def test_every_method_and_setting_trains_differently(tmp_path):
+def test_runs_that_all_diverge_have_no_best_and_no_sensitivity(tmp_path, capsys):
+    run(*SMALL[:-1], 1e6, "--lr", 1e7, "--setting", "no-norm", "--out", tmp_path)
+    result = summary_in(tmp_path)["results"]["no-norm"]["baseline"]
+    assert (result["best_lr"], result["best_loss"], result["sensitivity"]) == (None, None, None)
+    assert "no run learned" in capsys.readouterr().out
+
+
+def test_every_method_and_setting_trains_differently(tmp_path, capsys):
     run(*SMALL, "--out", tmp_path)
+    assert capsys.readouterr().out.count("needs two rates") == 12
     assert len({row["final_loss"] for row in summary_in(tmp_path)["runs"]}) == 12
     assert (tmp_path / "sweep.png").exists()
 
