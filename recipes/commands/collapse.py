@@ -55,6 +55,10 @@ def collapse(
     hardware.check()
     search = find_lr or (large and lr is None)
     folder = new_folder(out, name=f"collapse-{model}") if is_first_rank() else Path()
+    if data and model == Model.vit and is_first_rank():
+        print(
+            "{images:,} images to train on, {held_out:,} held out, {classes} classes.".format(**setup.about)
+        )
     lr = lr or (setup.lr / 4 if search else setup.lr)
     summary = compare(setup, folder, lr=lr, search=search, seed=seed, hardware=hardware)
     if is_first_rank():

@@ -17,7 +17,8 @@ from ..errors import InputError
 
 SIDE = 32  # images in class folders are cropped and scaled to this
 MAX_FILES = 200_000
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_JPEG = (".jfif", ".jpe", ".jpeg", ".jpg")
+SUFFIXES = {*_JPEG, ".avif", ".bmp", ".gif", ".heic", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 FORMATS = "Fashion-MNIST's IDX files, CIFAR-10's .bin files, or one subfolder of images per class"
 
 
@@ -184,6 +185,6 @@ def _decode(path: Path) -> Tensor:
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             image = ImageOps.fit(image.convert("RGBA"), (SIDE, SIDE))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path}. Remove or replace it.") from error
+        raise InputError(f"Cannot read the image {path}. Remove it, or save it as JPEG or PNG.") from error
     flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return torch.from_numpy(np.array(flat)).permute(2, 0, 1)

@@ -27,7 +27,7 @@ def photos(tmp_path):
     for name, grey in [("dark cats", 40), ("pâle", 200)]:
         folder = root / name
         (folder / "more").mkdir(parents=True)
-        Image.new("RGB", (90, 40), (grey,) * 3).save(folder / "a.JPG")
+        Image.new("RGB", (90, 40), (grey,) * 3).save(folder / ("a.JPG" if grey < 99 else "a.jfif"))
         Image.new("L", (10, 17), grey).save(folder / "b.png")
         Image.new("RGBA", (64, 64), (grey, grey, grey, 255)).save(folder / "more" / "c.PNG")
         Image.fromarray(np.full((9, 9), grey * 257, np.uint16)).save(folder / "d.tif")
@@ -67,9 +67,10 @@ def test_an_ordinary_folder_of_photos(photos):
         assert (part.pixels.int() - (40 + 160 * part.labels).view(-1, 1, 1, 1)).abs().max() <= 1
 
 
-def test_the_recipe_learns_from_a_folder(photos, tmp_path):
+def test_the_recipe_learns_from_a_folder(photos, tmp_path, capsys):
     run("collapse", "vit", "--data", photos, "--steps", 8, "--lr", 0.002, "--out", tmp_path / "out")
     assert summary_in(tmp_path / "out")["runs"]["baseline"]["accuracy"] == 1
+    assert "6 images to train on, 2 held out, 2 classes" in capsys.readouterr().out
 
 
 def test_a_broken_file_is_named(photos, tmp_path):

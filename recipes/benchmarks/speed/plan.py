@@ -44,7 +44,7 @@ def choose_plan(*, quick: bool) -> Plan:
         heads=1,
         layers=1,
         sequences=1,
-        train_lengths=(16, 160),
+        train_lengths=(16, 320),
         measure_lengths=(256,),
         memory_lengths=(512,),
         reparam_widths=(64,),
