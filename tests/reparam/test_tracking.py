@@ -62,6 +62,16 @@ def test_a_large_matrix_is_followed_from_a_start_that_tells_nothing(start, eithe
             assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=0.01)
 
 
+def test_orthogonal_weights_are_caught_up_with_in_a_few_steps():
+    model = GPT(192, 1)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight)
+    optimizer = torch.optim.AdamW(sigma_reparam(model, gamma=1.0).parameters(), 0.001)
+    errors = [max(norm_errors(train(model, optimizer, [step]))) for step in range(6)]
+    assert max(errors) < 0.03 and max(errors[3:]) < 0.01
+
+
 def test_evaluating_other_weights_between_steps_does_not_change_training(either_path):
     start = sigma_reparam(GPT(136, 1), gamma=1.0)
     plain, swapped = copy.deepcopy(start), copy.deepcopy(start)
