@@ -16,7 +16,7 @@ from .masks import Rows, block, hide_, indices, key_tiles
 # A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
 _CPU_TILE = 128, 2**15, 2**19
 _GPU_TILE = 512, 2**21, 2**24
-_CPU_SAMPLED = 64  # Sampled queries lie far apart, so a causal mask would waste more of a taller tile.
+_CPU_SAMPLED = 48  # Sampled queries lie far apart, so a causal mask would waste more of a taller tile.
 
 
 def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
