@@ -6,9 +6,8 @@ its top few directions. Each step multiplies them by W four times, and takes the
 comes out (block Lanczos). The work is fixed, and never waits for the device.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from stabilizer.reparam.power import (
     TINY,
     as_matrix,
     aside,
-    batch_size,
+    batches,
     chirps,
     is_small,
     iterate,
@@ -60,7 +59,7 @@ def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Follo
     """The new state of weights of one dtype and device, given that of one step ago. Call it `aside`."""
     after = list(before)
     large, spans = [], []
-    for batch in _batches(weights):
+    for batch in batches(weights):
         matrices = [as_matrix(weights[i]) for i in batch]
         u = stacked([before[i].u for i in batch]).to(matrices[0].dtype)
         if known := [leaders for i in batch if (leaders := before[i].leaders) is not None]:
@@ -82,15 +81,6 @@ def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Follo
             # As the forward pass will compute it, so that a lower matmul precision cannot set them apart.
             after[i] = Followed(vector, stretch(as_matrix(weights[i]), vector)[1], block)
     return after
-
-
-def _batches(weights: Sequence[Tensor]) -> Iterator[list[int]]:
-    alike: dict[Any, list[int]] = defaultdict(list)
-    for i, weight in enumerate(weights):
-        alike[weight.shape].append(i)
-    for shape, found in alike.items():
-        size = batch_size(shape, weights[0].device)
-        yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
 def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:

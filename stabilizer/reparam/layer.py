@@ -18,6 +18,7 @@ from stabilizer.reparam.power import syncs
 from stabilizer.reparam.readonly import read_only, refuse_write
 from stabilizer.reparam.state import (
     Parts,
+    all_keys,
     followed,
     is_managed_by_fsdp,
     is_whole,
@@ -130,9 +131,7 @@ def _add_leaders(state: dict[str, Any], name: str) -> None:
 
 def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
     """All but W. FSDP1 takes γ out of the layer, and then casts it itself."""
-    found = [
-        layer._parameters.get(key, layer._buffers.get(key)) for key in (*keys(name)[1:], leaders_key(name))
-    ]
+    found = [layer._parameters.get(key, layer._buffers.get(key)) for key in all_keys(name)[1:]]
     return [part for part in found if part is not None and part.is_leaf]
 
 
@@ -211,11 +210,11 @@ def unwrap_layer(layer: Wrapped, weights: dict[str, Tensor]) -> None:
     plain.__class__ = layer._plain_class
     del layer._trackers
     for name, weight in weights.items():
-        raw, *others = keys(name)
+        raw, *others = all_keys(name)
         trains = getattr(layer, raw).requires_grad
         _rename(layer, raw, name)
         setattr(layer, name, nn.Parameter(weight, requires_grad=trains))
-        for key in (*others, leaders_key(name)):
+        for key in others:
             delattr(layer, key)
 
 

@@ -1,13 +1,10 @@
 """The spectral norm of every weight matrix, for monitoring."""
 
-from collections import defaultdict
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from stabilizer.reparam.layer import Wrapped
-from stabilizer.reparam.power import as_matrix, aside, batch_size, estimate
+from stabilizer.reparam.power import as_matrix, aside, batches, estimate
 from stabilizer.reparam.state import is_whole
 from stabilizer.reparam.wrap import weight_names
 
@@ -19,7 +16,8 @@ def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
     Nothing is changed, and nothing waits for the device or for another process.
     """
     norms: dict[str, list[Tensor]] = {}
-    alike: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
+    names: list[str] = []
+    weights: list[Tensor] = []
     for name, layer in model.named_modules():
         norms[name] = []
         for matrix in weight_names(layer):
@@ -30,15 +28,13 @@ def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
             if wrapped:
                 norms[name].append(_wrapped_norm(layer, matrix))
             else:
-                alike[weight.shape, weight.dtype, weight.device].append((name, weight))
-    for (shape, _, device), weights in alike.items():
-        size = batch_size(shape, device)
-        with aside(device):
-            for first in range(0, len(weights), size):
-                batch = weights[first : first + size]
-                sigmas = estimate([as_matrix(weight) for _, weight in batch])
-                for (name, _), sigma in zip(batch, sigmas[:, None], strict=True):
-                    norms[name].append(sigma)
+                names.append(name)
+                weights.append(weight)
+    for batch in batches(weights):
+        with aside(weights[batch[0]].device):
+            sigmas = estimate([as_matrix(weights[i]) for i in batch])
+        for i, sigma in zip(batch, sigmas[:, None], strict=True):
+            norms[names[i]].append(sigma)
     return {name: torch.cat(found).max() for name, found in norms.items() if found}
 
 

@@ -5,6 +5,7 @@ combination of all its power iterates (Lanczos) instead of the last.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -56,9 +57,14 @@ def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     return product, vector_norm(product, dim=0, keepdim=True)
 
 
-def batch_size(shape: torch.Size, device: torch.device) -> int:
-    """How many matrices to iterate together: many to save launches, on a CPU few enough to stay cached."""
-    return max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // shape.numel())
+def batches(weights: Sequence[Tensor]) -> Iterator[list[int]]:
+    """Which weights to iterate together: many to save launches, on a CPU few enough to stay cached."""
+    alike: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
+    for i, weight in enumerate(weights):
+        alike[weight.shape, weight.dtype, weight.device].append(i)
+    for (shape, _, device), found in alike.items():
+        size = max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // shape.numel())
+        yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
 def is_small(matrix: Tensor) -> bool:

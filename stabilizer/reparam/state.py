@@ -37,6 +37,11 @@ def leaders_key(name: str) -> str:
     return f"{name}_leaders"
 
 
+def all_keys(name: str) -> list[str]:
+    """Every name that wrapping takes up, W's first."""
+    return [*keys(name), leaders_key(name)]
+
+
 def followed(layer: nn.Module, name: str) -> Followed:
     return Followed(*[getattr(layer, f"{name}_{field}") for field in Followed._fields])
 
@@ -123,7 +128,7 @@ def wrapped_names(state: Mapping[Any, Any]) -> list[str]:
 
 def merged_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy of a state dict, or of a checkpoint around one, with Ŵ in the place of its parts."""
-    owner = {key: name for name in wrapped_names(state) for key in (*keys(name), leaders_key(name))}
+    owner = {key: name for name in wrapped_names(state) for key in all_keys(name)}
     result: dict[Any, Any] = OrderedDict() if isinstance(state, OrderedDict) else {}
     if hasattr(state, "_metadata"):  # The layers' format versions.
         vars(result)["_metadata"] = state._metadata

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stabilizer.patterns import Patterns, select
 from stabilizer.reparam.export import guard_export
 from stabilizer.reparam.layer import Wrapped, is_conv1d, wrap_layer
-from stabilizer.reparam.state import is_managed_by_fsdp, is_whole, keys, leaders_key, split
+from stabilizer.reparam.state import all_keys, is_managed_by_fsdp, is_whole, split
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -147,7 +147,7 @@ def _problem(layer: nn.Module, name: str) -> str | None:
         )
     if not weight.isfinite().all():
         return "the weight holds NaN or infinity; load a checkpoint from before that, then wrap"
-    if taken := [key for key in (*keys(name), leaders_key(name), "_trackers") if hasattr(layer, key)]:
+    if taken := [key for key in (*all_keys(name), "_trackers") if hasattr(layer, key)]:
         return f"the layer already has an attribute {taken[0]!r}; exclude it"
     return None
 
