@@ -15,7 +15,11 @@ def sample_size(queries: int, heads: int, most: int) -> int:
     >>> [sample_size(queries, 12, 256) for queries in (100, 512, 800, 4096)], sample_size(512, 4, 256)
     ([100, 128, 200, 256], 256)
     """
-    return min(max(queries // _RUN, most // 2, most * _FEW_HEADS // heads), most, queries)
+    return min(max(queries // _RUN, _least(heads, most)), most, queries)
+
+
+def _least(heads: int, most: int) -> int:
+    return min(max(most // 2, most * _FEW_HEADS // heads), most)
 
 
 def choose_queries(
@@ -34,7 +38,7 @@ def choose_queries(
     if ranks is None:
         edges = runs * queries // count
     else:
-        lengths, least = ranks[:, -1:], sample_size(most, heads, most)
+        lengths, least = ranks[:, -1:], _least(heads, most)
         counts = (lengths // _RUN).clamp(least, most).clamp(max=lengths).clamp(min=1)
         edges = runs.clamp(max=counts) * lengths // counts
     sizes = edges.diff()

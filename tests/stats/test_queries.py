@@ -34,7 +34,7 @@ def test_short_sequences_in_a_long_batch_are_exact(phase):
         [torch.arange(2048) < 5, torch.arange(2048) >= 1948, torch.zeros(2048, dtype=torch.bool)]
     )
     call = padded(q, k, real)
-    torch.testing.assert_close(attention_totals(call, max_queries=256, phase=phase), attention_totals(call))
+    torch.testing.assert_close(attention_totals(call, max_queries=128, phase=phase), attention_totals(call))
 
 
 def test_each_sequence_weighs_as_much_as_its_length():
