@@ -7,7 +7,7 @@ combination of all its power iterates (Lanczos) instead of the last.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -23,15 +23,17 @@ def syncs(tensor: Tensor) -> bool:
     return tensor.device.type not in _HOST_DEVICES
 
 
-@contextmanager
-def aside(device: torch.device) -> Iterator[None]:
+def aside(device: torch.device) -> AbstractContextManager[None]:
     """Compute unseen by autograd, autocast and the cache of selective checkpointing."""
     if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled(device.type):
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
-            yield
-    else:  # The usual case, at a fifth of the cost.
-        with torch.no_grad():
-            yield
+        return _past_every_mode(device)
+    return torch.no_grad()  # The usual case, at a fraction of the cost.
+
+
+@contextmanager
+def _past_every_mode(device: torch.device) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
+        yield
 
 
 def as_matrix(weight: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stabilizer import native
 from stabilizer.reparam.following import Followed, advance
 from stabilizer.reparam.power import as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
@@ -48,7 +49,8 @@ class Tracker:
         with aside(raw.device):
             matrix = as_matrix(raw)
             u = stored.u.to(matrix.dtype, copy=True)
-            product, sigma = stretch(matrix, u)
+            quick = None if sharded or stored.leaders is None else native.stretch(matrix, u)
+            product, sigma = quick or stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
                 same, [(moved, _, leaders)] = sigma == stored.sigma, advance([matrix], [stored])
                 if leaders is not None and stored.leaders is not None:
@@ -61,6 +63,8 @@ class Tracker:
                 return Singular(u, product, sigma)
             if is_current(sigma, stored.sigma):
                 self.version, self.lost = None if raw.is_inference() else raw._version, False
+                if quick and stored.sigma.dtype == sigma.dtype:
+                    sigma.copy_(stored.sigma)  # The kernel rounds differently, and γ = σ must change nothing.
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version, self.lost = None, self.lost or training

@@ -13,7 +13,7 @@ from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, svd
 
 
 @pytest.mark.parametrize(("width", "lr", "steps"), [(64, 0.032, 100), (144, 0.004, 40), (272, 0.001, 40)])
-def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps):
+def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps, either_code):
     model = sigma_reparam(GPT(width, 2 if width == 64 else 1), gamma=1.0)
     optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95))
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=50)
@@ -27,7 +27,7 @@ def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, step
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (40, 300), (300, 40), (200, 200), (500, 130)])
 @pytest.mark.parametrize("kind", ["random", "rank one", "identity", "constant", "huge", "tiny"])
-def test_the_iteration_on_awkward_matrices(shape, kind):
+def test_the_iteration_on_awkward_matrices(shape, kind, either_code):
     matrix = {
         "random": torch.randn(shape),
         "rank one": torch.randn(shape[0], 1) * torch.randn(shape[1]),
@@ -62,7 +62,7 @@ def test_a_large_matrix_is_followed_from_a_start_that_tells_nothing(start, eithe
             assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=0.01)
 
 
-def test_orthogonal_weights_are_caught_up_with_in_a_few_steps():
+def test_orthogonal_weights_are_caught_up_with_in_a_few_steps(either_code):
     model = GPT(192, 1)
     for layer in model.modules():
         if isinstance(layer, nn.Linear):

@@ -11,6 +11,8 @@ from stabilizer.stats.formulas import entropy_and_max_
 from stabilizer.stats.rows import row_statistics
 from stabilizer.stats.totals import attention_totals, layer_stats
 
+pytestmark = pytest.mark.usefixtures("either_code")
+
 LOGITS = torch.tensor([3.0, 2.1, 1.5, 0.4, -0.2, 1.8, -0.8, 0.9])
 
 

@@ -1,0 +1,110 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from stabilizer import merge_reparam, native, sigma_reparam
+from stabilizer.reparam import following, power
+from tests.reparam.tiny import GPT, assert_same_state, gradients, svd_norm, text, train
+
+SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
+
+
+def start(matrix):
+    u = power.converge(matrix)
+    return following.Followed(u, torch.ones(1), following.first_leaders(matrix, u))
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (5, 16), *SHAPES])
+def test_the_product_agrees_with_float64(shape):
+    matrix, u = torch.randn(shape), torch.randn(shape[0])
+    product, length = native.stretch(matrix, u)
+    expected = u.double() @ matrix.double()
+    torch.testing.assert_close(product.double(), expected, rtol=0, atol=1e-4)
+    assert length.item() == pytest.approx(expected.norm().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_step_is_the_one_that_torch_takes_in_float64(shape):
+    matrix = torch.randn(shape)
+    old = start(matrix)
+    matrix += 0.1 * torch.randn(shape)
+    kept = copy.deepcopy((matrix, old))
+    u, sigma, leaders = native.advance(matrix, old.u, old.leaders)
+    [expected] = following.advance([matrix.double()], [old])
+    assert sigma.item() == pytest.approx(expected.sigma.item(), rel=1e-5)
+    cosines = [abs(u.double() @ expected.u), *(leaders.double() * expected.leaders).sum(1)]
+    assert cosines == pytest.approx([1] * 13, abs=1e-3)
+    torch.testing.assert_close((matrix, old), kept, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+@pytest.mark.parametrize("kind", ["random", "rank one", "rank three", "spike", "orthogonal", "one entry"])
+def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
+    """If it were not, every forward pass would take the weight for someone else's, and start afresh."""
+    matrix = {
+        "random": torch.randn(203, 160),
+        "rank one": torch.randn(203, 1) * torch.randn(160),
+        "rank three": torch.randn(203, 3) @ torch.randn(3, 160),
+        "spike": torch.randn(203, 1) * torch.randn(160) + 0.01 * torch.randn(203, 160),
+        "orthogonal": nn.init.orthogonal_(torch.empty(203, 160)),
+        "one entry": torch.eye(203, 1) * torch.eye(1, 160),
+    }[kind] * scale
+    u, _, leaders = start(matrix)
+    for step in range(20):
+        if step >= 10:
+            matrix += torch.randn_like(matrix) * matrix.std() * 1e-3
+        u, sigma, leaders = native.advance(matrix, u, leaders)
+        assert sigma.item() == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
+        assert sigma.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
+
+
+def test_vectors_that_do_not_fit_are_left_to_torch():
+    matrix, u, leaders = torch.randn(140, 136), torch.randn(140), torch.randn(12, 136)
+    assert native.advance(matrix, u, leaders) is not None
+    for wrong in [
+        (matrix, u[:-1], leaders),
+        (matrix, u, leaders[:-1]),
+        (matrix, u.bfloat16(), leaders),
+        (matrix[:, :130].contiguous(), u, leaders[:, :130].contiguous()),
+        (matrix.T.contiguous().T, u, leaders),
+    ]:
+        assert native.advance(*wrong) is None
+    assert native.stretch(matrix, u[:-1]) is None
+
+
+def test_wrapping_and_merging_change_no_bit():
+    plain, ids = GPT(136, 1), text(0)[:, 1:]
+    wrapped = sigma_reparam(copy.deepcopy(plain))
+    assert torch.equal(wrapped(ids), plain(ids))
+    assert_same_state(merge_reparam(wrapped), plain)
+
+
+def test_recomputation_changes_no_gradient():
+    model = sigma_reparam(GPT(136, 1), gamma=1.0)
+    train(model, torch.optim.AdamW(model.parameters()), range(2))
+    found = []
+    for run in (model, lambda ids: checkpoint(model, ids, use_reentrant=False)):
+        model.zero_grad()
+        run(text(2)[:, 1:]).square().mean().backward()
+        found.append(gradients(model))
+    assert_same_state(*found)
+
+
+def test_training_resumes_bit_for_bit_and_also_without_the_kernels(monkeypatch):
+    def go_on(model, steps):
+        return train(model, torch.optim.SGD(model.parameters(), 0.05), steps)
+
+    def restored():
+        model = sigma_reparam(GPT(136, 1))
+        model.load_state_dict(saved)
+        return model
+
+    model = go_on(sigma_reparam(GPT(136, 1), gamma=1.0), range(2))
+    saved, ids = copy.deepcopy(model.state_dict()), text(9)[:, 1:]
+    assert_same_state(go_on(restored(), range(2, 5)), go_on(model, range(2, 5)))
+    expected = model(ids)
+    monkeypatch.setattr(native, "library", lambda: None)
+    torch.testing.assert_close(go_on(restored(), range(2, 5))(ids), expected, rtol=0, atol=1e-3)
