@@ -1,14 +1,14 @@
 """Compiled CPU kernels for the few loops that torch's operations run slowly.
 
-They are optional. Each function returns None if they were not built or cannot take its arguments, and the
-caller goes on to the torch code that is the kernel's reference. Call them without gradients.
+They are optional. A function returns None or False if they were not built or cannot take its arguments, and
+the caller goes on to the torch code that is the kernel's reference. Autograd does not see them.
 """
 
 import ctypes
 import functools
 import importlib.util
 import os
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import byref, c_float, c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor, nn
@@ -41,34 +41,35 @@ def library() -> ctypes.CDLL | None:
 
 def row_sums(logits: Tensor) -> Tensor | None:
     """[..., keys] -> [3, ...], the fields of `RowSums`."""
-    if not _takes(logits) or logits.shape[-1] > _MOST_KEYS or torch._C._len_torch_dispatch_stack():
+    if not _takes(logits) or logits.shape[-1] > _MOST_KEYS:
         return None
     sums = logits.new_empty(3, *logits.shape[:-1])
-    _run("row_sums", logits, sums)
+    _run("row_sums", logits, sums.data_ptr())
     return sums
 
 
-def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Wᵀu [columns] and its length [1]."""
+def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, float] | None:
+    """Wᵀu [columns] and its length."""
     if not _takes(matrix, u) or not _fits(matrix, u):
         return None
-    product, sigma = u.new_empty(matrix.shape[1]), u.new_empty(1)
-    _run("stretch", matrix, u, product, sigma)
-    return product, sigma
+    product, length = u.new_empty(matrix.shape[1]), c_float()
+    _run("stretch", matrix, u.data_ptr(), product.data_ptr(), byref(length))
+    return product, length.value
 
 
-def advance(matrix: Tensor, u: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The next u [rows], |Wᵀu| [1] and leaders [12, columns]."""
-    if not _takes(matrix, u, leaders) or not _fits(matrix, u) or leaders.shape != (_LEADERS, matrix.shape[1]):
-        return None
-    moved = u.clone(), u.new_empty(1), leaders.clone()
-    _run("advance", matrix, *moved)
-    return moved
+def advance_(matrix: Tensor, u: Tensor, sigma: Tensor, leaders: Tensor) -> bool:
+    """Move u [rows], |Wᵀu| [1] and the leaders [12, columns] on, in place."""
+    fits = _fits(matrix, u) and leaders.shape == (_LEADERS, matrix.shape[1])
+    if taken := fits and sigma.shape == (1,) and _takes(matrix, u, sigma, leaders):
+        _run("advance", matrix, u.data_ptr(), sigma.data_ptr(), leaders.data_ptr())
+    return taken
 
 
 def _takes(*tensors: Tensor) -> bool:
-    """Whether these are plain arrays of floats in the host's memory."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    """Whether these are plain arrays of floats in the host's memory, and nobody is recording operations."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         return False
     for tensor in tensors:
         plain = tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter) and tensor.dtype is torch.float32
@@ -78,11 +79,11 @@ def _takes(*tensors: Tensor) -> bool:
 
 
 def _fits(matrix: Tensor, u: Tensor) -> bool:
-    return matrix.ndim == 2 and u.shape == matrix.shape[:1] and matrix.shape[1] % _LANES == 0
+    shape = matrix.shape
+    return len(shape) == 2 and u.shape == shape[:1] and shape[1] % _LANES == 0
 
 
-def _run(name: str, matrix: Tensor, *others: Tensor) -> None:
-    columns, addresses = matrix.shape[-1], [tensor.data_ptr() for tensor in others]
-    kernel = getattr(library(), name)
-    if kernel(matrix.data_ptr(), matrix.numel() // columns, columns, *addresses, torch.get_num_threads()):
+def _run(name: str, matrix: Tensor, *pointers: object) -> None:
+    kernel, columns = getattr(library(), name), matrix.shape[-1]
+    if kernel(matrix.data_ptr(), matrix.numel() // columns, columns, *pointers, torch.get_num_threads()):
         raise MemoryError(f"No memory is left for the vectors of a {tuple(matrix.shape)} weight.")

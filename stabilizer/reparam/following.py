@@ -56,22 +56,16 @@ def first_leaders(weight: Tensor, u: Tensor) -> Tensor | None:
         return state.leaders
 
 
+def advance_natively_(weight: Tensor, state: Followed) -> bool:
+    """`advance` for one weight, in place, if the CPU kernel can. Call it `aside`."""
+    u, sigma, leaders = state
+    if leaders is None or not weight.is_cpu or native.library() is None:
+        return False
+    return native.advance_(as_matrix(weight), u, sigma, leaders)
+
+
 def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Followed]:
     """The new state of weights of one dtype and device, given that of one step ago. Call it `aside`."""
-    after = [_advance_natively(weight, state) for weight, state in zip(weights, before, strict=True)]
-    rest = [i for i, state in enumerate(after) if state is None]
-    moved = iter(_advance_in_torch([weights[i] for i in rest], [before[i] for i in rest]))
-    return [state or next(moved) for state in after]
-
-
-def _advance_natively(weight: Tensor, state: Followed) -> Followed | None:
-    if state.leaders is None or not weight.is_cpu or native.library() is None:
-        return None
-    moved = native.advance(as_matrix(weight), state.u, state.leaders)
-    return None if moved is None else Followed(*moved)
-
-
-def _advance_in_torch(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Followed]:
     after = list(before)
     large, spans = [], []
     for batch in batches(weights):

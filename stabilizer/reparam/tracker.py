@@ -50,7 +50,11 @@ class Tracker:
             matrix = as_matrix(raw)
             u = stored.u.to(matrix.dtype, copy=True)
             quick = None if sharded or stored.leaders is None else native.stretch(matrix, u)
-            product, sigma = quick or stretch(matrix, u)
+            if quick and stored.sigma.dtype == u.dtype and is_current(quick[1], stored.sigma):
+                self._confirm(raw)
+                # The stored σ, since the kernel rounds in its own way and γ = σ must change no output.
+                return Singular(u, quick[0], stored.sigma.clone())
+            product, sigma = stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
                 same, [(moved, _, leaders)] = sigma == stored.sigma, advance([matrix], [stored])
                 if leaders is not None and stored.leaders is not None:
@@ -61,10 +65,8 @@ class Tracker:
                 return Singular(u, product, sigma)
             if training and syncs(raw) and self._vouches_for(raw):
                 return Singular(u, product, sigma)
-            if is_current(sigma, stored.sigma):
-                self.version, self.lost = None if raw.is_inference() else raw._version, False
-                if quick and stored.sigma.dtype == sigma.dtype:
-                    sigma.copy_(stored.sigma)  # The kernel rounds differently, and γ = σ must change nothing.
+            if is_current(sigma.item(), stored.sigma):
+                self._confirm(raw)
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version, self.lost = None, self.lost or training
@@ -72,6 +74,9 @@ class Tracker:
                 self.found = converge(matrix), sigma
             u = self.found[0].to(matrix.dtype, copy=True)
             return Singular(u, *stretch(matrix, u))
+
+    def _confirm(self, raw: Tensor) -> None:
+        self.version, self.lost = None if raw.is_inference() else raw._version, False
 
     def _vouches_for(self, raw: Tensor) -> bool:
         followed = self.stepped or not raw.requires_grad

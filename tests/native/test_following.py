@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stabilizer import merge_reparam, native, sigma_reparam
-from stabilizer.reparam import following, power
-from tests.reparam.tiny import GPT, assert_same_state, gradients, svd_norm, text, train
+from stabilizer.reparam import following, power, tracker
+from tests.reparam.tiny import GPT, assert_same_state, gradients, norm_errors, svd_norm, text, train
 
 SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
 
@@ -23,7 +23,7 @@ def test_the_product_agrees_with_float64(shape):
     product, length = native.stretch(matrix, u)
     expected = u.double() @ matrix.double()
     torch.testing.assert_close(product.double(), expected, rtol=0, atol=1e-4)
-    assert length.item() == pytest.approx(expected.norm().item(), rel=1e-6)
+    assert length == pytest.approx(expected.norm().item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -31,13 +31,13 @@ def test_a_step_is_the_one_that_torch_takes_in_float64(shape):
     matrix = torch.randn(shape)
     old = start(matrix)
     matrix += 0.1 * torch.randn(shape)
-    kept = copy.deepcopy((matrix, old))
-    u, sigma, leaders = native.advance(matrix, old.u, old.leaders)
+    kept, (u, sigma, leaders) = matrix.clone(), copy.deepcopy(old)
+    assert native.advance_(matrix, u, sigma, leaders)
     [expected] = following.advance([matrix.double()], [old])
     assert sigma.item() == pytest.approx(expected.sigma.item(), rel=1e-5)
     cosines = [abs(u.double() @ expected.u), *(leaders.double() * expected.leaders).sum(1)]
     assert cosines == pytest.approx([1] * 13, abs=1e-3)
-    torch.testing.assert_close((matrix, old), kept, rtol=0, atol=0)
+    assert torch.equal(matrix, kept)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
@@ -52,27 +52,59 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
         "orthogonal": nn.init.orthogonal_(torch.empty(203, 160)),
         "one entry": torch.eye(203, 1) * torch.eye(1, 160),
     }[kind] * scale
-    u, _, leaders = start(matrix)
+    u, sigma, leaders = start(matrix)
     for step in range(20):
         if step >= 10:
             matrix += torch.randn_like(matrix) * matrix.std() * 1e-3
-        u, sigma, leaders = native.advance(matrix, u, leaders)
+        assert native.advance_(matrix, u, sigma, leaders)
         assert sigma.item() == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
         assert sigma.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
 
 
+@pytest.mark.parametrize("shape", [(1, 8), (140, 136)])
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
+    u, sigma, leaders = torch.randn(shape[0]), torch.ones(1), torch.randn(12, shape[1])
+    kept = u.clone(), leaders.clone()
+    assert native.advance_(torch.full(shape, value), u, sigma, leaders)
+    torch.testing.assert_close((u, leaders), kept, rtol=0, atol=0)
+    assert sigma == 0 if value == 0 else not sigma.isfinite()
+
+
 def test_vectors_that_do_not_fit_are_left_to_torch():
     matrix, u, leaders = torch.randn(140, 136), torch.randn(140), torch.randn(12, 136)
-    assert native.advance(matrix, u, leaders) is not None
-    for wrong in [
+    assert native.advance_(matrix, u, torch.ones(1), leaders)
+    for weight, vector, block in [
         (matrix, u[:-1], leaders),
         (matrix, u, leaders[:-1]),
         (matrix, u.bfloat16(), leaders),
         (matrix[:, :130].contiguous(), u, leaders[:, :130].contiguous()),
         (matrix.T.contiguous().T, u, leaders),
     ]:
-        assert native.advance(*wrong) is None
+        assert not native.advance_(weight, vector, torch.ones(1), block)
     assert native.stretch(matrix, u[:-1]) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ordinary_training_stays_on_the_kernels(dtype, monkeypatch):
+    model = sigma_reparam(GPT(136, 1).to(dtype), gamma=1.0)
+    for module, slow in [(following, "_span"), (tracker, "stretch"), (tracker, "converge")]:
+        monkeypatch.delattr(module, slow)
+    assert max(norm_errors(train(model, torch.optim.AdamW(model.parameters()), range(4)))) < 0.01
+
+
+def test_gradients_agree_with_the_definition_in_float64():
+    layer, x = sigma_reparam(nn.Linear(136, 150, bias=False), gamma=2.0), torch.randn(9, 136)
+    optimizer = torch.optim.Adam(layer.parameters(), 0.01)
+    for step in range(3):
+        if step:
+            optimizer.step()
+        optimizer.zero_grad()
+        layer(x).sin().sum().backward()
+    raw, gamma = (p.detach().double().requires_grad_() for p in (layer.weight_raw, layer.weight_gamma))
+    (x.double() @ (gamma * raw / (layer.weight_u.double() @ raw).norm()).T).sin().sum().backward()
+    found = layer.weight_raw.grad.double(), layer.weight_gamma.grad.double()
+    torch.testing.assert_close(found, (raw.grad, gamma.grad), rtol=1e-4, atol=1e-5)
 
 
 def test_wrapping_and_merging_change_no_bit():

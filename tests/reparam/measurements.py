@@ -42,7 +42,7 @@ def choices():
 
 
 def tracking():
-    for width, layers, lr in [(64, 4, 0.032), (256, 1, 0.001), (384, 1, 0.001)]:
+    for width, layers, lr in [(64, 4, 0.032), (256, 1, 0.001), (384, 1, 0.001), (768, 1, 0.001)]:
         torch.manual_seed(0)
         model, errors = sigma_reparam(GPT(width, layers), gamma=1.0), []
         watch = lambda model=model, errors=errors: errors.extend(norm_errors(model))  # noqa: E731

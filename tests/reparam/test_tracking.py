@@ -27,7 +27,7 @@ def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, step
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (40, 300), (300, 40), (200, 200), (500, 130)])
 @pytest.mark.parametrize("kind", ["random", "rank one", "identity", "constant", "huge", "tiny"])
-def test_the_iteration_on_awkward_matrices(shape, kind, either_code):
+def test_the_iteration_on_awkward_matrices(shape, kind):
     matrix = {
         "random": torch.randn(shape),
         "rank one": torch.randn(shape[0], 1) * torch.randn(shape[1]),
