@@ -51,17 +51,22 @@ static Square unit_trace(Square a) {
     return over(a, trace);
 }
 
+/* In double precision: the rounding of a long sum of floats can exceed RIDGE, and then noise wins. */
 static Square gram(const float *vectors, int64_t length) {
     Square products;
-    for (int i = 0; i < SPAN; i += LEADERS)
-        for (int j = 0; j < i + LEADERS; j += 4) {
-            const float *row = vectors + j * length;
-            const float *four[4] = {row, row + length, row + 2 * length, row + 3 * length};
-            float found[LEADERS][4];
-            dots(vectors + i * length, four, length, found);
-            for (int v = 0; v < LEADERS; v++)
-                for (int r = 0; r < 4; r++)
-                    products.at[i + v][j + r] = products.at[j + r][i + v] = found[v][r];
+    for (int i = 0; i < SPAN; i += 3)
+        for (int j = 0; j <= i; j += 3) {
+            __m256d sums[3][3] = {0};
+            for (int64_t c = 0; c < length; c += 4)
+                for (int a = 0; a < 3; a++)
+                    for (int b = 0; b < 3; b++)
+                        sums[a][b] += _mm256_cvtps_pd(_mm_loadu_ps(vectors + (i + a) * length + c)) *
+                                      _mm256_cvtps_pd(_mm_loadu_ps(vectors + (j + b) * length + c));
+            for (int a = 0; a < 3; a++)
+                for (int b = 0; b < 3; b++) {
+                    __m256d sum = sums[a][b];
+                    products.at[i + a][j + b] = products.at[j + b][i + a] = sum[0] + sum[1] + sum[2] + sum[3];
+                }
         }
     return products;
 }

@@ -7,7 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-void dots(const float *vectors, const float *const rows[4], int64_t columns, float out[LEADERS][4]) {
+#define RUN 128 /* Rows that are summed apart from the rest, since rounding grows with the length of a sum. */
+
+/* out [LEADERS, 4] = vectors [LEADERS, columns] · four rows */
+static void dots(const float *vectors, const float *rows[4], int64_t columns, float out[LEADERS][4]) {
     for (int first = 0; first < LEADERS; first += 3) {
         lanes sums[3][4] = {0};
         for (int64_t c = 0; c < columns; c += LANES) {
@@ -26,7 +29,8 @@ void dots(const float *vectors, const float *const rows[4], int64_t columns, flo
     }
 }
 
-void add_mixes(float weights[LEADERS][4], const float *const rows[4], int64_t columns, float *out) {
+/* out [LEADERS, columns] += weights [LEADERS, 4] · four rows */
+static void add_mixes(float weights[LEADERS][4], const float *rows[4], int64_t columns, float *out) {
     const float *row[4] = {rows[0], rows[1], rows[2], rows[3]};
     for (int first = 0; first < LEADERS; first += 3) {
         lanes shares[3][4];
@@ -55,10 +59,18 @@ static void find_rows(const float *w, int64_t rows, int64_t columns, int64_t top
     for (int r = 0; r < 4; r++) found[r] = w + least(top + r, rows - 1) * columns;
 }
 
+/* Each piece has a running sum [size], and after it the sum of the runs that have ended. */
+static void end_run(float *running, int64_t size) {
+    for (int64_t i = 0; i < size; i += LANES) {
+        store(running + size + i, load(running + size + i) + load(running + i));
+        store(running + i, all(0));
+    }
+}
+
 static void add_up(const float *parts, int pieces, int64_t size, float *out) {
     for (int64_t i = 0; i < size; i += LANES) {
         lanes sum = {0};
-        for (int piece = 0; piece < pieces; piece++) sum += load(parts + piece * size + i);
+        for (int piece = 0; piece < pieces; piece++) sum += load(parts + (2 * piece + 1) * size + i);
         store(out + i, sum);
     }
 }
@@ -66,11 +78,11 @@ static void add_up(const float *parts, int pieces, int64_t size, float *out) {
 int there_and_back(const float *w, int64_t rows, int64_t columns, const float *right, float *left,
                    float *back, int threads) {
     int64_t size = LEADERS * columns;
-    float *parts = aligned_alloc(sizeof(lanes), threads * size * sizeof(float));
+    float *parts = aligned_alloc(sizeof(lanes), 2 * threads * size * sizeof(float));
     if (!parts) return 1;
 #pragma omp parallel for num_threads(threads)
     for (int piece = 0; piece < threads; piece++) {
-        float *part = memset(parts + piece * size, 0, size * sizeof(float));
+        float *part = memset(parts + 2 * piece * size, 0, 2 * size * sizeof(float));
         int64_t end = first_row(piece + 1, threads, rows);
         for (int64_t top = first_row(piece, threads, rows); top < end; top += 4) {
             const float *four[4];
@@ -82,6 +94,7 @@ int there_and_back(const float *w, int64_t rows, int64_t columns, const float *r
                 memcpy(left + v * padded(rows) + top, found[v], sizeof found[v]);
             }
             add_mixes(found, four, columns, part);
+            if ((top + 4) % RUN == 0 || top + 4 >= end) end_run(part, size);
         }
     }
     add_up(parts, threads, size, back);
@@ -91,11 +104,11 @@ int there_and_back(const float *w, int64_t rows, int64_t columns, const float *r
 
 int stretch(const float *w, int64_t rows, int64_t columns, const float *u, float *product, float *sigma,
             int threads) {
-    float *parts = calloc(threads * columns, sizeof(float));
+    float *parts = calloc(2 * threads * columns, sizeof(float));
     if (!parts) return 1;
 #pragma omp parallel for num_threads(threads)
     for (int piece = 0; piece < threads; piece++) {
-        float *part = parts + piece * columns;
+        float *part = parts + 2 * piece * columns;
         int64_t end = first_row(piece + 1, threads, rows);
         for (int64_t top = first_row(piece, threads, rows); top < end; top += 4) {
             const float *four[4];
@@ -107,6 +120,7 @@ int stretch(const float *w, int64_t rows, int64_t columns, const float *u, float
                 for (int r = 0; r < 4; r++) sum += shares[r] * load(four[r] + c);
                 store(part + c, sum);
             }
+            if ((top + 4) % RUN == 0 || top + 4 >= end) end_run(part, columns);
         }
     }
     add_up(parts, threads, columns, product);

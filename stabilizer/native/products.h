@@ -14,10 +14,4 @@ EXPORT int stretch(const float *w, int64_t rows, int64_t columns, const float *u
 int there_and_back(const float *w, int64_t rows, int64_t columns, const float *right, float *left,
                    float *back, int threads);
 
-/* out [LEADERS, 4] = vectors [LEADERS, columns] · four rows */
-void dots(const float *vectors, const float *const rows[4], int64_t columns, float out[LEADERS][4]);
-
-/* out [LEADERS, columns] += weights [LEADERS, 4] · four rows */
-void add_mixes(float weights[LEADERS][4], const float *const rows[4], int64_t columns, float *out);
-
 static inline int64_t padded(int64_t length) { return (length + LANES - 1) / LANES * LANES; }

@@ -81,7 +81,7 @@ def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Follo
     if not large:
         return after
     # These are 24 × 24 whatever the weight's shape, so all are solved together.
-    lengths, stretches = (torch.cat([side @ side.mT for side in sides]) for sides in zip(*spans, strict=True))
+    lengths, stretches = (torch.cat([_gram(side) for side in sides]) for sides in zip(*spans, strict=True))
     sizes = [len(batch) for batch, _, _ in large]
     bests, leadings = (found.split(sizes) for found in _combinations(lengths, stretches))
     for (batch, u, leaders), (left, right), best, leading in zip(large, spans, bests, leadings, strict=True):
@@ -109,6 +109,12 @@ def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
     second, second_right = there_and_back(first_right.div_(square))
     left = torch.cat([first, second], dim=1).transpose(0, 1).reshape(2 * _LEADERS, count, -1).transpose(0, 1)
     return left, torch.cat([first_right, second_right.div_(square)], dim=1)
+
+
+def _gram(vectors: Tensor) -> Tensor:
+    """Summed in double precision: in a long sum of like terms, rounding can exceed `_RIDGE`."""
+    wide = vectors if vectors.is_mps else vectors.double()
+    return (wide @ wide.mT).to(vectors.dtype)
 
 
 def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,13 +76,13 @@ def split(weight: Tensor, *, gamma: float | None = None) -> Parts:
         return Parts(weight, start, u, sigma, floor)
 
 
-def is_current(now: float, recorded: Tensor) -> bool:
+def is_current(sigma: Tensor, recorded: Tensor) -> bool:
     """Whether |Wᵀu| is still what it was when u was found. Waits for the device.
 
     This also settles the case of averaged weights with averaged buffers: |Wᵀu| ≤ σ(W) ≤ the average σ by
     convexity, so if the outer two agree then u is right.
     """
-    then = recorded.item()
+    now, then = sigma.item(), recorded.item()
     return abs(now - then) <= max(1e-5, torch.finfo(recorded.dtype).eps) * then
 
 
@@ -90,7 +90,7 @@ def current_u(raw: Tensor, u: Tensor, sigma: Tensor) -> Tensor:
     """The stored vector if it belongs to this weight, or else one found afresh."""
     with aside(raw.device):
         matrix = as_matrix(raw)
-        return u.to(matrix.dtype) if is_current(stretch(matrix, u)[1].item(), sigma) else converge(matrix)
+        return u.to(matrix.dtype) if is_current(stretch(matrix, u)[1], sigma) else converge(matrix)
 
 
 def divisor(sigma: Tensor, floor: Tensor) -> Tensor:

@@ -140,3 +140,24 @@ def test_training_resumes_bit_for_bit_and_also_without_the_kernels(monkeypatch):
     expected = model(ids)
     monkeypatch.setattr(native, "library", lambda: None)
     torch.testing.assert_close(go_on(restored(), range(2, 5))(ids), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(256, 4096), (131, 8192), (4099, 136), (20_000, 136), (3072, 768)])
+def test_entries_of_one_size_do_not_pile_up_rounding(shape):
+    """Adam's first update is like this. Equal terms round the same way each time, so a long sum drifts."""
+    matrix = torch.zeros(shape)
+    u, sigma, leaders = start(matrix)
+    matrix += 1e-3 * torch.randn(shape[0], 1).sign() * torch.randn(shape[1]).sign()
+    expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)  # What `is_current` allows.
+    for _ in range(4):
+        assert native.advance_(matrix, u, sigma, leaders)
+        assert sigma.item() == expected
+        assert (u.double() @ matrix.double()).norm().item() == expected
+        assert native.stretch(matrix, u)[1] == expected
+
+
+def test_the_slightest_rescaling_of_the_weight_is_divided_out():
+    layer, x = sigma_reparam(nn.Linear(136, 144, bias=False)), torch.randn(50, 136)
+    before = layer(x).double().norm().item()
+    layer.weight_raw.data.mul_(1 + 8e-6)
+    assert layer(x).double().norm().item() == pytest.approx(before, rel=1e-6)

@@ -62,6 +62,19 @@ def test_a_large_matrix_is_followed_from_a_start_that_tells_nothing(start, eithe
             assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=0.01)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("shape", [(256, 4096), (4099, 136)])
+def test_a_first_adam_step_from_zeros_is_followed(shape, device, either_code):
+    """It is of rank one with entries of one size, whose rounding errors do not cancel."""
+    layer = nn.Linear(*reversed(shape), device=device)
+    nn.init.zeros_(layer.weight)
+    optimizer = torch.optim.AdamW(sigma_reparam(layer).parameters())
+    (layer(torch.randn(2, shape[1], device=device)) - 1).square().mean().backward()
+    for _ in range(3):
+        optimizer.step()
+        assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=1e-3)
+
+
 def test_orthogonal_weights_are_caught_up_with_in_a_few_steps(either_code):
     model = GPT(192, 1)
     for layer in model.modules():
