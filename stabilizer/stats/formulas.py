@@ -50,11 +50,6 @@ def entropy_of_sums(parts: Sequence[RowSums]) -> tuple[Tensor, Tensor]:
     return entropy.masked_fill_(peak == -math.inf, math.nan), peak
 
 
-def entropy_and_max_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Softmax entropy (nats) and maximum of each row of ``logits`` [..., S], which is overwritten."""
-    return entropy_of_sums([row_sums_(logits)])
-
-
 def _bits_below_(values: Tensor, peak: Tensor) -> Tensor:
     # A part in which a row sees no key has a peak of -inf, and must not turn the whole row into NaN.
     peak = peak.clamp(min=torch.finfo(peak.dtype).min)

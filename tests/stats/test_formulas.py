@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import stabilizer
 from stabilizer.records import AttentionCall
-from stabilizer.stats.formulas import entropy_and_max_
+from stabilizer.stats.formulas import entropy_of_sums, row_sums_
 from stabilizer.stats.rows import row_statistics
 from stabilizer.stats.totals import attention_totals, layer_stats
 
@@ -20,7 +20,8 @@ LOGITS = torch.tensor([3.0, 2.1, 1.5, 0.4, -0.2, 1.8, -0.8, 0.9])
     ("temperature", "expected"), [(0.2, 0.082), (0.5, 0.864), (1, 1.573), (2, 1.923), (5, 2.052), (20, 2.078)]
 )
 def test_entropy_at_known_temperatures(temperature, expected):
-    assert entropy_and_max_(LOGITS / temperature)[0].item() == pytest.approx(expected, abs=6e-4)
+    entropy, _ = entropy_of_sums([row_sums_(LOGITS / temperature)])
+    assert entropy.item() == pytest.approx(expected, abs=6e-4)
 
 
 @pytest.mark.parametrize(("size", "unscaled"), [(4, 1.76), (16, 0.90), (64, 0.41), (256, 0.19)])
