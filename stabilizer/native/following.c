@@ -71,20 +71,19 @@ static Square gram(const float *vectors, int64_t length) {
     return products;
 }
 
-/* The inverse of the Cholesky factor of the first `count` rows and columns; the rest is zero. */
+/* The inverse of the Cholesky factor of the first `count` rows and columns; the rest is zero.
+   In double precision, RIDGE is enough for any finite Gram matrix to have one. */
 static Square whitening(Square gram, int count) {
     Square lower = {0}, inverse = {0};
-    int failed = 0;
     for (int i = 0; i < count; i++)
         for (int j = 0; j <= i; j++) {
             double rest = gram.at[i][j] + (i == j ? RIDGE * (gram.at[i][i] + TINY) : 0);
             for (int k = 0; k < j; k++) rest -= lower.at[i][k] * lower.at[j][k];
             lower.at[i][j] = i == j ? sqrt(rest) : rest / lower.at[j][j];
-            failed |= i == j && !(rest > 0);
         }
     for (int i = 0; i < count; i++) {
-        inverse.at[i][i] = 1 / (failed ? sqrt(gram.at[i][i] + TINY) : lower.at[i][i]);
-        for (int k = 0; k < i && !failed; k++)
+        inverse.at[i][i] = 1 / lower.at[i][i];
+        for (int k = 0; k < i; k++)
             for (int j = 0; j <= k; j++)
                 inverse.at[i][j] -= inverse.at[i][i] * lower.at[i][k] * inverse.at[k][j];
     }

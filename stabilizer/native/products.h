@@ -4,7 +4,7 @@
 
 #define LEADERS 12
 
-/* These two return nonzero if it ran out of memory. */
+/* These two return nonzero if they run out of memory. */
 
 /* product [columns] = Wᵀu, and sigma [1] is its length. */
 EXPORT int stretch(const float *w, int64_t rows, int64_t columns, const float *u, float *product,

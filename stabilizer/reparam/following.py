@@ -60,7 +60,7 @@ def advance_natively_(weight: Tensor, state: Followed) -> bool:
     """`advance` for one weight, in place, if the CPU kernel can. Call it `aside`."""
     u, sigma, leaders = state
     if leaders is None or not weight.is_cpu or native.library() is None:
-        return False
+        return False  # Before `as_matrix` copies a half-precision weight for nothing.
     return native.advance_(as_matrix(weight), u, sigma, leaders)
 
 
