@@ -31,7 +31,7 @@ def test_the_wheel_holds_every_source_file_and_the_kernels_if_they_build(tmp_pat
         prefix + path.relative_to(tmp_path).as_posix()
         for name, prefix in (("stabilizer", ""), ("recipes", "stabilizer/"))
         for path in (tmp_path / name).rglob("*")
-        if path.is_file() and path.suffix not in (".c", ".h")
+        if path.is_file()
     }
     environment = os.environ | ({} if compiler else {"CC": "no-such-compiler"})
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
@@ -40,7 +40,7 @@ def test_the_wheel_holds_every_source_file_and_the_kernels_if_they_build(tmp_pat
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site := tmp_path / "site")
         held = {name for name in archive.namelist() if name.startswith("stabilizer/")}
-    assert {name for name in held if not name.endswith((".so", ".c", ".h"))} == expected
+    assert {name for name in held if not name.endswith(".so")} == expected
     runs = compiler and BUILDS_KERNELS and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     assert ask(site).stdout.strip() == f"{site / 'stabilizer/native/__init__.py'} {runs}"
 
