@@ -23,7 +23,7 @@ lint: .venv/.dev
 gpu-check:
 	$(PYTHON) recipes/gpu_check.py $(ARGS)
 
-.venv/.demo: pyproject.toml $(wildcard stabilizer/native/*.[ch])
+.venv/.demo: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 -e .
 	touch $@
