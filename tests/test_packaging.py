@@ -1,5 +1,4 @@
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -7,24 +6,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 ROOT = Path(__file__).parents[1]
-BUILDS_KERNELS = sys.platform == "linux" and platform.machine() == "x86_64" and bool(shutil.which("gcc"))
-ASK = "from stabilizer import native; print(native.__file__, native.library() is not None)"
 
 
-def ask(folder, **variables):
-    environment = os.environ | {"STABILIZER_NATIVE": ""} | variables
-    return subprocess.run(
-        [sys.executable, "-c", ASK], cwd=folder, env=environment, capture_output=True, text=True
-    )
-
-
-@pytest.mark.parametrize("compiler", [True, False])
-def test_the_wheel_holds_every_source_file_and_the_kernels_if_they_build(tmp_path, compiler):
+def test_the_wheel_is_pure_and_holds_every_source_file(tmp_path):
     for name in ("stabilizer", "recipes"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     expected = {
@@ -33,21 +21,29 @@ def test_the_wheel_holds_every_source_file_and_the_kernels_if_they_build(tmp_pat
         for path in (tmp_path / name).rglob("*")
         if path.is_file()
     }
-    environment = os.environ | ({} if compiler else {"CC": "no-such-compiler"})
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
-    subprocess.run(build, cwd=tmp_path, env=environment, check=True)
+    subprocess.run(build, cwd=tmp_path, check=True)
     (wheel,) = (tmp_path / "dist").glob("attention_stabilizer-*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(site := tmp_path / "site")
         held = {name for name in archive.namelist() if name.startswith("stabilizer/")}
-    assert {name for name in held if not name.endswith(".so")} == expected
-    runs = compiler and BUILDS_KERNELS and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    assert ask(site).stdout.strip() == f"{site / 'stabilizer/native/__init__.py'} {runs}"
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert held == expected
 
 
-def test_the_kernels_can_be_switched_off():
-    assert ask(ROOT, STABILIZER_NATIVE="0").stdout.split()[-1] == "False"
-    assert "STABILIZER_NATIVE is 'off'. Set it to 0" in ask(ROOT, STABILIZER_NATIVE="off").stderr
+@pytest.mark.parametrize("value", ["0", "1", "off"])
+def test_the_switch_for_compiled_kernels_is_ignored(value):
+    """Users' job scripts may still set it."""
+    script = (
+        "import torch, stabilizer\n"
+        "layer, x = stabilizer.sigma_reparam(torch.nn.MultiheadAttention(136, 2)), torch.randn(5, 136)\n"
+        "with stabilizer.measure(layer) as layers:\n"
+        "    layer(x, x, x)[0].sum().backward()\n"
+        "torch.optim.SGD(layer.parameters()).step()\n"
+        "print(bool(layers[''].entropy.isfinite().all()))"
+    )
+    environment = os.environ | {"STABILIZER_NATIVE": value}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert run.stdout.strip() == "True" and "STABILIZER_NATIVE" not in run.stderr
 
 
 def test_importing_loads_no_framework():

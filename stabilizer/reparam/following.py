@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from stabilizer import native
 from stabilizer.reparam.power import (
     TINY,
     as_matrix,
@@ -54,14 +53,6 @@ def first_leaders(weight: Tensor, u: Tensor) -> Tensor | None:
         for _ in range(_WARM_ROUNDS):
             [state] = advance([matrix], [state])
         return state.leaders
-
-
-def advance_natively_(weight: Tensor, state: Followed) -> bool:
-    """`advance` for one weight, in place, if the CPU kernel can. Call it `aside`."""
-    u, sigma, leaders = state
-    if leaders is None or not weight.is_cpu or native.library() is None:
-        return False  # Before `as_matrix` copies a half-precision weight for nothing.
-    return native.advance_(as_matrix(weight), u, sigma, leaders)
 
 
 def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Followed]:

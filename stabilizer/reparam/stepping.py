@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stabilizer.reparam.following import Followed, advance, advance_natively_, first_leaders
+from stabilizer.reparam.following import Followed, advance, first_leaders
 from stabilizer.reparam.power import aside
 from stabilizer.reparam.state import followed, is_managed_by_fsdp, is_whole, parts_of
 from stabilizer.reparam.tracker import Tracker
@@ -105,8 +105,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             alike[raw.dtype, raw.device].append((raw, state))
     for (_, device), pairs in alike.items():
         with aside(device):
-            rest = [pair for pair in pairs if not advance_natively_(*pair)]
-            weights, states = [raw for raw, _ in rest], [state for _, state in rest]
+            weights, states = zip(*pairs, strict=True)
             for state, new in zip(states, advance(weights, states), strict=True):
                 _commit(state, new)
 

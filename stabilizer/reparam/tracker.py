@@ -5,14 +5,12 @@ see the same weight. Only an optimizer step moves u on (see stepping.py).
 """
 
 import itertools
-import math
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stabilizer import native
 from stabilizer.reparam.following import Followed, advance
 from stabilizer.reparam.power import as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
@@ -50,9 +48,6 @@ class Tracker:
         with aside(raw.device):
             matrix = as_matrix(raw)
             u = stored.u.to(matrix.dtype, copy=True)
-            if not sharded and (top := _confirmed_natively(matrix, u, stored)):
-                self._confirm(raw)
-                return top
             product, sigma = stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
                 same, [(moved, _, leaders)] = sigma == stored.sigma, advance([matrix], [stored])
@@ -65,7 +60,7 @@ class Tracker:
             if training and syncs(raw) and self._vouches_for(raw):
                 return Singular(u, product, sigma)
             if is_current(sigma, stored.sigma):
-                self._confirm(raw)
+                self.version, self.lost = None if raw.is_inference() else raw._version, False
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version, self.lost = None, self.lost or training
@@ -74,21 +69,9 @@ class Tracker:
             u = self.found[0].to(matrix.dtype, copy=True)
             return Singular(u, *stretch(matrix, u))
 
-    def _confirm(self, raw: Tensor) -> None:
-        self.version, self.lost = None if raw.is_inference() else raw._version, False
-
     def _vouches_for(self, raw: Tensor) -> bool:
         followed = self.stepped or not raw.requires_grad
         return followed and not raw.is_inference() and self.version == raw._version
-
-
-def _confirmed_natively(matrix: Tensor, u: Tensor, stored: Followed) -> Singular | None:
-    """With the stored σ, since the kernel rounds in its own way and γ = σ must change no output."""
-    if stored.leaders is None or stored.sigma.dtype != u.dtype or not (found := native.stretch(matrix, u)):
-        return None
-    product, sigma = found
-    same = math.isclose(sigma, stored.sigma.item(), rel_tol=1e-6)
-    return Singular(u, product, stored.sigma.clone()) if same else None
 
 
 @torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -7,8 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import native
-
 # A weight of 2**-60 adds nothing to a row's sum, and stays clear of denormal numbers, which are slow.
 _FLOOR = -60.0
 _BITS_PER_NAT = 1 / math.log(2)
@@ -28,8 +26,6 @@ def row_sums_(logits: Tensor) -> RowSums:
 
     Working relative to the row's maximum keeps the precision at any logit size.
     """
-    if (sums := native.row_sums(logits)) is not None:
-        return RowSums(*sums.unbind())
     peak = logits.amax(-1)
     shifted = _bits_below_(logits, peak.unsqueeze(-1))
     weights = shifted.exp2()  # on a CPU, up to three times as fast as exp

@@ -1,6 +1,5 @@
 import pytest
 
-from stabilizer import native
 from stabilizer.reparam import power
 
 
@@ -9,4 +8,3 @@ def either_path(request, monkeypatch):
     """Also run, on the CPU, the code for devices whose values cannot be read without waiting."""
     if request.param == "accelerator":
         monkeypatch.setattr(power, "_HOST_DEVICES", ())
-        monkeypatch.setattr(native, "library", lambda: None)

@@ -13,7 +13,7 @@ from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, svd
 
 
 @pytest.mark.parametrize(("width", "lr", "steps"), [(64, 0.032, 100), (144, 0.004, 40), (272, 0.001, 40)])
-def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps, either_code):
+def test_sigma_is_within_one_percent_of_the_svd_after_every_step(width, lr, steps):
     model = sigma_reparam(GPT(width, 2 if width == 64 else 1), gamma=1.0)
     optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95))
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.02, total_iters=50)
@@ -64,7 +64,7 @@ def test_a_large_matrix_is_followed_from_a_start_that_tells_nothing(start, eithe
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("shape", [(256, 4096), (4099, 136)])
-def test_a_first_adam_step_from_zeros_is_followed(shape, device, either_code):
+def test_a_first_adam_step_from_zeros_is_followed(shape, device):
     """It is of rank one with entries of one size, whose rounding errors do not cancel."""
     layer = nn.Linear(*reversed(shape), device=device)
     nn.init.zeros_(layer.weight)
@@ -75,7 +75,7 @@ def test_a_first_adam_step_from_zeros_is_followed(shape, device, either_code):
         assert layer.weight_sigma.item() == pytest.approx(svd_norm(layer.weight_raw), rel=1e-3)
 
 
-def test_orthogonal_weights_are_caught_up_with_in_a_few_steps(either_code):
+def test_orthogonal_weights_are_caught_up_with_in_a_few_steps():
     model = GPT(192, 1)
     for layer in model.modules():
         if isinstance(layer, nn.Linear):

@@ -11,8 +11,6 @@ from stabilizer.stats.formulas import entropy_of_sums, row_sums_
 from stabilizer.stats.rows import row_statistics
 from stabilizer.stats.totals import attention_totals, layer_stats
 
-pytestmark = pytest.mark.usefixtures("either_code")
-
 LOGITS = torch.tensor([3.0, 2.1, 1.5, 0.4, -0.2, 1.8, -0.8, 0.9])
 
 
@@ -22,6 +20,37 @@ LOGITS = torch.tensor([3.0, 2.1, 1.5, 0.4, -0.2, 1.8, -0.8, 0.9])
 def test_entropy_at_known_temperatures(temperature, expected):
     entropy, _ = entropy_of_sums([row_sums_(LOGITS / temperature)])
     assert entropy.item() == pytest.approx(expected, abs=6e-4)
+
+
+def entropy_and_max(logits):
+    return entropy_of_sums([row_sums_(logits.clone())])
+
+
+@pytest.mark.parametrize("keys", [1, 7, 8, 9, 255, 4096])
+@pytest.mark.parametrize("size", [0.0, 1.0, 30.0, 10_000.0])
+def test_entropy_agrees_with_float64(keys, size):
+    logits = torch.randn(2, 37, keys) * size
+    logits[1, :, 1::3] = -math.inf
+    entropy, peak = entropy_and_max(logits)
+    expected = torch.special.entr(logits.double().softmax(-1)).sum(-1)
+    torch.testing.assert_close(entropy.double(), expected, rtol=0, atol=1e-5)
+    assert torch.equal(peak, logits.amax(-1))
+
+
+@pytest.mark.parametrize("place", [0, 7, 8, 15, 18])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_broken_logit_shows_in_its_own_row(place, value):
+    logits = torch.randn(3, 19)
+    logits[1, place] = value
+    entropy, peak = entropy_and_max(logits)
+    assert entropy.isnan().tolist() == [False, True, False]
+    torch.testing.assert_close(peak, logits.amax(-1), equal_nan=True)
+
+
+def test_keys_that_are_all_hidden_add_nothing():
+    seen, hidden = torch.randn(4, 11), torch.full((4, 13), -math.inf)
+    both = entropy_of_sums([row_sums_(part.clone()) for part in (hidden, seen)])
+    torch.testing.assert_close(both, entropy_and_max(seen))
 
 
 @pytest.mark.parametrize(("size", "unscaled"), [(4, 1.76), (16, 0.90), (64, 0.41), (256, 0.19)])

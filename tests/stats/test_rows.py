@@ -12,8 +12,6 @@ from stabilizer.stats.totals import attention_totals
 from tests.stats.cases import build, to_device
 from tests.stats.definitions import assert_rows_match
 
-pytestmark = pytest.mark.usefixtures("either_code")
-
 CASES = build(600)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -10,8 +10,6 @@ from stabilizer.records import AttentionCall, LayerStats
 from stabilizer.stats.totals import attention_totals, layer_stats
 from tests.models import assert_matches, causal, reference
 
-pytestmark = pytest.mark.usefixtures("either_code")
-
 
 def stats(q, k, **options):
     return layer_stats(attention_totals(AttentionCall(q, k, q.shape[-1] ** -0.5, **options)))

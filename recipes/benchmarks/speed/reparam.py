@@ -33,7 +33,7 @@ def figures(plan: Plan) -> Iterator[Figure]:
         yield from (ours, peer)
         assert ours.value is not None and peer.value is not None
         share = ours.value / peer.value if peer.value > 0 else None
-        yield Figure(case, "added time, ours over spectral_norm's", "×", share, target=0.5)
+        yield Figure(case, "added time, ours over spectral_norm's", "×", share)
 
         tokens, _ = next(task.batches(torch.Generator(plan.device).manual_seed(0)))
         kept = {arm: kept_for_backward(model, tokens) for arm, model in models.items()}

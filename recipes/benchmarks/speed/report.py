@@ -12,8 +12,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from stabilizer import native
-
 from ...output import write_summary
 from . import callback, exact, imports, reparam
 from .plan import Plan
@@ -35,8 +33,6 @@ def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
     machine = _machine(plan)
     summary: dict[str, Any] = {"machine": machine, "plan": asdict(plan), "parts": {}}
     console.print(f"{machine['device']}, {machine['threads']} threads, torch {machine['torch']}")
-    if plan.device == "cpu":
-        console.print(f"Compiled CPU kernels: {'in use' if machine['cpu_kernels'] else 'not in use'}")
     for part in parts:
         title, measure = PARTS[part]
         console.print(f"\n{title}", style="bold")  # no spinner: its thread would disturb the timings
@@ -81,5 +77,4 @@ def _machine(plan: Plan) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "triton_kernel": plan.device == "cuda" and os.environ.get("STABILIZER_TRITON") == "1",
-        "cpu_kernels": plan.device == "cpu" and native.library() is not None,
     }

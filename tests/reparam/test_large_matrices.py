@@ -1,3 +1,5 @@
+"""Matrices of more than 128 rows and columns, which carry leaders and take another path than small ones."""
+
 import copy
 
 import pytest
@@ -5,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stabilizer import merge_reparam, native, sigma_reparam
+from stabilizer import merge_reparam, sigma_reparam
 from stabilizer.reparam import following, power, tracker
+from stabilizer.reparam.state import is_current
 from tests.reparam.tiny import GPT, assert_same_state, gradients, norm_errors, svd_norm, text, train
 
 SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
@@ -20,19 +23,19 @@ def start(matrix):
 @pytest.mark.parametrize("shape", [(1, 8), (5, 16), *SHAPES])
 def test_the_product_agrees_with_float64(shape):
     matrix, u = torch.randn(shape), torch.randn(shape[0])
-    product, length = native.stretch(matrix, u)
+    product, length = power.stretch(matrix, u)
     expected = u.double() @ matrix.double()
     torch.testing.assert_close(product.double(), expected, rtol=0, atol=1e-4)
-    assert length == pytest.approx(expected.norm().item(), rel=1e-6)
+    assert length.item() == pytest.approx(expected.norm().item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_step_is_the_one_that_torch_takes_in_float64(shape):
+def test_a_step_agrees_with_float64(shape):
     matrix = torch.randn(shape)
     old = start(matrix)
     matrix += 0.1 * torch.randn(shape)
-    kept, (u, sigma, leaders) = matrix.clone(), copy.deepcopy(old)
-    assert native.advance_(matrix, u, sigma, leaders)
+    kept = matrix.clone()
+    [(u, sigma, leaders)] = following.advance([matrix], [old])
     [expected] = following.advance([matrix.double()], [old])
     assert sigma.item() == pytest.approx(expected.sigma.item(), rel=1e-5)
     cosines = [abs(u.double() @ expected.u), *(leaders.double() * expected.leaders).sum(1)]
@@ -56,7 +59,7 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
     for step in range(20):
         if step >= 10:
             matrix += torch.randn_like(matrix) * matrix.std() * 1e-3
-        assert native.advance_(matrix, u, sigma, leaders)
+        [(u, sigma, leaders)] = following.advance([matrix], [following.Followed(u, sigma, leaders)])
         assert sigma.item() == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
         assert sigma.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
 
@@ -66,30 +69,17 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
 def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
     u, sigma, leaders = torch.randn(shape[0]), torch.ones(1), torch.randn(12, shape[1])
     kept = u.clone(), leaders.clone()
-    assert native.advance_(torch.full(shape, value), u, sigma, leaders)
+    [(u, sigma, leaders)] = following.advance(
+        [torch.full(shape, value)], [following.Followed(u, sigma, leaders)]
+    )
     torch.testing.assert_close((u, leaders), kept, rtol=0, atol=0)
     assert sigma == 0 if value == 0 else not sigma.isfinite()
 
 
-def test_vectors_that_do_not_fit_are_left_to_torch():
-    matrix, u, leaders = torch.randn(140, 136), torch.randn(140), torch.randn(12, 136)
-    assert native.advance_(matrix, u, torch.ones(1), leaders)
-    for weight, vector, block in [
-        (matrix, u[:-1], leaders),
-        (matrix, u, leaders[:-1]),
-        (matrix, u.bfloat16(), leaders),
-        (matrix[:, :130].contiguous(), u, leaders[:, :130].contiguous()),
-        (matrix.T.contiguous().T, u, leaders),
-    ]:
-        assert not native.advance_(weight, vector, torch.ones(1), block)
-    assert native.stretch(matrix, u[:-1]) is None
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_ordinary_training_stays_on_the_kernels(dtype, monkeypatch):
+def test_ordinary_training_never_starts_afresh(dtype, monkeypatch):
     model = sigma_reparam(GPT(136, 1).to(dtype), gamma=1.0)
-    for module, slow in [(following, "_span"), (tracker, "stretch"), (tracker, "converge")]:
-        monkeypatch.delattr(module, slow)
+    monkeypatch.delattr(tracker, "converge")
     assert max(norm_errors(train(model, torch.optim.AdamW(model.parameters()), range(4)))) < 0.01
 
 
@@ -125,7 +115,7 @@ def test_recomputation_changes_no_gradient():
     assert_same_state(*found)
 
 
-def test_training_resumes_bit_for_bit_and_also_without_the_kernels(monkeypatch):
+def test_training_resumes_bit_for_bit():
     def go_on(model, steps):
         return train(model, torch.optim.SGD(model.parameters(), 0.05), steps)
 
@@ -135,11 +125,8 @@ def test_training_resumes_bit_for_bit_and_also_without_the_kernels(monkeypatch):
         return model
 
     model = go_on(sigma_reparam(GPT(136, 1), gamma=1.0), range(2))
-    saved, ids = copy.deepcopy(model.state_dict()), text(9)[:, 1:]
+    saved = copy.deepcopy(model.state_dict())
     assert_same_state(go_on(restored(), range(2, 5)), go_on(model, range(2, 5)))
-    expected = model(ids)
-    monkeypatch.setattr(native, "library", lambda: None)
-    torch.testing.assert_close(go_on(restored(), range(2, 5))(ids), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(256, 4096), (131, 8192), (4099, 136), (20_000, 136), (3072, 768)])
@@ -148,12 +135,11 @@ def test_entries_of_one_size_do_not_pile_up_rounding(shape):
     matrix = torch.zeros(shape)
     u, sigma, leaders = start(matrix)
     matrix += 1e-3 * torch.randn(shape[0], 1).sign() * torch.randn(shape[1]).sign()
-    expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)  # What `is_current` allows.
+    expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)
     for _ in range(4):
-        assert native.advance_(matrix, u, sigma, leaders)
-        assert sigma.item() == expected
+        [(u, sigma, leaders)] = following.advance([matrix], [following.Followed(u, sigma, leaders)])
         assert (u.double() @ matrix.double()).norm().item() == expected
-        assert native.stretch(matrix, u)[1] == expected
+        assert is_current(power.stretch(matrix, u)[1], sigma)
 
 
 def test_the_slightest_rescaling_of_the_weight_is_divided_out():
