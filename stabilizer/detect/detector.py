@@ -1,17 +1,13 @@
-"""Signs to events: each is said once an incident, when it has lasted."""
+"""Samples to events. The rule judges; this groups what it finds into incidents, and says each thing once."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..records import Event, Sample
-from . import messages
-from .history import History
-from .levels import Level, non_finite_layers
-from .signs import Sign, is_steady, read_signs
+from . import messages, rule
+from .history import History, Level
 
 _FORMAT = 1
-_SLACK = 2
-_CLEAR_SAMPLES = 3
 
 
 @dataclass
@@ -40,15 +36,15 @@ class Detector:
 
     def update(self, sample: Sample) -> list[Event]:
         history = self._history
-        history.add(sample)
-        signs, broken = read_signs(history), non_finite_layers(sample)
+        rule.remember(history, sample)
+        signs = rule.read_signs(history)
+        broken = [name for name, stats in sample.layers.items() if rule.non_finite_heads(stats)]
         self._seen_since = {sign.cause: self._seen_since.get(sign.cause, history.age) for sign in signs}
         event = self._report_non_finite(broken, sample) if broken else self._report(signs, sample)
         self._grave = [sign.cause for sign in signs if sign.grave]
         if self._incident is not None:
-            troubled = bool(broken or not self._could_tell() or read_signs(history, slack=_SLACK))
-            event = self._follow(self._incident, troubled, sample) or event
-        self._safe = self._incident is None and not signs and is_steady(history)
+            event = self._follow(self._incident, not broken and rule.is_clear(history), sample) or event
+        self._safe = self._incident is None and not signs and rule.is_steady(history)
         if self._safe:
             history.mark_safe()
         return [] if event is None else [event]
@@ -80,45 +76,21 @@ class Detector:
             return None
         return messages.non_finite(layers, sample, self._history)
 
-    def _report(self, signs: list[Sign], sample: Sample) -> Event | None:
-        if self._incident is not None and "alarm" in self._incident.said:
+    def _report(self, signs: list[rule.Sign], sample: Sample) -> Event | None:
+        history, said = self._history, [] if self._incident is None else self._incident.said
+        if not signs or "alarm" in said:
             return None
-        for sign in signs:
-            if self._is_alarm(sign):
-                if signs[0].cause == "saturation":  # Saturating queries grow alike too. That is a collapse.
-                    sign = signs[0]
-                self._first_time("alarm", sample, sign.layers)
-                kind = "collapse" if sign.cause == "saturation" else "uniform"
-                return messages.describe(kind, sign, sample, self._history)
-        # Only the first sign: with one of attention present, "attention looks healthy" would be false.
-        if self._incident is not None and "non_finite" in self._incident.said:
+        # Only the first sign is told. Saturating queries grow alike too, and that is a collapse; and
+        # beside a sign of attention, the loss's "attention looks healthy" would be false.
+        sign = signs[0]
+        if rule.is_alarm(signs, history, self._seen_since, self._grave):
+            what, kind = "alarm", "collapse" if sign.cause == "saturation" else "uniform"
+        elif "non_finite" not in said and rule.is_warning(sign, history, self._seen_since):
+            what, kind = sign.cause, "warning"
+        else:
             return None
-        for sign in signs[:1]:
-            if self._is_warning(sign) and self._first_time(sign.cause, sample, sign.layers):
-                return messages.describe("warning", sign, sample, self._history)
-        return None
-
-    def _is_alarm(self, sign: Sign) -> bool:
-        if not (sign.grave and sign.cause in self._grave):
-            return False
-        return sign.cause != "alike" or self._outlasted(2)
-
-    def _is_warning(self, sign: Sign) -> bool:
-        return sign.cause != "alike" or (sign.grave and self._outlasted(1.5))
-
-    def _outlasted(self, factor: float) -> bool:
-        """Tokens are alike for a while early in many healthy runs, during the loss's first plateau.
-
-        So that counts only once the run is ``factor`` times as old as when it began, or if it undoes
-        something: the loss has risen, or attention had already learned to select.
-        """
-        history = self._history
-        selective = history.before.entropy is not None and history.before.entropy < 0.8
-        return bool(selective or history.rises) or history.age >= factor * self._seen_since["alike"]
-
-    def _could_tell(self) -> bool:
-        """A sample in which attention went unmeasured is no evidence of recovery."""
-        return bool(self._history.now.entropies) or not self._history.usual.entropies
+        is_new = self._first_time(what, sample, sign.layers)
+        return messages.describe(kind, sign, sample, history) if is_new else None
 
     def _first_time(self, what: str, sample: Sample, layers: list[str] | tuple[str, ...]) -> bool:
         incident = self._incident = self._incident or _Incident(sample.step)
@@ -127,13 +99,13 @@ class Detector:
         incident.said, incident.layers = [*incident.said, what], list(layers)
         return True
 
-    def _follow(self, incident: _Incident, troubled: bool, sample: Sample) -> Event | None:
-        if troubled:
+    def _follow(self, incident: _Incident, clear: bool, sample: Sample) -> Event | None:
+        if not clear:
             incident.clear_samples, incident.last_seen = 0, sample.step
             return None
         incident.clear_samples += 1
         lasted, clear_for = incident.last_seen - incident.step, sample.step - incident.last_seen
-        if incident.clear_samples < _CLEAR_SAMPLES or clear_for < lasted / 4:
+        if not rule.has_recovered(incident.clear_samples, clear_steps=clear_for, troubled_steps=lasted):
             return None
         self._incident = None
         return messages.recovered(incident.step, incident.layers, sample, self._history)

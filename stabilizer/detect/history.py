@@ -2,9 +2,59 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean, median_low
+from typing import Self
 
 from ..records import Sample
-from .levels import Level
+
+
+@dataclass(frozen=True)
+class Level:
+    """One sample, or an average of samples: finite values by layer, where measured, and the loss."""
+
+    entropies: dict[str, float] = field(default_factory=dict)  # normalised
+    logits: dict[str, float] = field(default_factory=dict)  # the largest
+    similarities: dict[str, float] = field(default_factory=dict)  # between queries
+    loss: float | None = None
+    noise: float | None = None  # how far the loss moves from one reading to the next
+
+    @classmethod
+    def of(cls, sample: Sample, *, loss: float | None, noise: float | None) -> Self:
+        entropies, logits, similarities = (
+            {name: value for name, value in sample.layer_means(statistic).items() if math.isfinite(value)}
+            for statistic in ("normalized_entropy", "max_logit", "q_similarity")
+        )
+        return cls(entropies, logits, similarities, loss, noise)
+
+    @property
+    def entropy(self) -> float | None:
+        return fmean(self.entropies.values()) if self.entropies else None
+
+    @property
+    def logit(self) -> float | None:
+        """The median layer's, since healthy models have single layers with huge logits."""
+        return median_low(self.logits.values()) if self.logits else None
+
+    @property
+    def similarity(self) -> float | None:
+        return fmean(self.similarities.values()) if self.similarities else None
+
+    def towards(self, other: Self, weight: float) -> Self:
+        """The weighted mean with ``other``. What only one of them has is kept."""
+
+        def layers(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
+            return old | {name: x + (1 - weight) * (old.get(name, x) - x) for name, x in new.items()}
+
+        def number(old: float | None, new: float | None) -> float | None:
+            return new if old is None else old if new is None else old + weight * (new - old)
+
+        return type(self)(
+            layers(self.entropies, other.entropies),
+            layers(self.logits, other.logits),
+            layers(self.similarities, other.similarities),
+            number(self.loss, other.loss),
+            number(self.noise, other.noise),
+        )
 
 
 @dataclass
@@ -17,15 +67,16 @@ class History:
     weight: float = 1.0  # of ``now`` in the running average
     first_loss: float | None = None
     highest_entropy: float | None = None
-    lowest_saturation: float | None = None
+    lowest_saturation: float | None = None  # kept by ``rule.remember``, like ``rises``
     lowest_similarities: dict[str, float] = field(default_factory=dict)
     rises: int = 0  # loss readings in a row that were far above ``before``
     non_finite_losses: int = 0  # in a row
 
     def add(self, sample: Sample) -> None:
         self.usual = self.usual.towards(self.now, self.weight)
-        self.highest_entropy = max(_known(self.highest_entropy, self.usual.entropy), default=None)
-        self.lowest_saturation = min(_known(self.lowest_saturation, self.usual.saturation), default=None)
+        entropy, highest = self.usual.entropy, self.highest_entropy
+        if entropy is not None:
+            self.highest_entropy = max(entropy, entropy if highest is None else highest)
         lowest = self.lowest_similarities
         self.lowest_similarities = {n: min(x, lowest.get(n, x)) for n, x in self.usual.similarities.items()}
 
@@ -42,18 +93,7 @@ class History:
             if not self.non_finite_losses:
                 loss, noise = sample.loss, None if loss is None else abs(sample.loss - loss)
                 self.first_loss = loss if self.first_loss is None else self.first_loss
-                self.rises = self.rises + 1 if self._far_above(loss) else 0
         self.now = Level.of(sample, loss=loss, noise=noise)
 
     def mark_safe(self) -> None:
         self.before = self.usual.towards(self.now, self.weight)
-
-    def _far_above(self, loss: float) -> bool:
-        earlier = self.first_loss if self.before.loss is None else self.before.loss
-        assert earlier is not None and self.first_loss is not None
-        noise = self.before.noise or 0.0
-        return loss - earlier > max(0.25 * abs(earlier), 0.1 * abs(self.first_loss), 2 * noise)
-
-
-def _known(*values: float | None) -> list[float]:
-    return [value for value in values if value is not None]

@@ -5,10 +5,9 @@ from statistics import fmean
 
 from ..records import Event, Sample
 from .history import History
-from .signs import Sign
+from .rule import NAMED_ENTROPY, Sign, non_finite_heads
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
-_SHARP_HEAD = 0.2
 _LOWER = "Lower the learning rate, warm up for longer, or apply stabilizer.sigma_reparam if you have not."
 _LOWER_OR_PRE_NORM = (
     "Lower the learning rate, warm up for longer, or normalise before each block instead of after it."
@@ -49,9 +48,8 @@ def describe(kind: str, sign: Sign, sample: Sample, history: History) -> Event:
 
 def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event:
     first, stats = layers[0], sample.layers[layers[0]]
-    measured = [x for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None]
-    heads = sorted({i for x in measured for i in (x.isnan() | x.isposinf()).nonzero().flatten().tolist()})
-    what = f"attention is NaN or infinite, first in {first}{_heads(heads, len(measured[0]))}"
+    total = next(len(x) for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None)
+    what = f"attention is NaN or infinite, first in {first}{_heads(non_finite_heads(stats), total)}"
     if len(layers) > 1:
         what += f", and in {len(layers) - 1} later layer{'s' * (len(layers) > 2)}"
     earlier = history.usual.logits.get(first)
@@ -95,7 +93,7 @@ def _mean(values: dict[str, float], layers: Sequence[str]) -> float | None:
 def _sharp_heads(sample: Sample, layer: str) -> str:
     entropy = sample.layers[layer].normalized_entropy
     assert entropy is not None
-    sharp = entropy <= max(_SHARP_HEAD, float(entropy.mean()))
+    sharp = entropy <= max(NAMED_ENTROPY, float(entropy.mean()))
     return _heads(sharp.nonzero().flatten().tolist(), len(entropy))
 
 
