@@ -20,6 +20,15 @@ from .runner import Run, Task, train, warmup_cosine
 _LARGE = Architecture(layers=6, width=384, heads=6, split_qkv=True)  # 10.6 million parameters
 
 
+def build_model(model: Callable[[], nn.Module], seed: int, *, reparam: bool) -> nn.Module:
+    """A new model, whose weights depend only on the seed. Recipes and benchmarks all start here."""
+    torch.manual_seed(seed)
+    if not reparam:
+        return model()
+    logging.getLogger("stabilizer.reparam").setLevel(logging.WARNING)
+    return stabilizer.sigma_reparam(model(), gamma=1.0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     model: Callable[[Architecture], nn.Module]
@@ -42,13 +51,7 @@ class Setup:
         return self if steps is None else replace(self, steps=steps, warmup=min(self.warmup, steps // 2))
 
     def build(self, seed: int, *, reparam: bool = False) -> nn.Module:
-        """A new model, whose weights depend only on the seed."""
-        torch.manual_seed(seed)
-        model = self.model(self.architecture)
-        if reparam:
-            logging.getLogger("stabilizer.reparam").setLevel(logging.WARNING)
-            stabilizer.sigma_reparam(model, gamma=1.0)
-        return model
+        return build_model(partial(self.model, self.architecture), seed, reparam=reparam)
 
     def train(self, model: nn.Module, *, lr: float, seed: int, **options: Any) -> Run:
         """``options`` are those of ``runner.train``."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import nn
 
 import stabilizer
@@ -12,6 +11,7 @@ import stabilizer
 from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, python_manual
 from ...runner import Run, Schedule, Task, train, warmup_cosine
+from ...setups import build_model
 from .models import Encoder, bert, gpt, gpt1, gpt2, llama, manual_tokens, pretrained, vit
 
 
@@ -43,14 +43,9 @@ class Family:
         return lambda step: early * min(1, (step + 1) / self.warmup) if step < half else late(step - half)
 
     def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> Run:
-        torch.manual_seed(seed)
-        model = self.model()
-        if self.reparam:
-            stabilizer.sigma_reparam(model, gamma=1.0)
+        model, task = build_model(self.model, seed, reparam=self.reparam), self.task()
         schedule = self.schedule(lr)
-        return train(
-            model, self.task(), lr=lr, steps=self.steps, seed=seed, schedule=schedule, monitor=monitor
-        )
+        return train(model, task, lr=lr, steps=self.steps, seed=seed, schedule=schedule, monitor=monitor)
 
 
 def _text(length: int = 32, batch_size: int = 16) -> Task:
