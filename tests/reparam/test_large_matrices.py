@@ -138,7 +138,7 @@ def test_entries_of_one_size_do_not_pile_up_rounding(shape):
     expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)
     for _ in range(4):
         [(u, sigma, leaders)] = following.advance([matrix], [following.Followed(u, sigma, leaders)])
-        assert (u.double() @ matrix.double()).norm().item() == expected
+        assert ((u.double() @ matrix.double()).norm() / u.double().norm()).item() == expected
         assert is_current(power.stretch(matrix, u)[1], sigma)
 
 
