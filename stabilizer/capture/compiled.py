@@ -5,17 +5,14 @@ masks. So the module first runs once on the side, uncompiled, and that run is th
 """
 
 import random
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._torch import divert_calls, inside_compiled_function, is_compiled, tree_leaves, tree_map_only
 from .session import detached, replay
 from .taps import aside, observers, taps, thread
 
@@ -27,28 +24,17 @@ def keep_compiled(model: nn.Module) -> Iterator[None]:
     """Inside ``intercept``, have the compiled modules of ``model`` measured on the side."""
     with ExitStack() as stack:
         for module in _outermost_compiled(model):
-            state = vars(module)
-            if "_compiled_call_impl" in state:
-                stack.callback(state.update, _compiled_call_impl=state["_compiled_call_impl"])
-            else:
-                stack.callback(state.pop, "_compiled_call_impl")
-            # A module's __call__ goes through this attribute when it is set.
-            state["_compiled_call_impl"] = partial(_call, module, state.get("_compiled_call_impl"))
+            stack.enter_context(divert_calls(module, _call))
         yield
 
 
 def running_uncompiled() -> bool:
     """Whether the caller is part of a training step that would have been compiled, were it not watched."""
-    frame: FrameType | None = None if thread.replaying else sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename:
-            return True
-        frame = frame.f_back
-    return False
+    return not thread.replaying and inside_compiled_function()
 
 
 def _outermost_compiled(module: nn.Module) -> Iterator[nn.Module]:
-    if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None:
+    if is_compiled(module):
         # The distributed wrappers keep count of forward passes, in places that cannot be put back.
         homes = {cls.__module__ for part in module.modules() for cls in type(part).__mro__}
         if not any(home.startswith(("torch.distributed.fsdp", "torch.nn.parallel")) for home in homes):
@@ -58,17 +44,24 @@ def _outermost_compiled(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outermost_compiled(child)
 
 
-def _call(module: nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    module: nn.Module,
+    compiled: Callable[..., Any],
+    uncompiled: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     leaves = tree_leaves((args, kwargs))
     # Any other argument, such as a cache, could be changed by the extra run.
     if thread.replaying or len(taps) != 1 or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
-        return module._call_impl(*args, **kwargs)
+        return uncompiled(*args, **kwargs)
     if observers():
         devices = {leaf.device for leaf in [*leaves, *module.parameters()] if isinstance(leaf, Tensor)}
         with aside(), _undone(module, [device for device in devices if device.type != "cpu"]):
             replay(module, *tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
     with detached():
-        return (compiled or module._call_impl)(*args, **kwargs)
+        return compiled(*args, **kwargs)
 
 
 @contextmanager

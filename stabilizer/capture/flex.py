@@ -1,47 +1,31 @@
 """``flex_attention``, met as the higher-order operator that it calls."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._torch import flex_operator, indexing_under_vmap
 from ..records import HIDDEN, AttentionCall
 from .fused import Arguments, require_dense, temper
 from .origins import Origins
 
-__all__ = ["PARAMETERS", "diverted", "read", "temper"]  # temper is the fused kernel's
+__all__ = ["PARAMETERS", "read", "run", "temper"]  # temper is the fused kernel's
 
 PARAMETERS = ("query", "key", "value", "score_mod", "block_mask", "scale", "kernel_options")
 
 
-@contextmanager
-def diverted(handle: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
-    """Send every call of the operator to ``handle(run, args)``, while compilation is turned off.
+def run(*args: Any) -> Any:
+    """Call the operator while compilation is turned off.
 
     Even uncompiled, ``flex_attention`` relies on Dynamo to find the tensors that a ``score_mod`` captures.
-    Without it they silently get no gradient, so ``run`` turns it on again for the operator alone.
+    Without it they silently get no gradient, so it is turned on again for the operator alone.
     """
-    module: Any = import_module("torch.nn.attention.flex_attention")
-    operator = module.flex_attention_hop
-    module.flex_attention_hop = lambda *args: handle(_run, args)
-    try:
-        yield
-    finally:
-        module.flex_attention_hop = operator
-
-
-def _run(*args: Any) -> Any:
     if not torch.is_grad_enabled():
-        return _operator(*args)
+        return flex_operator(*args)
     with torch.compiler.set_stance("default"):
-        return torch.compile(_operator, backend="eager", fullgraph=True)(*args)
-
-
-def _operator(*args: Any) -> Any:
-    return torch.ops.higher_order.flex_attention(*args)
+        return torch.compile(flex_operator, backend="eager", fullgraph=True)(*args)
 
 
 def read(arguments: Arguments, origins: Origins) -> AttentionCall:
@@ -66,11 +50,10 @@ def read(arguments: Arguments, origins: Origins) -> AttentionCall:
 
 def _elementwise(mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A mod is written for scalars. Run it on four-axis tensors that broadcast against each other."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     def over(axes: int, *tensors: Tensor) -> Tensor:
         if axes == 0:
-            with TransformGetItemToIndex():  # lets a mod index its own tensors under vmap, as flex does
+            with indexing_under_vmap():
                 return mod(*tensors)
         varies = tuple(0 if len(tensor) > 1 else None for tensor in tensors)
         inner = [tensor if len(tensor) > 1 else tensor[0] for tensor in tensors]

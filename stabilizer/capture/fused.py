@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import is_func_transformed
 from ..records import AttentionCall
 from .origins import Fold, Origins
 
@@ -76,7 +77,7 @@ def require_dense(*tensors: Tensor) -> None:
             raise Unmeasurable(
                 "its input is a DTensor. Hand the local q and k to stabilizer.observe_attention"
             )
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if is_func_transformed(tensor):
             raise Unmeasurable("it runs under a torch.func transform. Measure a plain forward pass")
 
 

@@ -12,16 +12,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as nn_module
-from torch.overrides import _get_current_function_mode, _get_current_function_mode_stack
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from .._torch import (
+    WRAPPER_NAMES,
+    divert_flex_operator,
+    function_modes,
+    global_forward_hook,
+    is_compile_wrapper,
+)
 from ..patterns import Patterns, select
 from ..records import AttentionCall
 from . import flex
 from .mode import AttentionMode
 from .taps import Frame, Tap, aside, explain, observers, taps, tempering, thread
 
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _FAST_FORWARDS = [
     cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -35,7 +40,7 @@ def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns =
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
     names = {
-        id(module): ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        id(module): ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
         for name, module in model.named_modules()
     }
     chosen = set(select(names.values(), include, exclude))
@@ -65,7 +70,7 @@ def intercept(
         id(module)
         for module in model.modules()
         if (module is model or module._modules or not type(module).__module__.startswith("torch.nn."))
-        and "_orig_mod" not in module._modules
+        and not is_compile_wrapper(module)
     )
     tap, depth = Tap(modules, names, observe, miss, temperature), len(thread.frames)
     if not taps:
@@ -84,16 +89,12 @@ def intercept(
 def _attach() -> None:
     # Compiled code would trace the hooks and the mode into its graphs, and compile again for each.
     _attached.enter_context(torch.compiler.set_stance("force_eager"))
-    _attached.enter_context(flex.diverted(_flex))
+    _attached.enter_context(divert_flex_operator(_flex))
     # Only once: each change of the filters makes Python repeat every warning that it has already shown.
     if not any(entry[1] is not None and entry[1].pattern == _HOOK_NOTICE for entry in warnings.filters):
         warnings.filterwarnings("ignore", _HOOK_NOTICE)
-    _attached.enter_context(nn_module.register_module_forward_pre_hook(_enter))
-    handle = nn_module.register_module_forward_hook(_exit, with_kwargs=True, always_call=True)
-    _attached.enter_context(handle)
-    _attached.callback(
-        nn_module._global_forward_hooks_with_kwargs.pop, handle.id, None
-    )  # remove() forgets it
+    _attached.enter_context(register_module_forward_pre_hook(_enter))
+    _attached.enter_context(global_forward_hook(_exit))
 
 
 @contextmanager
@@ -109,7 +110,7 @@ def detached() -> Iterator[None]:
 
 @contextmanager
 def mode_off() -> Iterator[None]:
-    mode = _get_current_function_mode()
+    mode: Any = next(reversed(function_modes()), None)
     ours = isinstance(mode, AttentionMode)
     before, thread.hands_off = thread.hands_off, True
     if ours:
@@ -123,15 +124,13 @@ def mode_off() -> Iterator[None]:
 
 
 def current_mode() -> AttentionMode | None:
-    return next(
-        (mode for mode in _get_current_function_mode_stack() if isinstance(mode, AttentionMode)), None
-    )
+    return next((mode for mode in function_modes() if isinstance(mode, AttentionMode)), None)
 
 
-def _flex(run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _flex(*args: Any) -> Any:
     mode = current_mode()
     with mode_off():
-        return run(*args) if mode is None else mode.attend(flex, thread.frames[-1], run, args, {})
+        return flex.run(*args) if mode is None else mode.attend(flex, thread.frames[-1], flex.run, args, {})
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:

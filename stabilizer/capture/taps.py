@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._torch import in_backward, without_dispatch_modes
 from ..records import AttentionCall
 from .fused import Unmeasurable
 
@@ -61,9 +61,7 @@ thread = _Thread()
 
 def observers() -> list[Tap]:
     """The taps that measure. None do during backward, where checkpointing repeats a call already seen."""
-    if torch._C._current_graph_task_id() != -1:
-        return []
-    return [tap for tap in taps if tap.observe is not None]
+    return [] if in_backward() else [tap for tap in taps if tap.observe is not None]
 
 
 def tempering() -> bool:
@@ -76,7 +74,7 @@ def aside() -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.no_grad(), _disable_current_modes():
+        with torch.no_grad(), without_dispatch_modes():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

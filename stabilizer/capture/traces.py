@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
+
+from .._torch import tree_leaves, tree_map, version
 
 PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
 _REORDERING = frozenset({"permute", "transpose", "movedim", "swapaxes"})
@@ -71,8 +72,8 @@ class Traces:
         if not isinstance(tensor, Tensor) or tensor not in self._known:
             return None
         trace: Trace
-        trace, version = self._known[tensor]
-        return trace if version == _version(tensor) else None  # else edited in place, unseen
+        trace, recorded = self._known[tensor]
+        return trace if recorded == version(tensor) else None  # else edited in place, unseen
 
     def record(
         self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -87,7 +88,7 @@ class Traces:
         elif name in _STEPS and len(self._known):
             trace = self._extend(name, func, args, kwargs, result)
         if trace is not None:
-            self._known[result] = (trace, _version(result))
+            self._known[result] = (trace, version(result))
 
     def _extend(
         self,
@@ -165,7 +166,3 @@ def _flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
 
 def _is_row_constant(other: Any, scores: Tensor) -> bool:
     return isinstance(other, Tensor) and other.shape == (*scores.shape[:-1], 1) != scores.shape
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

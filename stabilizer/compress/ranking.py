@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._torch import tree_map_only
 from ..capture.session import intercept
 from ..records import AttentionCall
 from ..stats.formulas import pair_similarity

@@ -5,12 +5,11 @@ Otherwise `from_pretrained` would start those layers at random. Refusing is no o
 """
 
 import functools
-import sys
-import traceback
 from typing import Any
 
 from torch import nn
 
+from stabilizer._torch import locals_of_caller
 from stabilizer.reparam.state import merged, read, wrapped_names
 
 
@@ -19,10 +18,8 @@ def is_being_exported() -> bool:
 
     Only the stack can tell: the model being saved may be a parent of the one that `sigma_reparam` was shown.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "save_pretrained":
-            return not frame.f_locals.get("distributed_checkpoint")  # That format is only for resuming.
-    return False
+    saving = locals_of_caller("save_pretrained")
+    return saving is not None and not saving.get("distributed_checkpoint")  # That format only resumes.
 
 
 def guard_export(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from stabilizer._torch import in_func_transform, is_managed_by_fsdp
 from stabilizer.reparam import stepping
 from stabilizer.reparam.export import is_being_exported
 from stabilizer.reparam.following import first_leaders
@@ -20,7 +21,6 @@ from stabilizer.reparam.state import (
     Parts,
     all_keys,
     followed,
-    is_managed_by_fsdp,
     is_whole,
     keys,
     leaders_key,
@@ -101,7 +101,7 @@ class Wrapped(nn.Module):
             u = resolve_in_graph(handle, raw, *followed(self, name), self.training, sharded)
             return multiply_out(parts, u)
         parts = self._whole_parts(name)
-        if torch._C._are_functorch_transforms_active() or parts.raw.is_meta:  # No value can be read.
+        if in_func_transform() or parts.raw.is_meta:  # No value can be read.
             return multiply_out(parts, parts.u)
         return read_only(multiply_out(parts, self._resolve(name, parts).u))
 
@@ -137,7 +137,7 @@ def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
 
 def _is_ordinary(layer: nn.Module, x: Tensor) -> bool:
     """Whether the lean autograd function may stand in for the layer's own forward."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform():
         return False
     dense = type(x) is Tensor and not x.is_nested and x.layout == torch.strided and not x.is_meta
     return dense and x.numel() > 0 and isinstance(layer, Wrapped)  # A bound forward can outlive the merge.

@@ -5,9 +5,10 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from stabilizer._torch import is_managed_by_fsdp
 from stabilizer.reparam.export import unguard_export
 from stabilizer.reparam.layer import Wrapped, unwrap_layer
-from stabilizer.reparam.state import is_managed_by_fsdp, merged, merged_state, parts_of
+from stabilizer.reparam.state import merged, merged_state, parts_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.utils._python_dispatch import _disable_current_modes
+
+from stabilizer._torch import has_dispatch_modes, without_dispatch_modes
 
 TINY = 1e-30
 _HOST_DEVICES = ("cpu",)
@@ -25,14 +26,14 @@ def syncs(tensor: Tensor) -> bool:
 
 def aside(device: torch.device) -> AbstractContextManager[None]:
     """Compute unseen by autograd, autocast and the cache of selective checkpointing."""
-    if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled(device.type):
+    if has_dispatch_modes() or torch.is_autocast_enabled(device.type):
         return _past_every_mode(device)
     return torch.no_grad()  # The usual case, at a fraction of the cost.
 
 
 @contextmanager
 def _past_every_mode(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), without_dispatch_modes():
         yield
 
 

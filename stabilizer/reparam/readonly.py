@@ -1,12 +1,12 @@
 """The tensor that a wrapped layer's `.weight` gives. It is computed, so a write to it would be lost."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stabilizer._torch import called_by_torch_forward, tree_leaves, tree_map_only, without_subclass_overrides
 
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
 
@@ -26,8 +26,7 @@ def read_only(weight: Tensor) -> Tensor:
     Those never write to it, and nn.Transformer would answer a tensor subclass by leaving its fused inference
     path, which changes the outputs at padded positions.
     """
-    reader = sys._getframe(3)  # Past Wrapped._weight and the property.
-    if reader.f_code.co_name == "forward" and reader.f_globals.get("__package__") == "torch.nn.modules":
+    if called_by_torch_forward(3):  # Past Wrapped._weight and the property.
         return weight
     return weight.as_subclass(ReadOnlyWeight)
 
@@ -52,9 +51,9 @@ class ReadOnlyWeight(Tensor):
             written = kwargs.get("out")
         if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
             refuse_write()
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             result = func(*args, **kwargs)
-            if not args or not isinstance(args[0], cls) or name == "_base":
+            if not args or not isinstance(args[0], cls):
                 return result
 
             def guard(tensor: Tensor) -> Tensor:
@@ -71,5 +70,5 @@ class ReadOnlyWeight(Tensor):
         return self._plain().clone()
 
     def _plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             return self.detach()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stabilizer._torch import copy_format_versions
 from stabilizer.reparam.following import Followed
 from stabilizer.reparam.power import as_matrix, aside, converge, stretch
 
@@ -57,11 +58,6 @@ def parts_of(layer: nn.Module, name: str) -> Parts:
 def is_whole(weight: Tensor) -> bool:
     """False for a DTensor, and for the flat pieces that FSDP1 and DeepSpeed leave between forwards."""
     return weight.ndim >= 2 and not hasattr(weight, "device_mesh")
-
-
-def is_managed_by_fsdp(layer: nn.Module) -> bool:
-    """Both FSDP1 and FSDP2 put this mark on every module they shard. It is private, so a test holds it."""
-    return getattr(layer, "_is_fsdp_managed_module", False)
 
 
 def split(weight: Tensor, *, gamma: float | None = None) -> Parts:
@@ -130,8 +126,7 @@ def merged_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy of a state dict, or of a checkpoint around one, with Ŵ in the place of its parts."""
     owner = {key: name for name in wrapped_names(state) for key in all_keys(name)}
     result: dict[Any, Any] = OrderedDict() if isinstance(state, OrderedDict) else {}
-    if hasattr(state, "_metadata"):  # The layers' format versions.
-        vars(result)["_metadata"] = state._metadata
+    copy_format_versions(state, result)
     for key, value in state.items():
         if key not in owner:
             result.setdefault(key, merged_state(value) if type(value) in (dict, OrderedDict) else value)

@@ -5,7 +5,6 @@ first wrapped layer, and touch only wrapped layers.
 """
 
 import functools
-import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,9 +18,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from stabilizer._torch import is_managed_by_fsdp, live_instances, version
 from stabilizer.reparam.following import Followed, advance, first_leaders
 from stabilizer.reparam.power import aside
-from stabilizer.reparam.state import followed, is_managed_by_fsdp, is_whole, parts_of
+from stabilizer.reparam.state import followed, is_whole, parts_of
 from stabilizer.reparam.tracker import Tracker
 
 # By id: a module may define __eq__, and a tensor does.
@@ -73,9 +73,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     ]
     missing = {id(gamma) for gamma in gammas if gamma is not None and gamma.requires_grad} - held
     if missing:  # Another optimizer may have them, as AdamW does beside Muon. This search runs once.
-        for other in gc.get_objects():
-            if issubclass(type(other), Optimizer):
-                missing -= _held(other)
+        for other in live_instances(Optimizer):
+            missing -= _held(other)
     if missing:
         raise RuntimeError(
             f"No optimizer holds the γ of {len(missing)} σReparam weights, so γ would never train. Build the "
@@ -101,7 +100,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             state = followed(layer, name)
             if tracker.lost and tracker.found is not None:
                 _commit(state, state._replace(leaders=first_leaders(raw, tracker.found[0].to(raw.device))))
-            tracker.version, tracker.lost = raw._version, False
+            tracker.version, tracker.lost = version(raw), False
             alike[raw.dtype, raw.device].append((raw, state))
     for (_, device), pairs in alike.items():
         with aside(device):

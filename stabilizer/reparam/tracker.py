@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stabilizer._torch import version
 from stabilizer.reparam.following import Followed, advance
 from stabilizer.reparam.power import as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
@@ -60,7 +61,7 @@ class Tracker:
             if training and syncs(raw) and self._vouches_for(raw):
                 return Singular(u, product, sigma)
             if is_current(sigma, stored.sigma):
-                self.version, self.lost = None if raw.is_inference() else raw._version, False
+                self.version, self.lost = version(raw), False
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version, self.lost = None, self.lost or training
@@ -71,7 +72,7 @@ class Tracker:
 
     def _vouches_for(self, raw: Tensor) -> bool:
         followed = self.stepped or not raw.requires_grad
-        return followed and not raw.is_inference() and self.version == raw._version
+        return followed and self.version is not None and self.version == version(raw)
 
 
 @torch.library.custom_op("stabilizer::singular_vector", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -11,10 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
 from stabilizer.patterns import Patterns, select
 from stabilizer.reparam.export import guard_export
 from stabilizer.reparam.layer import Wrapped, is_conv1d, wrap_layer
-from stabilizer.reparam.state import all_keys, is_managed_by_fsdp, is_whole, split
+from stabilizer.reparam.state import all_keys, is_whole, split
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -60,7 +61,7 @@ def weight_names(layer: nn.Module) -> tuple[str, ...]:
     if isinstance(layer, Wrapped):
         return layer._wrapped_names
     if isinstance(layer, nn.MultiheadAttention):
-        return _PROJECTIONS[:1] if layer._qkv_same_embed_dim else _PROJECTIONS[1:]
+        return _PROJECTIONS[:1] if has_packed_projection(layer) else _PROJECTIONS[1:]
     if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) or any(map(is_conv1d, type(layer).__mro__)):
         return ("weight",)
     return ()

@@ -142,7 +142,7 @@ def test_an_accelerator_is_not_waited_for_after_the_first_step(monkeypatch):
             return func(*args, **kwargs or {})
 
     monkeypatch.setattr(power, "_HOST_DEVICES", ())
-    monkeypatch.setattr(power, "_disable_current_modes", torch.no_grad)
+    monkeypatch.setattr(power, "without_dispatch_modes", torch.no_grad)
     model = sigma_reparam(nn.Sequential(nn.Linear(160, 160), nn.Linear(160, 4)))
     optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(3):

@@ -1,0 +1,433 @@
+"""What the library assumes of torch's private names. A failure here says which one a release has changed."""
+
+import ast
+import copy
+import subprocess
+import sys
+from collections import OrderedDict, namedtuple
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.attention.flex_attention import flex_attention
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from stabilizer import _torch
+
+ROOT = Path(__file__).parents[1]
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def test_trees_are_walked_through_the_usual_containers():
+    Pair, x = namedtuple("Pair", "a b"), torch.ones(1)
+    tree = ([1, None], {"k": Pair(x, "s")})
+    assert _torch.tree_leaves(tree) == [1, None, x, "s"]
+    assert _torch.tree_map(type, tree) == ([int, type(None)], {"k": Pair(torch.Tensor, str)})
+    assert _torch.tree_map_only(torch.Tensor, len, tree) == ([1, None], {"k": Pair(1, "s")})
+
+
+def test_function_modes_are_listed_innermost_last():
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    with Mode() as outer, Mode() as inner:
+        assert _torch.function_modes() == [outer, inner]
+    assert _torch.function_modes() == []
+
+
+def test_dispatch_modes_are_seen_and_suspended():
+    class Counts(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += 1
+            return func(*args, **kwargs or {})
+
+    x = torch.ones(1)
+    with Counts() as mode:
+        assert _torch.has_dispatch_modes()
+        with _torch.without_dispatch_modes():
+            x.sin()
+        x.cos()
+    assert mode.count == 1 and not _torch.has_dispatch_modes()
+
+
+def test_subclass_overrides_are_suspended():
+    x = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with _torch.without_subclass_overrides():
+        assert type(x + 1) is torch.Tensor
+    assert type(x + 1) is type(x)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, None])
+def test_func_transforms_are_seen(transform):
+    def function(x):
+        seen.append((_torch.in_func_transform(), _torch.is_func_transformed(x)))
+        return x.sum()
+
+    seen = []
+    (transform(function) if transform else function)(torch.ones(2))
+    assert seen == [(transform is not None,) * 2]
+
+
+def test_the_version_counts_changes_in_place():
+    x = nn.Parameter(torch.ones(2))
+    versions = [_torch.version(x)]
+    x.sum().backward()
+    assert _torch.version(x) == versions[0]
+    x.detach()[0].add_(1)
+    versions.append(_torch.version(x))
+    torch.optim.SGD([x]).step()
+    assert versions[0] < versions[1] < _torch.version(x)
+    with torch.inference_mode():
+        assert _torch.version(torch.ones(1)) is None
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def fsdp1(module):
+    return FullyShardedDataParallel(module, device_id=torch.device("cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:FSDP")
+def test_wrappers_hold_their_module_under_these_names(one_rank):
+    wrappers = [wrap(nn.Linear(2, 2)) for wrap in (torch.compile, fsdp1, checkpoint_wrapper)]
+    assert tuple(name for wrapper in wrappers for name, _ in wrapper.named_children()) == _torch.WRAPPER_NAMES
+
+
+@pytest.mark.filterwarnings("ignore:FSDP")
+@pytest.mark.parametrize("shard", [fsdp1, lambda m: fully_shard(m, mesh=init_device_mesh("cpu", (1,)))])
+def test_fsdp_marks_the_layers_that_it_shards(shard, one_rank):
+    layer = nn.Linear(2, 2)
+    assert not _torch.is_managed_by_fsdp(layer)
+    shard(nn.Sequential(layer))
+    assert _torch.is_managed_by_fsdp(layer)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"kdim": 4, "vdim": 4}, {"kdim": 6}, {"vdim": 6}])
+def test_a_packed_projection_is_told_from_separate_ones(sizes):
+    layer = nn.MultiheadAttention(4, 2, **sizes)
+    assert _torch.has_packed_projection(layer) == (layer.in_proj_weight is not None)
+
+
+def test_format_versions_reach_the_layer_that_loads():
+    layer, seen = nn.BatchNorm1d(2), []
+    layer.register_load_state_dict_pre_hook(lambda _, state, prefix, metadata, *rest: seen.append(metadata))
+    state = OrderedDict(layer.state_dict().items())
+    layer.load_state_dict(state)
+    _torch.copy_format_versions(layer.state_dict(), state)
+    layer.load_state_dict(state)
+    assert ["version" in metadata for metadata in seen] == [False, True]
+
+
+def test_the_global_hook_gets_kwargs_survives_errors_and_leaves_nothing():
+    module, seen = Calls(lambda x, *, by: x // by), []
+    with _torch.global_forward_hook(lambda _, *rest: seen.append(rest)):
+        module(6, by=2)
+        with pytest.raises(ZeroDivisionError):
+            module(6, by=0)
+    assert seen == [((6,), {"by": 2}, 3), ((6,), None)]
+    assert not nn.modules.module._has_any_global_hook()
+
+
+def compiled_module(how):
+    """Its result says whether it ran compiled."""
+    torch.compiler.reset()
+    module = Calls(lambda x: x + torch.compiler.is_compiling())
+    return (
+        torch.compile(module, backend="eager")
+        if how == "wrapped"
+        else module.compile(backend="eager") or module
+    )
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place"])
+def test_compiled_modules_are_recognised(how):
+    module, plain = compiled_module(how), nn.Sequential(compiled_module(how))
+    assert _torch.is_compiled(module) and not _torch.is_compiled(plain)
+    assert _torch.is_compile_wrapper(module) == (how == "wrapped") and not _torch.is_compile_wrapper(plain)
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place"])
+def test_calls_of_a_compiled_module_are_diverted(how):
+    def both(called, usual, uncompiled, x):
+        return called, usual(x), uncompiled(x)
+
+    module, x = compiled_module(how), torch.zeros(())
+    before = dict(vars(module))
+    with _torch.divert_calls(module, both):
+        assert module(x) == (module, 1, how == "wrapped")  # the wrapper's own forward is the compiled one
+    assert vars(module) == before and module(x) == 1
+
+
+def test_a_copy_leaves_the_diversion_behind():
+    layer = nn.Identity()
+    with _torch.divert_calls(layer, lambda *_: "diverted"):
+        assert (layer(1), copy.deepcopy(layer)(1)) == ("diverted", 1)
+
+
+def test_a_compiled_function_is_found_on_the_stack_while_compilation_is_off():
+    def ask():
+        return _torch.inside_compiled_function()
+
+    compiled = torch.compile(ask, backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert compiled() and not ask()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_passes_through_its_operator():
+    def handle(*args):
+        seen.append(args)
+        return _torch.flex_operator(*args)
+
+    def doubled(score, b, h, i, j):
+        return 2 * score
+
+    (q, k, v), seen = torch.randn(3, 1, 2, 5, 16), []
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        with _torch.divert_flex_operator(handle):
+            result = flex_attention(q, k, v, doubled, scale=0.3)
+        flex_attention(q, k, v)
+    [(query, key, value, score_mod, block_mask, scale, _)] = seen
+    torch.testing.assert_close((query, key, value, result), (q, k, v, (0.6 * q @ k.mT).softmax(-1) @ v))
+    assert (score_mod, scale) == (doubled, 0.3) and block_mask[-1](*torch.zeros(4, dtype=torch.int))
+
+
+def test_a_tensor_can_be_indexed_under_vmap():
+    table = torch.arange(6).view(2, 3)
+    with _torch.indexing_under_vmap():
+        found = torch.vmap(lambda i: table[i][i + 1])(torch.tensor([1, 0]))
+    assert found.tolist() == [5, 1]
+
+
+def test_backward_and_its_running_node_are_seen():
+    def look(*_):
+        seen.append((_torch.in_backward(), _torch.running_backward_node()))
+
+    y, seen = torch.ones((), requires_grad=True).sin(), []
+    y.grad_fn.register_prehook(look)
+    look()
+    y.backward()
+    assert seen == [(False, None), (True, y.grad_fn)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("inside", [True, False])
+def test_checkpoints_are_found_on_the_stack(reentrant, inside):
+    def look(x):
+        seen.append(_torch.running_functions(module))
+        return x.sin()
+
+    def checkpointed(function):
+        return lambda x: checkpoint(function, x, use_reentrant=reentrant)
+
+    module, seen = Calls(checkpointed(look) if inside else look), []
+    y = (module if inside else checkpointed(module))(torch.ones(1, requires_grad=True))
+    assert seen == [([y.grad_fn] if reentrant else [], inside)]
+    assert isinstance(y.grad_fn, BackwardCFunction) == reentrant
+
+
+def test_nested_checkpoints_are_found_under_other_hooks_which_stay():
+    def look(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+            found.extend(_torch.running_checkpoints())
+            return x.sin()
+
+    found, packed, x = [], [], torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: checkpoint(look, x, use_reentrant=False), x, use_reentrant=False)
+    assert len(set(found)) == len(found) == 2 and any(tensor is x for tensor in packed)
+    assert _torch.running_checkpoints() == []
+
+
+def test_recomputation_is_diverted():
+    def handle(recompute, *args):
+        order.append("diverted")
+        return recompute(*args)
+
+    def function(x):
+        order.append("run")
+        if not _torch.in_backward():
+            _torch.divert_recomputation(*_torch.running_checkpoints(), handle)
+        return x.sin()
+
+    order, x = [], torch.zeros((), requires_grad=True)
+    checkpoint(function, x, use_reentrant=False).backward()
+    assert order == ["run", "diverted", "run"] and x.grad == 1
+
+
+def test_the_forward_of_a_torch_layer_is_told_from_other_readers():
+    class Layer(nn.Linear):
+        bias = property(lambda self: seen.append(_torch.called_by_torch_forward(1)))
+
+        def register_parameter(self, name, parameter):
+            return None if name == "bias" else super().register_parameter(name, parameter)
+
+    seen = []
+    layer = Layer(2, 2, bias=False)
+    seen.clear()
+    layer(torch.ones(2))
+    Calls(getattr)(layer, "bias")
+    assert seen == [True, False]
+
+
+def test_the_innermost_caller_of_a_name_shows_its_variables():
+    def descend(depth):
+        return descend(depth - 1) if depth else (lambda: _torch.locals_of_caller("descend"))()
+
+    assert descend(2)["depth"] == 0 and _torch.locals_of_caller("descend") is None
+
+
+def test_optimizers_are_found_on_the_heap():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert optimizer in _torch.live_instances(torch.optim.Optimizer)
+
+
+# nn.Module's protocol for subclasses, which the library uses in place.
+PROTOCOL = {
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_apply",
+    "_get_name",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+}
+
+
+def test_a_module_reads_its_members_from_three_dicts():
+    module, weight, buffer, child = nn.Module(), nn.Parameter(torch.ones(1)), torch.ones(1), nn.Identity()
+    module._parameters["weight"], module._buffers["buffer"], module._modules["child"] = weight, buffer, child
+    assert module.weight is weight and module.buffer is buffer and module.child is child
+    assert list(module.state_dict()) == ["weight", "buffer"]
+
+
+def test_a_subclass_can_take_over_naming_casting_saving_and_loading():
+    class Layer(nn.Linear):
+        def _get_name(self):
+            return "Renamed"
+
+        def _apply(self, fn, recurse=True):
+            return super()._apply(lambda tensor: fn(tensor) if tensor.ndim == 2 else tensor, recurse)
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[prefix + "extra"] = torch.ones(1)
+
+        def _load_from_state_dict(self, state_dict, prefix, *args):
+            if state_dict.pop(prefix + "extra") != 1:
+                args[-1].append("refused")
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    model = nn.Sequential(Layer(2, 2)).half()
+    assert "Renamed" in repr(model)
+    assert (model[0].weight.dtype, model[0].bias.dtype) == (torch.half, torch.float)
+    model.load_state_dict(state := model.state_dict())
+    assert "0.extra" in state
+    with pytest.raises(RuntimeError, match="refused"):
+        model.load_state_dict(state | {"0.extra": torch.zeros(1)})
+
+
+def test_it_imports_neither_dynamo_nor_the_library():
+    script = (
+        f"import runpy, sys; runpy.run_path({_torch.__file__!r}); "
+        "print({'torch._dynamo', 'stabilizer'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+STACK_AND_HEAP = {"_getframe", "currentframe", "walk_stack", "extract_stack", "f_back", "gc"}
+NOT_TORCH = {"_replace", "_fields", "_asdict", "_attn_implementation"}  # named tuples', and transformers'
+
+
+def is_private(name):
+    return name.isidentifier() and name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def defined_names(tree):
+    """What the source itself defines, or assigns on ``self``."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield from [node.attr] if ast.unparse(node.value) == "self" else []
+
+
+def foreign_names(tree, own):
+    """Private names that are not ``own``, as imports, attributes, keywords or strings, and stack walks."""
+    of_torch = {*dir(torch.Tensor), *dir(nn.MultiheadAttention(1, 1)), *_torch.WRAPPER_NAMES}
+    allowed = (own - of_torch) | PROTOCOL | NOT_TORCH | {"_torch"}
+    formatted = {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            names = ".".join(paths).split(".")
+        elif isinstance(node, ast.Attribute):
+            names = [node.attr]
+            if ast.unparse(node) in ("inspect.stack", "torch.ops") or node.attr.endswith("_hop"):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.keyword):
+            names = [node.arg or ""]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in formatted:
+            names = node.value.split(".") if node.value != "_raw" else []  # a suffix of our keys
+        yield from (n for n in names if n in STACK_AND_HEAP or (is_private(n) and n not in allowed))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch._C.something()",
+        "from torch.utils._pytree import tree_map",
+        "from torch.overrides import _get_current_function_mode",
+        "import torch._dynamo",
+        "import_module('torch._dynamo')",
+        "weight._version",
+        "getattr(layer, '_is_fsdp_managed_module')",
+        "vars(module).update(_compiled_call_impl=None)",
+        "module.flex_attention_hop = None",
+        "sys._getframe(3)",
+        "inspect.currentframe()",
+        "from traceback import walk_stack",
+        "import gc",
+    ],
+)
+def test_the_scan_catches(source):
+    assert list(foreign_names(ast.parse(source), own={"_version"}))
+
+
+def test_no_other_file_uses_a_private_name_the_stack_or_the_heap():
+    library = ROOT / "stabilizer"
+    trees = {
+        path.relative_to(library).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
+        for path in library.rglob("*.py")
+    }
+    del trees["_torch.py"]
+    own = {name for tree in trees.values() for name in defined_names(tree)}
+    found = {path: set(foreign_names(tree, own)) for path, tree in trees.items()}
+    found["integrations/huggingface.py"] -= STACK_AND_HEAP  # It finds its Trainer on the stack.
+    assert {path: names for path, names in found.items() if names} == {}
