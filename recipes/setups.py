@@ -34,7 +34,7 @@ class Setup:
     model: Callable[[Architecture], nn.Module]
     architecture: Architecture
     task: Task
-    lr: float  # for the small sizes: stable on the default data, where twice this collapses
+    lr: float  # for the small sizes on the default data: above the best rate, and twice this collapses
     steps: int
     warmup: int
     weight_decay: float = 0.0

@@ -1,4 +1,4 @@
-"""Statistics to events. docs/detection.md gives the rule and how well it does."""
+"""Statistics to events. rule.py holds the rule, and docs/detection.md explains it."""
 
 from .detector import Detector
 
