@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..records import AttentionCall
 from ..stats.formulas import pair_similarity
-from ..stats.masks import block, visible
+from ..stats.logits import attention_map
 
 _VARIANCE_WEIGHT = 200.0  # CAKE's, which TAPPA keeps
 # A key passes its score on to its neighbours: so many of them, fading by this factor with each. Mostly to
@@ -49,7 +49,7 @@ def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: i
             continue
         with torch.autocast(real.device.type, enabled=False):
             similarity = float(pair_similarity(call.query[row][:, queries]).mean())
-            scores = key_scores(_weights(call, row, queries)[..., older], kv_heads)
+            scores = key_scores(attention_map(call, row, None, queries)[..., older], kv_heads)
         found.append(Evidence(recent, older, scores, similarity))
     return found
 
@@ -61,17 +61,3 @@ def key_scores(weights: Tensor, kv_heads: int) -> Tensor:
     offsets = torch.arange(-_LATER[0], _EARLIER[0] + 1, device=own.device)
     shares = torch.where(offsets < 0, _LATER[1], _EARLIER[1]) ** offsets.abs()
     return F.conv1d(F.pad(own, (_LATER[0], _EARLIER[0]))[:, None], shares.to(own.dtype)[None, None])[:, 0]
-
-
-def _weights(call: AttentionCall, row: int, queries: Tensor) -> Tensor:
-    """Attention [heads, queries, slots] of a few queries of one sequence, in float32."""
-    if call.scores is not None:
-        return call.scores[row][:, queries].float().softmax(-1)
-    assert call.query is not None and call.key is not None
-    batch, span = range(row, row + 1), range(int(queries[0]), int(queries[-1]) + 1)
-    query, key = block(call.query, batch, span)[0].float() * call.scale, call.key[row].float()
-    logits = (query.reshape(len(key), -1, key.shape[-1]) @ key.mT).view(len(query), len(span), -1)
-    seen = visible(call, batch, span, logits.device)
-    if seen is not None:
-        logits.masked_fill_(~seen[0], -math.inf)
-    return logits[:, queries - span.start].softmax(-1)

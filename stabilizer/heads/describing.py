@@ -14,8 +14,8 @@ from ..capture.session import intercept, module_names
 from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.formulas import pair_similarity
-from ..stats.maps import attention_map
-from ..stats.masks import real_queries
+from ..stats.logits import attention_map
+from ..stats.masks import real_queries, source_of
 from ..stats.similarity import adjacent_similarity
 from .labels import MIN_TOKENS, Pattern, classify
 from .rope import Rope, channel_weights, find_rope, periods, unrotate
@@ -80,10 +80,9 @@ def describe(
 
     def observe(layer: str, call: AttentionCall) -> None:
         if layer not in layers:
-            source = call.scores if call.scores is not None else call.query
-            assert source is not None
-            with torch.autocast(source.device.type, enabled=False):
-                layers[layer] = _describe(call, sequence, rope or ropes.get(layer), source.device)
+            device = source_of(call).device
+            with torch.autocast(device.type, enabled=False):
+                layers[layer] = _describe(call, sequence, rope or ropes.get(layer), device)
 
     def miss(layer: str, reason: str) -> None:
         if layer not in layers:
@@ -104,7 +103,7 @@ def _describe(call: AttentionCall, sequence: int, rope: Rope | None, device: tor
     sequences, heads, queries, keys = call.shape
     if sequence >= sequences:
         raise ValueError(f"sequence={sequence} is beyond the batch of {sequences}")
-    real = real_queries(call, device)
+    real = real_queries(call)
     rows = torch.arange(queries, device=device) if real is None else real[sequence].any(0).nonzero()[:, 0]
     rows = rows[:MAX_TOKENS]
     if len(rows) < 2:

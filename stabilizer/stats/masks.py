@@ -1,7 +1,14 @@
-"""Which keys each query sees, and which queries are real."""
+"""Which keys each query sees, and which queries are real.
+
+A call may hide keys by a causal flag, a boolean or additive mask, a ``mask_mod``, or several at once.
+``visible`` joins them into booleans, for one tile at a time, since the whole would be as large as the
+attention matrix. A query is real if it sees a key and, in self-attention, some query sees its own: that is
+how padding is told without being given the padding.
+"""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,26 +22,41 @@ _BLOCK = 2**23  # mask entries examined at once
 _MINUS_INFINITY = -(2**23)  # the bits of that float32
 
 
-def block(tensor: Tensor, batch: range, rows: Rows, keys: range | None = None) -> Tensor:
-    """The part of a broadcastable [B, H, T, ...] tensor that belongs to these sequences, queries and keys."""
-    if tensor.shape[0] > 1:
-        tensor = tensor[batch.start : batch.stop]
-    if keys is not None and tensor.shape[3] > 1:
-        tensor = tensor[..., keys.start : keys.stop]
-    if tensor.shape[2] == 1:
-        return tensor
-    if isinstance(rows, range):
-        return tensor[:, :, rows.start : rows.stop : rows.step]
-    if len(rows) == 1:
-        return tensor.index_select(2, rows[0])
-    sequences = torch.arange(len(tensor), device=rows.device).unsqueeze(1)
-    return tensor.transpose(1, 2)[sequences, rows].transpose(1, 2)
+class Tile(NamedTuple):
+    """A [b, h, t, s] part of a call's logits."""
 
+    batch: range
+    heads: range  # all, or one
+    rows: Rows
+    keys: range
 
-def indices(batch: range, heads: int, rows: Rows, keys: int | range, device: torch.device) -> list[Tensor]:
-    """Sequence, head, query and key numbers, each along its own axis of a [b, H, t, s] block."""
-    spans = (batch, range(heads), rows, range(keys) if isinstance(keys, int) else keys)
-    return [_numbers(span, axis, device) for axis, span in enumerate(spans)]
+    @staticmethod
+    def whole(call: AttentionCall) -> "Tile":
+        return Tile(*map(range, call.shape))
+
+    def queries(self, tensor: Tensor) -> Tensor:
+        """This tile's part of a broadcastable [B, H, T, ...]."""
+        batch, heads, rows, _ = self
+        if tensor.shape[0] > 1:
+            tensor = tensor[batch.start : batch.stop]
+        if tensor.shape[1] > len(heads):
+            tensor = tensor[:, heads.start : heads.stop]
+        if tensor.shape[2] == 1:
+            return tensor
+        if isinstance(rows, range):
+            return tensor[:, :, rows.start : rows.stop : rows.step]
+        if len(rows) == 1:
+            return tensor.index_select(2, rows[0])
+        sequences = torch.arange(len(tensor), device=rows.device).unsqueeze(1)
+        return tensor.transpose(1, 2)[sequences, rows].transpose(1, 2)
+
+    def entries(self, tensor: Tensor) -> Tensor:
+        """This tile's part of a broadcastable [B, H, T, S]."""
+        return self.queries(tensor[..., self.keys.start : self.keys.stop] if tensor.shape[3] > 1 else tensor)
+
+    def indices(self, device: torch.device) -> list[Tensor]:
+        """Sequence, head, query and key numbers, each along its own axis."""
+        return [_numbers(span, axis, device) for axis, span in enumerate(self)]
 
 
 def _numbers(span: Rows, axis: int, device: torch.device) -> Tensor:
@@ -44,22 +66,31 @@ def _numbers(span: Rows, axis: int, device: torch.device) -> Tensor:
     return torch.arange(span.start, span.stop, span.step, device=device).view(shape)
 
 
-def visible(
-    call: AttentionCall, batch: range, rows: Rows, device: torch.device, keys: range | None = None
-) -> Tensor | None:
-    """Booleans [b or 1, H or 1, t or 1, s] for a block of queries, or None if they see all these keys."""
-    _, heads, _, length = call.shape
-    keys = range(length) if keys is None else keys
+def source_of(call: AttentionCall) -> Tensor:
+    """The scores or else the queries, which have the device and dtype of the call."""
+    source = call.query if call.scores is None else call.scores
+    assert source is not None
+    return source
+
+
+def _is_masked(call: AttentionCall) -> bool:
+    """Whether anything but causality hides keys."""
+    return call.mask is not None or call.mask_mod is not None
+
+
+def visible(call: AttentionCall, tile: Tile) -> Tensor | None:
+    """Booleans [b or 1, h or 1, t or 1, s], or None if the tile's queries see all its keys."""
+    rows, keys, device = tile.rows, tile.keys, source_of(call).device
     seen = None
     if call.mask is not None:
-        seen = block(call.mask, batch, rows, keys)
+        seen = tile.entries(call.mask)
         if seen.dtype != torch.bool:
             seen = ~(seen <= HIDDEN)  # NaN stays visible, so that it is reported
     if call.causal and (isinstance(rows, Tensor) or keys.stop > rows.start + 1):
         allowed = _numbers(keys, 3, device) <= _numbers(rows, 2, device)
         seen = allowed if seen is None else seen & allowed
     if call.mask_mod is not None:
-        allowed = call.mask_mod(*indices(batch, heads, rows, keys, device))
+        allowed = call.mask_mod(*tile.indices(device))
         seen = allowed if seen is None else seen & allowed
     if seen is None:
         return None
@@ -68,31 +99,32 @@ def visible(
 
 
 def key_tiles(
-    call: AttentionCall, batch: range, rows: Rows, width: int, device: torch.device
-) -> Iterator[tuple[range, Tensor | None, Tensor | int]]:
-    """The keys that a block of queries may see, ``width`` at most at a time.
+    call: AttentionCall, tile: Tile, width: int
+) -> Iterator[tuple[Tile, Tensor | None, Tensor | int]]:
+    """``tile`` cut into parts of at most ``width`` keys, without keys that none of its queries may see.
 
-    With them come booleans for their last few, if not every query sees those, and how many each query sees.
+    With each come booleans for its last few keys, unless all queries see those, and how many each query sees.
     """
     common = reach = call.shape[3]  # causality hides no key before `common`, and all from `reach` on
     if call.causal:
-        lowest, highest = _bounds(rows, call.shape[2])
+        lowest, highest = _bounds(tile.rows, call.shape[2])
         common, reach = lowest + 1, min(reach, highest + 1)
-    masked = call.mask is not None or call.mask_mod is not None
+    masked = _is_masked(call)
     for start in range(0, reach, width):
         keys = range(start, min(start + width, reach))
+        part = tile._replace(keys=keys)
         clear = 0 if masked else len(keys[: max(0, common - start)])
-        seen = visible(call, batch, rows, device, keys[clear:]) if clear < len(keys) else None
+        seen = visible(call, tile._replace(keys=keys[clear:])) if clear < len(keys) else None
         if seen is None:
-            yield keys, None, len(keys)
+            yield part, None, len(keys)
             continue
         count = seen.sum(-1, dtype=torch.int32).add_(clear)
         if not (masked and seen.is_cpu):  # off the CPU, a look at the mask would wait for the device
-            yield keys, seen, count
+            yield part, seen, count
             continue
         first, mixed, stop = _extent(seen)
         if first < stop:
-            yield keys[first:stop], seen[..., mixed:stop] if mixed < stop else None, count
+            yield tile._replace(keys=keys[first:stop]), seen[..., mixed:stop] if mixed < stop else None, count
 
 
 def _bounds(rows: Rows, queries: int) -> tuple[int, int]:
@@ -120,11 +152,12 @@ def hide_(logits: Tensor, seen: Tensor) -> None:
         torch.where(seen, logits, logits.new_full((), -math.inf), out=logits)
 
 
-def real_queries(call: AttentionCall, device: torch.device) -> Tensor | None:
+def real_queries(call: AttentionCall) -> Tensor | None:
     """Booleans [B, H, T] for the queries that see a key and are not padding, or None if all are real."""
-    if call.mask is None and call.mask_mod is None:
+    if not _is_masked(call):
         return None
     sequences, heads, queries, keys = call.shape
+    whole, device = Tile.whole(call), source_of(call).device
     if call.mask is not None and call.mask_mod is None:
         width = call.mask.shape[0] * call.mask.shape[1] * keys
         step = queries if call.mask.shape[2] == 1 and not call.causal else max(1, _BLOCK // width)
@@ -133,7 +166,7 @@ def real_queries(call: AttentionCall, device: torch.device) -> Tensor | None:
     real = torch.empty(sequences, heads, queries, dtype=torch.bool, device=device)
     used = torch.zeros(sequences, keys, dtype=torch.bool, device=device)
     for start in range(0, queries, step):
-        seen = visible(call, range(sequences), range(start, min(start + step, queries)), device)
+        seen = visible(call, whole._replace(rows=range(queries)[start : start + step]))
         assert seen is not None
         seen = seen.view(torch.uint8)  # on a CPU, amax of bytes is ten times as fast as any
         real[:, :, start : start + step] = seen.amax(-1)

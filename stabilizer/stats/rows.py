@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
-from .masks import Rows, block, hide_, indices, key_tiles
+from .logits import tile_logits, tile_queries
+from .masks import Rows, Tile, hide_, key_tiles, source_of
 
 # The most queries in a tile, its area for one head, and its size over all heads and sequences.
 # A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
@@ -24,8 +25,7 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
 
     The first two are meaningless for a query that sees no key.
     """
-    source = call.scores if call.scores is not None else call.query
-    assert source is not None
+    source = source_of(call)
     if source.is_cuda and _triton_requested():
         from . import streaming  # imports Triton
 
@@ -69,12 +69,11 @@ def _tile(call: AttentionCall, count: int, device: torch.device) -> tuple[int, i
 
 def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tensor) -> None:
     """Go along the keys of a block of queries, and fill ``out`` [3, b, H, t], which holds zeros."""
-    query = None
-    if call.scores is None and call.query is not None:
-        query = block(call.query, batch, rows).to(out.dtype).contiguous()
+    tile = Tile.whole(call)._replace(batch=batch, rows=rows)
+    query = tile_queries(call, tile, out.dtype)
     parts, counts = [], []
-    for keys, seen, count in key_tiles(call, batch, rows, width, out.device):
-        logits = _logits(call, query, batch, rows, keys, out.dtype)
+    for part, seen, count in key_tiles(call, tile, width):
+        logits = tile_logits(call, part, out.dtype, query=query)
         if seen is not None:
             hide_(logits[..., -seen.shape[3] :], seen)
         parts.append(row_sums_(logits))
@@ -82,27 +81,6 @@ def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tenso
     if parts:
         out[0], out[1] = entropy_of_sums(parts)
         out[2] = sum(counts[1:], counts[0])
-
-
-def _logits(
-    call: AttentionCall, query: Tensor | None, batch: range, rows: Rows, keys: range, dtype: torch.dtype
-) -> Tensor:
-    """A new [b, H, t, s] tile of what enters the softmax."""
-    if call.scores is not None:
-        return block(call.scores, batch, rows, keys).to(dtype, copy=True)
-    assert query is not None and call.key is not None
-    sequences, heads, height, size = query.shape
-    key = call.key[batch.start : batch.stop, :, keys.start : keys.stop].to(dtype).flatten(0, 1)
-    # Heads that share a key are stacked along the query axis, so the keys are never repeated.
-    grouped = query.view(len(key), -1, size)
-    logits = torch.baddbmm(key.new_empty(()), grouped, key.mT, beta=0, alpha=call.scale)
-    logits = logits.view(sequences, heads, height, len(keys))
-    if call.mask is not None and call.mask.dtype != torch.bool:
-        logits += block(call.mask, batch, rows, keys)
-    if call.score_mod is not None:
-        changed = call.score_mod(logits, *indices(batch, heads, rows, keys, logits.device))
-        logits = changed.to(dtype).expand_as(logits).clone()
-    return logits
 
 
 @contextmanager

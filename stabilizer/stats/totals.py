@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
 from .formulas import effective_span, pair_similarity
-from .masks import Rows, block, real_queries
+from .masks import Rows, Tile, real_queries, source_of
 from .queries import choose_queries, sample_size
 from .rows import row_statistics
 
@@ -30,21 +30,21 @@ def attention_totals(call: AttentionCall, *, max_queries: int | None = None, pha
     With ``max_queries``, entropy and max logit come from that many real queries of each sequence at most,
     each standing for its neighbours; ``phase`` shifts which ones. q-similarity always uses all of them.
     """
-    source = call.scores if call.scores is not None else call.query
-    assert source is not None
+    source = source_of(call)
     _, heads, queries, _ = call.shape
     totals = no_totals(heads, source.device)
     if 0 in call.shape:
         return totals
     kind = source.device.type if torch.amp.is_autocast_available(source.device.type) else "cpu"
     with torch.no_grad(), torch.autocast(kind, enabled=False):
-        real = real_queries(call, source.device)
+        real = real_queries(call)
         rows: Rows = range(queries)
         shares = None
         if max_queries is not None and queries > sample_size(queries, heads, max_queries):
             rows, shares = choose_queries(real, queries, heads, max_queries, phase, source.device)
         entropy, peak, keys = row_statistics(call, rows)
-        weights = (keys > 0 if real is None else block(real, range(len(real)), rows)).to(entropy.dtype)
+        tile = Tile.whole(call)._replace(rows=rows)
+        weights = (keys > 0 if real is None else tile.queries(real)).to(entropy.dtype)
         if shares is not None:
             weights *= shares.unsqueeze(1)
         counted = weights > 0

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..capture.session import intercept
 from ..records import AttentionCall
-from ..stats.masks import block, indices, real_queries, visible
+from ..stats.logits import tile_logits
+from ..stats.masks import Tile, real_queries, source_of, visible
 from .trials import Run, calling, collect, trial
 
 _ROWS = 128
@@ -54,19 +55,19 @@ def _ratio(model: nn.Module, batches: list[Any], run: Run, argument: str) -> flo
 
 def _sums(call: AttentionCall) -> Tensor:
     """V and D, summed over the real queries that see their own key and at least two others."""
-    sequences, _, queries, keys = call.shape
-    source = call.scores if call.scores is not None else call.query
-    assert source is not None
-    total = torch.zeros(2, device=source.device)
+    _, _, queries, keys = call.shape
+    device = source_of(call).device
+    total = torch.zeros(2, device=device)
     if queries != keys:
         return total
-    real = real_queries(call, source.device)
+    real = real_queries(call)
     for top in range(0, queries, _ROWS):
         rows = range(top, min(top + _ROWS, queries))
-        with torch.autocast(source.device.type, enabled=False):
-            scores = _scores(call, rows)
-        own = torch.arange(keys, device=source.device) == torch.tensor(rows, device=source.device)[:, None]
-        seen = visible(call, range(sequences), rows, source.device)
+        tile = Tile.whole(call)._replace(rows=rows)
+        with torch.autocast(device.type, enabled=False):
+            scores = tile_logits(call, tile)
+        own = torch.arange(keys, device=device) == torch.tensor(rows, device=device)[:, None]
+        seen = visible(call, tile)
         seen = torch.ones_like(own) if seen is None else seen
         others = seen & ~own
         count = others.sum(-1)
@@ -74,23 +75,7 @@ def _sums(call: AttentionCall) -> Tensor:
         variance = (scores - mean[..., None]).where(others, 0.0).square().sum(-1) / count
         counted = (count > 1) & (seen & own).any(-1)
         if real is not None:
-            counted = counted & real[:, :, top : rows.stop]
+            counted = counted & tile.queries(real)
         lead = scores.diagonal(top, -2, -1) - mean
         total += torch.stack([variance, lead]).where(counted, 0.0).flatten(1).sum(1)
     return total
-
-
-def _scores(call: AttentionCall, rows: range) -> Tensor:
-    """[B, H, len(rows), S], as they enter the softmax."""
-    sequences, heads, _, keys = call.shape
-    batch = range(sequences)
-    if call.scores is not None:
-        return block(call.scores, batch, rows).float()
-    assert call.query is not None and call.key is not None
-    key = call.key.float().repeat_interleave(heads // call.key.shape[1], 1)
-    scores = call.scale * block(call.query, batch, rows).float() @ key.mT
-    if call.mask is not None and call.mask.dtype != torch.bool:
-        scores = scores + block(call.mask, batch, rows)
-    if call.score_mod is not None:
-        scores = call.score_mod(scores, *indices(batch, heads, rows, keys, scores.device))
-    return scores
