@@ -8,8 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from .records import AttentionCall, checked_mask
-from .stats.formulas import pair_similarity
-from .stats.similarity import adjacent_similarity, recent
+from .stats.similarity import adjacent_similarity, pair_similarity, recent
 from .stats.totals import ENTROPY, LOG_KEYS, QUERIES, attention_totals
 
 
@@ -19,8 +18,8 @@ class AttentionEntropy(Metric):
     With ``normalize=True`` it is the share of the greatest possible entropy, so 1 is uniform.
 
     >>> metric = AttentionEntropy()
-    >>> metric(torch.zeros(1, 2, 8, 4), torch.zeros(1, 2, 8, 4)).exp()
-    tensor([8., 8.])
+    >>> metric(torch.zeros(1, 2, 8, 4), torch.zeros(1, 2, 8, 4))  # ln 8
+    tensor([2.0794, 2.0794])
     """
 
     is_differentiable = False

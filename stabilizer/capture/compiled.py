@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import divert_calls, inside_compiled_function, is_compiled, tree_leaves, tree_map_only
+from .listeners import aside, listeners, observers, thread
 from .session import detached, replay
-from .taps import aside, observers, taps, thread
 
 _PLAIN = (Tensor, bool, int, float, str, type(None))
 
@@ -54,7 +54,7 @@ def _call(
 ) -> Any:
     leaves = tree_leaves((args, kwargs))
     # Any other argument, such as a cache, could be changed by the extra run.
-    if thread.replaying or len(taps) != 1 or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
+    if thread.replaying or len(listeners) != 1 or not all(isinstance(leaf, _PLAIN) for leaf in leaves):
         return uncompiled(*args, **kwargs)
     if observers():
         devices = {leaf.device for leaf in [*leaves, *module.parameters()] if isinstance(leaf, Tensor)}

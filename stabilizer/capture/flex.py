@@ -1,4 +1,8 @@
-"""``flex_attention``, met as the higher-order operator that it calls."""
+"""``flex_attention``, met as the higher-order operator that it calls.
+
+By then its defaults are filled in, and its block mask is a tuple that ends with the ``mask_mod``. The mods
+are written for scalars, so they are vmapped to run on whole tiles.
+"""
 
 from collections.abc import Callable
 from typing import Any

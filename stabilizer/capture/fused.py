@@ -1,4 +1,9 @@
-"""``F.scaled_dot_product_attention``."""
+"""``F.scaled_dot_product_attention``.
+
+As for every kind of attention, ``read`` turns the arguments into an ``AttentionCall`` and ``temper`` returns
+them with a temperature applied. That scales the queries, since the kernel's own scale is one number for all
+heads.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Attention inside a kernel that PyTorch cannot see into."""
+"""Attention inside a kernel that PyTorch cannot see into.
+
+flash-attn and xFormers never reach the function mode as attention, so the model hands over its q and k. They
+are reported like any other call, but cannot be tempered: the kernel gets its own arguments.
+"""
 
 import math
 
@@ -6,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall, checked_mask
+from .listeners import factors, listeners, report, thread
 from .session import current_mode, mode_off
-from .taps import factors, report, taps, thread
 
 
 def observe_attention(
@@ -35,7 +39,7 @@ def observe_attention(
             f'observe_attention takes q and k with four axes and layout="bthd" or "bhtd", got shapes '
             f"{tuple(query.shape)} and {tuple(key.shape)} and layout={layout!r}."
         )
-    if torch.compiler.is_compiling() or not taps or not thread.frames or thread.hands_off:
+    if torch.compiler.is_compiling() or not listeners or not thread.frames or thread.hands_off:
         return
     frame, mode = thread.frames[-1], current_mode()
     if factors(frame, query.shape[layout.index("h")]) is not None:

@@ -1,7 +1,11 @@
-"""The function mode that recognises attention among a model's operations."""
+"""The function mode that recognises attention among a model's operations.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+A `TorchFunctionMode` sees every torch call with its arguments, so no model needs changing. A fused kernel is
+known by its function. For attention that is written out, the mode follows products into a softmax, and the
+softmax's weights into the next product.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,8 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import fused, handwritten, multihead
 from .fused import Unmeasurable
 from .handwritten import Softmax
+from .listeners import Frame, factors, report, tempering, thread
 from .origins import Origins
-from .taps import Frame, factors, report, tempering, thread
 from .traces import PRODUCTS, Traces, operands
 
 _KINDS: dict[Callable[..., Any], ModuleType] = {
@@ -41,9 +45,8 @@ class AttentionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         frame = thread.frames[-1]
         name = getattr(func, "__name__", "").strip("_")
-        kind = _KINDS.get(func)
-        if kind is not None:
-            return self.attend(kind, frame, func, args, kwargs)
+        if func in _KINDS:
+            return self.attend(_KINDS[func], frame, func, args, kwargs)
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
         result = func(*args, **kwargs)
@@ -67,8 +70,7 @@ class AttentionMode(TorchFunctionMode):
     ) -> Any:
         arguments = dict(zip(kind.PARAMETERS, args, strict=False)) | kwargs
         if tempering():
-            with _naming(frame):
-                arguments = kind.temper(arguments, self.origins, partial(factors, frame))
+            arguments = _tempered(kind, arguments, self.origins, frame)
             args = (
                 *(arguments[name] for name in kind.PARAMETERS[: len(args)]),
                 *args[len(kind.PARAMETERS) :],
@@ -88,8 +90,7 @@ class AttentionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         softmax = Softmax(scores, axis % scores.ndim, trace)
         if tempering() and trace is not None:
-            with _naming(frame):
-                softmax = handwritten.temper(softmax, self.origins, partial(factors, frame))
+            softmax = _tempered(handwritten, softmax, self.origins, frame)
         weights = func(softmax.scores, *args[1:], **kwargs)
         if trace is not None and frame.named_attention:  # evidence enough, wherever the weights go
             report(frame, partial(handwritten.read, softmax, self.origins))
@@ -106,9 +107,8 @@ class AttentionMode(TorchFunctionMode):
                 continue
             if product and self._weights[operand]:
                 softmax, frame = self._weights[operand].pop()
-                if tempering() and softmax.trace is None:
-                    with _naming(frame):  # refuses, if a temperature applies here
-                        handwritten.temper(softmax, self.origins, partial(factors, frame))
+                if tempering() and softmax.trace is None:  # refused, if a temperature applies here
+                    _tempered(handwritten, softmax, self.origins, frame)
                 report(frame, partial(handwritten.read, softmax, self.origins))
             elif not product and isinstance(result, Tensor) and result.ndim > 2:
                 if result.numel() > operand.numel():  # mixed into something else
@@ -118,9 +118,8 @@ class AttentionMode(TorchFunctionMode):
         return False
 
 
-@contextmanager
-def _naming(frame: Frame) -> Iterator[None]:
+def _tempered(kind: ModuleType, attention: Any, origins: Origins, frame: Frame) -> Any:
     try:
-        yield
+        return kind.temper(attention, origins, partial(factors, frame))
     except Unmeasurable as error:
         raise ValueError(f"No temperature can be set on {type(frame.module).__name__}: {error}.") from None

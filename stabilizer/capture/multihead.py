@@ -1,4 +1,8 @@
-"""``nn.MultiheadAttention``, whose insides a function mode cannot see: q and k are projected again."""
+"""``nn.MultiheadAttention``.
+
+It reaches a function mode as one call whose insides cannot be seen. So q and k are projected again from its
+arguments, and a temperature scales the rows of the query projection.
+"""
 
 import inspect
 import math

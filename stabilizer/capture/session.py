@@ -24,8 +24,8 @@ from .._torch import (
 from ..patterns import Patterns, select
 from ..records import AttentionCall
 from . import flex
+from .listeners import Frame, Listener, aside, explain, listeners, observers, tempering, thread
 from .mode import AttentionMode
-from .taps import Frame, Tap, aside, explain, observers, taps, tempering, thread
 
 _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _FAST_FORWARDS = [
@@ -72,18 +72,32 @@ def intercept(
         if (module is model or module._modules or not type(module).__module__.startswith("torch.nn."))
         and not is_compile_wrapper(module)
     )
-    tap, depth = Tap(modules, names, observe, miss, temperature), len(thread.frames)
-    if not taps:
+    listener, depth = Listener(modules, names, observe, miss, temperature), len(thread.frames)
+    if not listeners:
         _attach()
-    taps.append(tap)
+    listeners.append(listener)
     try:
         yield
     finally:
         while len(thread.frames) > depth:  # KeyboardInterrupt skips the hooks that would close them
             thread.frames.pop().exits.close()
-        taps.remove(tap)
-        if not taps:
+        listeners.remove(listener)
+        if not listeners:
             _attached.close()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients, for a probe. Each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False  # not .eval(), which some adapters override to merge their weights
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _attach() -> None:
@@ -134,7 +148,7 @@ def _flex(*args: Any) -> Any:
 
 
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if thread.hands_off or not any(id(module) in tap.modules for tap in taps):
+    if thread.hands_off or not any(id(module) in listener.modules for listener in listeners):
         return
     if not tempering() and not observers():
         return
@@ -199,6 +213,6 @@ def _unseen(module: nn.Module) -> str:
 
 
 def _miss(module: nn.Module, reason: str) -> None:
-    for tap in taps:
-        if tap.miss is not None and id(module) in tap.names:
-            tap.miss(tap.names[id(module)], reason)
+    for listener in listeners:
+        if listener.miss is not None and id(module) in listener.names:
+            listener.miss(listener.names[id(module)], reason)

@@ -9,7 +9,6 @@ if find_spec("transformers") is None:
     )
 
 from .eviction import kv_budget
-from .pruning import prune_layers
-from .ranking import rank_layers
+from .pruning import prune_layers, rank_layers
 
 __all__ = ["kv_budget", "prune_layers", "rank_layers"]

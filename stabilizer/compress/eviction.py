@@ -1,4 +1,8 @@
-"""``kv_budget``: after each prompt, every layer keeps the keys that its share of the budget allows."""
+"""``kv_budget``: after each prompt, every layer keeps the keys that its share of the budget allows.
+
+The budget is shared among layers by q-similarity, for each sequence on its own. Within a layer, each KV head
+keeps its best-scored keys, which are copied so that the old memory is freed.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,10 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from .budgets import layer_budgets
 from .cache import EvictedLayer, bytes_held
-from .evidence import Evidence
-from .passes import watch_prompts
+from .decoder_hooks import watch_prompts
+from .key_scores import Evidence
 
 WINDOW = 32
 
@@ -92,3 +95,30 @@ def shrink(cache: DynamicCache, evidence: list[list[Evidence]], budgets: list[li
 
 def _available(layers: Sequence[Evidence]) -> list[int]:
     return [len(layer.older) for layer in layers]
+
+
+def layer_budgets(similarity: Sequence[float], mean: int, available: Sequence[int]) -> list[int]:
+    """Keys for each layer, ``mean`` on average, in proportion to 1 − q-similarity and at most ``available``.
+
+    A layer whose queries are alike will go on looking where it has looked, and so needs fewer keys.
+
+    >>> layer_budgets([0.9, 0.8, 0.6, 0.4], 96, [968] * 4)
+    [30, 59, 118, 177]
+    """
+    preference = [max(1 - value, 1e-12) for value in similarity]  # all equal where every similarity is 1
+    total, whole = mean * len(preference), sum(preference)
+    wanted = [int(total * part / whole) for part in preference]
+    budgets = [min(pair) for pair in zip(wanted, available, strict=True)]
+    _share(sum(wanted) - sum(budgets), budgets, available)
+    _share(total - sum(budgets), budgets, available)
+    return budgets
+
+
+def _share(extra: int, budgets: list[int], available: Sequence[int]) -> None:
+    """Add ``extra`` equally to the layers with room, the remainder to the earliest."""
+    while extra and (roomy := [i for i, budget in enumerate(budgets) if budget < available[i]]):
+        each, remainder = divmod(extra, len(roomy))
+        for rank, layer in enumerate(roomy):
+            given = min(each + (rank < remainder), available[layer] - budgets[layer])
+            budgets[layer] += given
+            extra -= given

@@ -1,4 +1,8 @@
-"""Finding the blocks of a Hugging Face decoder, and reading the arguments they are called with."""
+"""Finding the blocks of a Hugging Face decoder, and reading the arguments they are called with.
+
+Families name their parts differently, so the blocks are found by shape: a list in which each entry holds one
+causal attention whose ``layer_idx`` is its place.
+"""
 
 import inspect
 from collections.abc import Callable

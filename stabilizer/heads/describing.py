@@ -1,4 +1,8 @@
-"""``describe``: capture joined to labels, similarities and RoPE channels."""
+"""``describe``: capture joined to labels, similarities and RoPE channels.
+
+A label needs a head's whole map, so it looks at one sequence and builds one map at a time. RoPE is undone
+before neighbours are compared, or the rotation would pass for a change of content.
+"""
 
 import math
 import warnings
@@ -13,10 +17,9 @@ from torch import Tensor, nn
 from ..capture.session import intercept, module_names
 from ..patterns import Patterns
 from ..records import AttentionCall
-from ..stats.formulas import pair_similarity
 from ..stats.logits import attention_map
 from ..stats.masks import real_queries, source_of
-from ..stats.similarity import adjacent_similarity
+from ..stats.similarity import adjacent_similarity, pair_similarity
 from .labels import MIN_TOKENS, Pattern, classify
 from .rope import Rope, channel_weights, find_rope, periods, unrotate
 

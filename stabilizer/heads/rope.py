@@ -1,4 +1,8 @@
-"""Rotary position embeddings: their channels, and finding out which one each layer of a model applies."""
+"""Rotary position embeddings: their channels, and finding out which one each layer of a model applies.
+
+RoPE turns pairs of coordinates by an angle that grows with position. Where one pair dominates q·k, the map
+shows diagonals at that pair's period.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..capture.session import intercept
+from ..capture.session import evaluating, intercept
 from ..records import AttentionCall
 
 _PROBE_TOKENS = 16
@@ -89,15 +93,8 @@ def find_rope(model: nn.Module) -> dict[str, Rope]:
 
     embedding = next(module for module in model.modules() if isinstance(module, nn.Embedding))
     token = embedding.num_embeddings // 2  # the ends hold padding and unused rows, which may be zero
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad(), intercept(model, observe=keep):
-            model(torch.full((1, _PROBE_TOKENS), token, device=embedding.weight.device))
-    finally:
-        for module in training:
-            module.training = True
+    with evaluating(model), intercept(model, observe=keep):
+        model(torch.full((1, _PROBE_TOKENS), token, device=embedding.weight.device))
     found = {layer: _best_fit(query, tables) for layer, query in queries.items()}
     return {layer: rope for layer, rope in found.items() if rope is not None}
 

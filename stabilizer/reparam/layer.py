@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from stabilizer._torch import in_func_transform, is_managed_by_fsdp
-from stabilizer.reparam import stepping
+from stabilizer.reparam import optimizer_hooks
 from stabilizer.reparam.export import is_being_exported
-from stabilizer.reparam.following import first_leaders
 from stabilizer.reparam.linear import scaled_linear
-from stabilizer.reparam.power import syncs
+from stabilizer.reparam.power_iteration import first_leaders, syncs
 from stabilizer.reparam.readonly import read_only, refuse_write
 from stabilizer.reparam.state import (
     Parts,
@@ -184,7 +183,7 @@ def _wrapped_class(plain: Any, names: tuple[str, ...]) -> type[Wrapped]:
 def _blank(plain: Any, names: tuple[str, ...]) -> Wrapped:
     """What pickle and deepcopy fill in. Saved models name this function: it cannot move."""
     layer = object.__new__(_wrapped_class(plain, names))
-    stepping.follow(layer)
+    optimizer_hooks.follow(layer)
     return layer
 
 
@@ -200,12 +199,12 @@ def wrap_layer(layer: nn.Module, weights: dict[str, Parts]) -> None:
     vars(layer)["_trackers"] = {name: Tracker() for name in weights}
     plain: Any = type(layer)
     layer.__class__ = _wrapped_class(plain, tuple(weights))
-    stepping.follow(layer)
+    optimizer_hooks.follow(layer)
 
 
 def unwrap_layer(layer: Wrapped, weights: dict[str, Tensor]) -> None:
     """Ŵ goes into a new Parameter, since W may be shared with a module that we were never shown."""
-    stepping.retire(layer)
+    optimizer_hooks.retire(layer)
     plain: nn.Module = layer
     plain.__class__ = layer._plain_class
     del layer._trackers

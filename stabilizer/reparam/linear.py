@@ -1,11 +1,15 @@
-"""x·Ŵᵀ + b without building Ŵ: the matrix products carry the scale, and backward keeps only x and W."""
+"""x·Ŵᵀ + b without building Ŵ.
+
+Plain autograd would keep a second copy of every weight for backward. Here the matrix products carry the scale
+γ/σ, backward keeps only x and W, and σ's part of the gradient is a rank-one update.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stabilizer.reparam.power import syncs
+from stabilizer.reparam.power_iteration import syncs
 from stabilizer.reparam.state import LEAST_SIGMA, Parts, divisor, multiply_out
 from stabilizer.reparam.tracker import Singular
 

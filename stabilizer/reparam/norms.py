@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from stabilizer.reparam.layer import Wrapped
-from stabilizer.reparam.power import as_matrix, aside, batches, estimate
+from stabilizer.reparam.power_iteration import as_matrix, aside, batches, estimate
 from stabilizer.reparam.state import is_whole
 from stabilizer.reparam.wrap import weight_names
 

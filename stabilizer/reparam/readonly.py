@@ -1,4 +1,8 @@
-"""The tensor that a wrapped layer's `.weight` gives. It is computed, so a write to it would be lost."""
+"""The tensor that a wrapped layer's `.weight` gives.
+
+It is computed, so a write to it (an initialiser, a LoRA merge) would be lost without a word. A tensor
+subclass raises instead, and passes itself on only to results that share its memory.
+"""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

@@ -1,4 +1,8 @@
-"""The tensors that stand for one reparametrised weight. Their names are the checkpoint format."""
+"""The tensors that stand for one reparametrised weight. Their names are the checkpoint format.
+
+Beside W and γ, the singular vector u is stored with the σ that it gave. Comparing the two shows whether u
+still belongs to W, so even an averaged checkpoint merges correctly, and without its model.
+"""
 
 import re
 from collections import Counter, OrderedDict
@@ -9,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stabilizer._torch import copy_format_versions
-from stabilizer.reparam.following import Followed
-from stabilizer.reparam.power import as_matrix, aside, converge, stretch
+from stabilizer.reparam.power_iteration import Followed, as_matrix, aside, converge, stretch
 
 LEAST_SIGMA = 1e-15  # Only so that a W which was zeroed by hand gives zeros, not NaN.
 
@@ -82,13 +85,6 @@ def is_current(sigma: Tensor, recorded: Tensor) -> bool:
     return abs(now - then) <= max(1e-5, torch.finfo(recorded.dtype).eps) * then
 
 
-def current_u(raw: Tensor, u: Tensor, sigma: Tensor) -> Tensor:
-    """The stored vector if it belongs to this weight, or else one found afresh."""
-    with aside(raw.device):
-        matrix = as_matrix(raw)
-        return u.to(matrix.dtype) if is_current(stretch(matrix, u)[1], sigma) else converge(matrix)
-
-
 def divisor(sigma: Tensor, floor: Tensor) -> Tensor:
     return torch.maximum(sigma, floor).clamp_min(LEAST_SIGMA)
 
@@ -103,15 +99,16 @@ def multiply_out(parts: Parts, u: Tensor) -> Tensor:
 def merged(parts: Parts) -> Tensor:
     """Ŵ as a plain tensor, whether or not the stored u belongs to this W."""
     with aside(parts.raw.device):
-        return multiply_out(parts, current_u(parts.raw, parts.u, parts.sigma))
+        matrix = as_matrix(parts.raw)
+        current = is_current(stretch(matrix, parts.u)[1], parts.sigma)
+        return multiply_out(parts, parts.u if current else converge(matrix))
 
 
 def wrapped_names(state: Mapping[Any, Any]) -> list[str]:
     """The plain names of the wrapped weights in a state dict."""
     stems = Counter(match[1] for key in state if (match := _KEY.fullmatch(str(key))))
-    names = [
-        name for name, count in stems.items() if count > 1
-    ]  # torch's spectral_norm has a `weight_u` too.
+    # One key is not enough: torch's spectral_norm has a `weight_u` too.
+    names = [name for name, count in stems.items() if count > 1]
     if missing := [key for name in names for key in keys(name) if key not in state]:
         raise ValueError(
             f"This state dict lacks {missing[0]!r}, so its σReparam weights cannot be merged. "

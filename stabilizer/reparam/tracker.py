@@ -1,7 +1,7 @@
 """Which singular vector a forward pass uses.
 
 The iteration is staged: a forward pass never changes u, so recomputation, accumulation and evaluation all
-see the same weight. Only an optimizer step moves u on (see stepping.py).
+see the same weight. Only an optimizer step moves u on (see optimizer_hooks.py).
 """
 
 import itertools
@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from stabilizer._torch import version
-from stabilizer.reparam.following import Followed, advance
-from stabilizer.reparam.power import as_matrix, aside, converge, stretch, syncs
+from stabilizer.reparam.power_iteration import Followed, advance, as_matrix, aside, converge, stretch, syncs
 from stabilizer.reparam.state import is_current
 
 _TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()

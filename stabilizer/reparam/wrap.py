@@ -1,21 +1,25 @@
-"""`sigma_reparam`: choose the weights, refuse what cannot be done, and only then change the model."""
+"""Wrapping a model in σReparam, merging it back, and keeping weight decay off γ.
+
+`sigma_reparam` chooses the weights, collects every reason to refuse, and only then changes the model, so that
+an error never leaves it half wrapped. `merge_reparam` multiplies γ/σ into W.
+"""
 
 import logging
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
-from typing import TypeVar
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
 from stabilizer.patterns import Patterns, select
-from stabilizer.reparam.export import guard_export
-from stabilizer.reparam.layer import Wrapped, is_conv1d, wrap_layer
-from stabilizer.reparam.state import all_keys, is_whole, split
+from stabilizer.reparam.export import guard_export, unguard_export
+from stabilizer.reparam.layer import Wrapped, is_conv1d, unwrap_layer, wrap_layer
+from stabilizer.reparam.state import all_keys, is_whole, merged, merged_state, parts_of, split
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,6 +58,58 @@ def sigma_reparam(
     guard_export(model)
     _tell(chosen, skipped)
     return model
+
+
+@overload
+def merge_reparam(model: Model) -> Model: ...
+@overload
+def merge_reparam(model: Mapping[str, Any]) -> dict[str, Any]: ...
+def merge_reparam(model: nn.Module | Mapping[str, Any]) -> nn.Module | dict[str, Any]:
+    """Undo `sigma_reparam` and keep the outputs. The result needs nothing from this library.
+
+    A model is changed in place, back to its own classes and keys. A state dict is left as it is, and a new
+    one with the plain keys is returned; so is a checkpoint that holds state dicts, such as Lightning's.
+    """
+    if isinstance(model, Mapping):
+        return merged_state(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"merge_reparam takes a model or a state dict, not {type(model).__name__}. "
+            "For a file, pass torch.load(path)."
+        )
+    layers = [layer for layer in model.modules() if isinstance(layer, Wrapped)]
+    if any(is_managed_by_fsdp(layer) for layer in layers):
+        raise ValueError(
+            "merge_reparam cannot change a model that FSDP has sharded. Gather its full state dict, and pass "
+            "that to merge_reparam."
+        )
+    # Layer by layer, so that there is never a second copy of the whole model.
+    for layer in layers:
+        unwrap_layer(layer, {name: merged(parts_of(layer, name)) for name in layer._wrapped_names})
+    unguard_export(model)
+    return model
+
+
+def decay_groups(model: nn.Module, *, weight_decay: float) -> list[dict[str, Any]]:
+    """Optimizer groups that decay the matrices, and leave γ, biases and normalisation gains alone.
+
+    Decay cannot shrink a wrapped layer through W, whose scale is divided out. Through γ it can.
+
+    >>> [len(group["params"]) for group in decay_groups(nn.Linear(8, 4), weight_decay=0.1)]
+    [1, 1]
+    """
+    if isinstance(weight_decay, bool) or not 0 <= weight_decay < float("inf"):
+        raise ValueError(f"weight_decay must be zero or a positive number, not {weight_decay!r}.")
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise ValueError(
+            "FSDP1 has flattened the parameters, so matrices cannot be told from gains. Use fully_shard, or "
+            "use_orig_params=True and a group of your own for the names that end in '_gamma'."
+        )
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+    ]
 
 
 def weight_names(layer: nn.Module) -> tuple[str, ...]:
@@ -109,7 +165,7 @@ def _choose(model: nn.Module, include: Patterns, exclude: Patterns) -> tuple[lis
         raise ValueError(
             f"sigma_reparam found no layer to wrap in {type(model).__name__} with include={include!r} and "
             f"exclude={exclude!r}. It wraps nn.Linear, nn.MultiheadAttention, convolutions and Conv1D."
-            + "".join(f"\n{line}" for line in _grouped(iter(skipped.items())))
+            + "".join(f"\n{line}" for line in _grouped(skipped.items()))
         )
     return chosen, skipped
 
@@ -153,7 +209,7 @@ def _problem(layer: nn.Module, name: str) -> str | None:
     return None
 
 
-def _grouped(reasons: Iterator[tuple[str, str]]) -> list[str]:
+def _grouped(reasons: Iterable[tuple[str, str]]) -> list[str]:
     names = defaultdict(list)
     for name, reason in reasons:
         names[reason].append(name)
@@ -180,5 +236,5 @@ def _tell(chosen: list[str], skipped: dict[str, str]) -> None:
     lines = [f"σReparam wrapped {len(chosen)} layer{'s' * (len(chosen) != 1)}"]
     lines[0] += f": {_brief(chosen)}" if chosen else "."
     if skipped:
-        lines += ["Skipped:", *_grouped(iter(skipped.items()))]
+        lines += ["Skipped:", *_grouped(skipped.items())]
     _LOG.info("\n".join(lines))

@@ -1,4 +1,8 @@
-"""Closed-form quantities of attention rows."""
+"""Entropy from partial sums, and its lower bound.
+
+With x a row's logits less their maximum, its entropy is ln Σeˣ − Σx·eˣ / Σeˣ. Both sums can be taken over
+parts of the keys and moved to a common maximum afterwards.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +14,6 @@ from torch import Tensor
 # A weight of 2**-60 adds nothing to a row's sum, and stays clear of denormal numbers, which are slow.
 _FLOOR = -60.0
 _BITS_PER_NAT = 1 / math.log(2)
-_BLOCK = 2**22  # vector entries converted to fp32 at once
 
 
 class RowSums(NamedTuple):
@@ -50,36 +53,6 @@ def _bits_below_(values: Tensor, peak: Tensor) -> Tensor:
     # A part in which a row sees no key has a peak of -inf, and must not turn the whole row into NaN.
     peak = peak.clamp(min=torch.finfo(peak.dtype).min)
     return values.sub_(peak).mul_(_BITS_PER_NAT).clamp_(min=_FLOOR)
-
-
-def effective_span(entropy: Tensor) -> Tensor:
-    """Number of equally weighted keys that would give this entropy (nats).
-
-    >>> effective_span(torch.tensor(8.0).log())
-    tensor(8.)
-    """
-    return entropy.exp()
-
-
-def pair_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:
-    """Mean cosine over all distinct pairs of ``vectors`` [..., T, D], in time linear in T.
-
-    ``real`` [..., T] marks the vectors that count. Fewer than two give NaN.
-    """
-    dtype, length = torch.promote_types(vectors.dtype, torch.float32), vectors.shape[-2]
-    step = max(1, _BLOCK * length // max(1, vectors.numel()))
-    resultant = vectors.new_zeros(*vectors.shape[:-2], vectors.shape[-1], dtype=dtype)
-    own = vectors.new_zeros(vectors.shape[:-2], dtype=dtype)  # each vector's product with itself
-    for start in range(0, length, step):
-        part = vectors[..., start : start + step, :].to(dtype)
-        if real is not None:
-            part = part.where(real[..., start : start + step, None], 0.0)
-        norms = torch.linalg.vector_norm(part, dim=-1)
-        inverse = norms.clamp(min=1e-8).reciprocal()
-        resultant = resultant + (part * inverse.unsqueeze(-1)).sum(-2)
-        own = own + (norms * inverse).square().sum(-1)
-    count = torch.full_like(own, length) if real is None else real.sum(-1).to(dtype)
-    return ((resultant.square().sum(-1) - own) / (count * (count - 1))).where(count > 1, math.nan)
 
 
 def entropy_bound(norm: Tensor | float, keys: int) -> Tensor:

@@ -1,4 +1,8 @@
-"""Entropy and max logit of each query, a tile at a time, so that no attention matrix is ever whole."""
+"""Entropy and max logit of each query, without ever holding a whole attention matrix.
+
+As in flash attention, a block of queries goes along the keys a tile at a time. Each tile leaves three numbers
+a row, which combine exactly. Tiles that a mask hides are skipped.
+"""
 
 import os
 from collections.abc import Iterator
@@ -27,10 +31,10 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
     """
     source = source_of(call)
     if source.is_cuda and _triton_requested():
-        from . import streaming  # imports Triton
+        from . import triton_kernel  # imports Triton
 
-        if streaming.supports(call):
-            return streaming.row_statistics(call, rows)
+        if triton_kernel.supports(call):
+            return triton_kernel.row_statistics(call, rows)
     sequences, heads, _, _ = call.shape
     count = len(rows) if isinstance(rows, range) else rows.shape[1]
     dtype = torch.promote_types(source.dtype, torch.float32)

@@ -1,10 +1,16 @@
-"""How alike a head's queries, or its keys, are from step to step. All pairs: ``pair_similarity``."""
+"""How alike a head's queries, or its keys, are.
+
+No T × T matrix of cosines is built. The sum over all pairs is the squared length of the summed unit vectors,
+less each vector's own term; the sums at each lag are an autocorrelation, taken by FFT.
+"""
 
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_BLOCK = 2**22  # vector entries converted to fp32 at once
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -19,6 +25,27 @@ def recent(real: Tensor, window: int) -> Tensor:
     tensor([False,  True,  True, False])
     """
     return real & (real.flip(-1).cumsum(-1).flip(-1) <= window)
+
+
+def pair_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:
+    """Mean cosine over all distinct pairs of ``vectors`` [..., T, D], in time linear in T.
+
+    ``real`` [..., T] marks the vectors that count. Fewer than two give NaN.
+    """
+    dtype, length = torch.promote_types(vectors.dtype, torch.float32), vectors.shape[-2]
+    step = max(1, _BLOCK * length // max(1, vectors.numel()))
+    resultant = vectors.new_zeros(*vectors.shape[:-2], vectors.shape[-1], dtype=dtype)
+    own = vectors.new_zeros(vectors.shape[:-2], dtype=dtype)  # each vector's product with itself
+    for start in range(0, length, step):
+        part = vectors[..., start : start + step, :].to(dtype)
+        if real is not None:
+            part = part.where(real[..., start : start + step, None], 0.0)
+        norms = torch.linalg.vector_norm(part, dim=-1)
+        inverse = norms.clamp(min=1e-8).reciprocal()
+        resultant = resultant + (part * inverse.unsqueeze(-1)).sum(-2)
+        own = own + (norms * inverse).square().sum(-1)
+    count = torch.full_like(own, length) if real is None else real.sum(-1).to(dtype)
+    return ((resultant.square().sum(-1) - own) / (count * (count - 1))).where(count > 1, math.nan)
 
 
 def adjacent_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:

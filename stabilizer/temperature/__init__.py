@@ -3,8 +3,7 @@
 from . import theory
 from .dial import attention_temperature
 from .entropy import for_entropy, for_length, yarn
-from .moments import moment_estimate
-from .searching import SearchResult, search
+from .searching import SearchResult, moment_estimate, search
 
 __all__ = [
     "SearchResult",

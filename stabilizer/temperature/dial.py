@@ -1,4 +1,8 @@
-"""``attention_temperature``: divide attention logits by one value, or by values per layer or head."""
+"""``attention_temperature``: divide attention logits by one value, or by values per layer or head.
+
+Capture asks for a temperature at each attention call, so no weight changes. Which modules hold attention is
+known only once they run: an entry that matched none is refused after the first forward pass.
+"""
 
 import re
 import warnings
@@ -13,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from ..capture.session import intercept, module_names
-from .checkpoints import RecomputeGuard
+from .recomputation import RecomputeGuard
 
 Value = float | Sequence[float] | Tensor
 Temperature = Value | Mapping[str, Value]

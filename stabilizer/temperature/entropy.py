@@ -1,4 +1,8 @@
-"""Choosing temperatures that give a wanted entropy, also on sequences longer than those in training."""
+"""Choosing temperatures that give a wanted entropy, also on sequences longer than those in training.
+
+Entropy rises with temperature, so this is root finding. Each pass over the batches measures every layer and
+moves all the temperatures at once, so the cost does not grow with their number.
+"""
 
 import math
 from collections.abc import Iterable

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..capture.session import evaluating
+
 MAX_BATCHES = 256
 Run = Callable[[Any], Any]
 
@@ -37,13 +39,6 @@ def trial(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Every trial draws the same random numbers, and uses none up."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
-    modes = {module: module.training for module in model.modules()}
     devices = sorted({p.device.index for p in model.parameters() if p.is_cuda})
-    try:
-        for module in modes:
-            module.training = False  # not .eval(), which some adapters override to merge their weights
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with evaluating(model), torch.random.fork_rng(devices):
+        yield

@@ -6,7 +6,7 @@ import itertools
 import torch
 import transformers
 
-from stabilizer.compress.budgets import layer_budgets
+from stabilizer.compress.eviction import layer_budgets
 
 VOCAB, LAYERS, WINDOW = 64, 3, 4
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 32}

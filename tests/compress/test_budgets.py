@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stabilizer.compress.budgets import layer_budgets
-from stabilizer.compress.evidence import key_scores
+from stabilizer.compress.eviction import layer_budgets
+from stabilizer.compress.key_scores import key_scores
 
 
 @pytest.mark.parametrize(("prompt", "expected"), [(1000, [30, 59, 118, 177]), (180, [40, 69, 127, 148])])

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from stabilizer.compress import kv_budget, prune_layers, rank_layers
-from stabilizer.compress.ranking import ranking
+from stabilizer.compress.pruning import ranking
 from tests.compress.decoders import FAMILIES, decoder, generate, logits, mean_cosine, prompt
 
 # Each family's list of blocks, and where its queries are before RoPE, as [tokens, heads, size].

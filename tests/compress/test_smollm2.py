@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from stabilizer.compress import kv_budget, rank_layers
-from stabilizer.compress.ranking import watch_blocks
+from stabilizer.compress.pruning import watch_blocks
 from stabilizer.compress.stack import find_stack
 from stabilizer.stats.similarity import adjacent_similarity
 from tests.compress.decoders import Masked, generate, logits

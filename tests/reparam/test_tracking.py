@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from stabilizer import merge_reparam, sigma_reparam
-from stabilizer.reparam import following, power
+from stabilizer.reparam import power_iteration
 from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, svd_norm, text, train
 
 
@@ -36,12 +36,12 @@ def test_the_iteration_on_awkward_matrices(shape, kind):
         "huge": torch.randn(shape) * 1e7,
         "tiny": torch.randn(shape) * 1e-9,
     }[kind]
-    u = power.converge(matrix)
+    u = power_iteration.converge(matrix)
     assert (matrix.T @ u).norm().item() == pytest.approx(svd_norm(matrix), rel=1e-5, abs=0)
-    assert power.estimate([matrix]).item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
-    state = following.Followed(u, torch.ones(1), following.first_leaders(matrix, u))
+    assert power_iteration.estimate([matrix]).item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
+    state = power_iteration.Followed(u, torch.ones(1), power_iteration.first_leaders(matrix, u))
     for _ in range(20):
-        [state] = following.advance([matrix], [state])
+        [state] = power_iteration.advance([matrix], [state])
         assert state.sigma.item() == pytest.approx(svd_norm(matrix), rel=0.001, abs=0)
         assert state.sigma.item() == pytest.approx((matrix.T @ state.u).norm().item(), rel=1e-5, abs=0)
 
@@ -101,11 +101,11 @@ def test_matrices_are_followed_together_as_they_are_alone():
     shapes = [(140, 160), (8, 160), (200, 130), (140, 160), (8, 160)]
     matrices, before = [torch.randn(shape, dtype=torch.float64) for shape in shapes], []
     for matrix in matrices:
-        u = power.converge(matrix)
-        before.append(following.Followed(u, torch.ones(1), following.first_leaders(matrix, u)))
+        u = power_iteration.converge(matrix)
+        before.append(power_iteration.Followed(u, torch.ones(1), power_iteration.first_leaders(matrix, u)))
         matrix += 0.1 * torch.randn_like(matrix)
-    for matrix, old, new in zip(matrices, before, following.advance(matrices, before), strict=True):
-        torch.testing.assert_close(new, following.advance([matrix], [old])[0])
+    for matrix, old, new in zip(matrices, before, power_iteration.advance(matrices, before), strict=True):
+        torch.testing.assert_close(new, power_iteration.advance([matrix], [old])[0])
         assert new.sigma.item() == pytest.approx(svd_norm(matrix), rel=0.01)
 
 

@@ -14,7 +14,7 @@ def main(calls, results):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from stabilizer.stats import streaming
+    from stabilizer.stats import triton_kernel
 
     # Two faults of the interpreter itself: it multiplies the bits of bf16 numbers as integers, and its
     # loop bounds rely on int() of a one-element array, which NumPy 2.4 refuses.
@@ -22,11 +22,11 @@ def main(calls, results):
     builder.create_dot = lambda a, b, *rest: dot(
         builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *rest
     )
-    streaming.range = lambda *bounds: range(
+    triton_kernel.range = lambda *bounds: range(
         *(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds)
     )
     cases = torch.load(calls, weights_only=False)
-    torch.save({name: streaming.row_statistics(*case) for name, case in cases.items()}, results)
+    torch.save({name: triton_kernel.row_statistics(*case) for name, case in cases.items()}, results)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,17 @@ import pytest
 import torch
 
 from stabilizer.capture.session import intercept
-from stabilizer.monitor import _MAX_QUERIES
+from stabilizer.monitor.sampler import _MAX_QUERIES
 from stabilizer.recipes.data.tokens import python_manual
 from stabilizer.records import AttentionCall
-from stabilizer.stats.queries import choose_queries, sample_size
-from stabilizer.stats.totals import QUERIES, add_totals, attention_totals, layer_stats
+from stabilizer.stats.totals import (
+    QUERIES,
+    add_totals,
+    attention_totals,
+    choose_queries,
+    layer_stats,
+    sample_size,
+)
 
 CPU = torch.device("cpu")
 

@@ -15,9 +15,9 @@ from transformers import DynamicCache
 
 from stabilizer.compress import kv_budget
 from stabilizer.compress.cache import bytes_held
+from stabilizer.compress.decoder_hooks import watch_prompts
 from stabilizer.compress.eviction import WINDOW, sequence_budgets, shrink
-from stabilizer.compress.evidence import Evidence
-from stabilizer.compress.passes import watch_prompts
+from stabilizer.compress.key_scores import Evidence
 
 from .passages import change, perplexity
 

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from torch.autograd.function import BackwardCFunction
 
 from .. import _torch
-from ..capture.taps import thread
+from ..capture.listeners import thread
 
 _SAME_BLOCK = "Put the forward pass and backward() in the same block (with a trainer, all of fit or train)."
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stabilizer import merge_reparam, sigma_reparam
-from stabilizer.reparam import following, power, tracker
+from stabilizer.reparam import power_iteration, tracker
 from stabilizer.reparam.state import is_current
 from tests.reparam.tiny import GPT, assert_same_state, gradients, norm_errors, svd_norm, text, train
 
@@ -16,14 +16,14 @@ SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
 
 
 def start(matrix):
-    u = power.converge(matrix)
-    return following.Followed(u, torch.ones(1), following.first_leaders(matrix, u))
+    u = power_iteration.converge(matrix)
+    return power_iteration.Followed(u, torch.ones(1), power_iteration.first_leaders(matrix, u))
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (5, 16), *SHAPES])
 def test_the_product_agrees_with_float64(shape):
     matrix, u = torch.randn(shape), torch.randn(shape[0])
-    product, length = power.stretch(matrix, u)
+    product, length = power_iteration.stretch(matrix, u)
     expected = u.double() @ matrix.double()
     torch.testing.assert_close(product.double(), expected, rtol=0, atol=1e-4)
     assert length.item() == pytest.approx(expected.norm().item(), rel=1e-6)
@@ -35,8 +35,8 @@ def test_a_step_agrees_with_float64(shape):
     old = start(matrix)
     matrix += 0.1 * torch.randn(shape)
     kept = matrix.clone()
-    [(u, sigma, leaders)] = following.advance([matrix], [old])
-    [expected] = following.advance([matrix.double()], [old])
+    [(u, sigma, leaders)] = power_iteration.advance([matrix], [old])
+    [expected] = power_iteration.advance([matrix.double()], [old])
     assert sigma.item() == pytest.approx(expected.sigma.item(), rel=1e-5)
     cosines = [abs(u.double() @ expected.u), *(leaders.double() * expected.leaders).sum(1)]
     assert cosines == pytest.approx([1] * 13, abs=1e-3)
@@ -59,7 +59,9 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
     for step in range(20):
         if step >= 10:
             matrix += torch.randn_like(matrix) * matrix.std() * 1e-3
-        [(u, sigma, leaders)] = following.advance([matrix], [following.Followed(u, sigma, leaders)])
+        [(u, sigma, leaders)] = power_iteration.advance(
+            [matrix], [power_iteration.Followed(u, sigma, leaders)]
+        )
         assert sigma.item() == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
         assert sigma.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
 
@@ -69,8 +71,8 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
 def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
     u, sigma, leaders = torch.randn(shape[0]), torch.ones(1), torch.randn(12, shape[1])
     kept = u.clone(), leaders.clone()
-    [(u, sigma, leaders)] = following.advance(
-        [torch.full(shape, value)], [following.Followed(u, sigma, leaders)]
+    [(u, sigma, leaders)] = power_iteration.advance(
+        [torch.full(shape, value)], [power_iteration.Followed(u, sigma, leaders)]
     )
     torch.testing.assert_close((u, leaders), kept, rtol=0, atol=0)
     assert sigma == 0 if value == 0 else not sigma.isfinite()
@@ -137,9 +139,11 @@ def test_entries_of_one_size_do_not_pile_up_rounding(shape):
     matrix += 1e-3 * torch.randn(shape[0], 1).sign() * torch.randn(shape[1]).sign()
     expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)
     for _ in range(4):
-        [(u, sigma, leaders)] = following.advance([matrix], [following.Followed(u, sigma, leaders)])
+        [(u, sigma, leaders)] = power_iteration.advance(
+            [matrix], [power_iteration.Followed(u, sigma, leaders)]
+        )
         assert ((u.double() @ matrix.double()).norm() / u.double().norm()).item() == expected
-        assert is_current(power.stretch(matrix, u)[1], sigma)
+        assert is_current(power_iteration.stretch(matrix, u)[1], sigma)
 
 
 def test_the_slightest_rescaling_of_the_weight_is_divided_out():

@@ -11,7 +11,7 @@ from tests.stats.cases import build, to_device
 from tests.stats.definitions import assert_rows_match
 
 triton = pytest.importorskip("triton")
-streaming = pytest.importorskip("stabilizer.stats.streaming")
+triton_kernel = pytest.importorskip("stabilizer.stats.triton_kernel")
 
 CASES = build(150)
 SHARED_MEMORY = 99 * 1024  # the least that a block gets on any card since sm_80
@@ -28,7 +28,7 @@ def interpreted(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_interpreted_kernel_agrees_with_float64(name, interpreted):
-    assert streaming.supports(CASES[name][0])
+    assert triton_kernel.supports(CASES[name][0])
     assert_rows_match(interpreted[name], *CASES[name])
 
 
@@ -48,8 +48,10 @@ def test_kernel_compiles_for_sm_90(name, dtype, tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     call, rows = CASES[name]
-    _, given = streaming.arguments(replace(call, query=call.query.to(dtype), key=call.key.to(dtype)), rows)
-    kernel, target = streaming.kernel, GPUTarget("cuda", 90, 32)
+    _, given = triton_kernel.arguments(
+        replace(call, query=call.query.to(dtype), key=call.key.to(dtype)), rows
+    )
+    kernel, target = triton_kernel.kernel, GPUTarget("cuda", 90, 32)
     backend = make_backend(target)
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**given)
     _, signature, constants, hints = kernel._pack_args(backend, {}, *bound)
@@ -69,13 +71,13 @@ def test_other_calls_are_left_to_the_tiled_code():
         replace(call, key=call.key.half()),
         replace(call, query=torch.zeros(1, 1, 4, 512), key=torch.zeros(1, 1, 4, 512)),
     ]
-    assert not any(map(streaming.supports, others))
+    assert not any(map(triton_kernel.supports, others))
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    launched, launch = [], streaming.row_statistics
-    monkeypatch.setattr(streaming, "row_statistics", lambda *given: launched.append(1) or launch(*given))
+    launched, launch = [], triton_kernel.row_statistics
+    monkeypatch.setattr(triton_kernel, "row_statistics", lambda *given: launched.append(1) or launch(*given))
     return launched
 
 

@@ -1,4 +1,9 @@
-"""Hooks on a decoder's forward passes: evidence from each prompt, and a mask for each shrunk layer."""
+"""Hooks on a decoder's forward passes: evidence from each prompt, and a mask for each shrunk layer.
+
+A prompt runs under capture, and the cache is shrunk only when the pass has ended, since a layer's budget
+depends on all the others. The layers then differ in length, so a hook before each attention replaces the
+model's one mask.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +20,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from ..capture.session import intercept
 from ..records import AttentionCall
 from .cache import evicted_layer, other_layers, require_dynamic
-from .evidence import Evidence, read_evidence
+from .key_scores import Evidence, read_evidence
 from .stack import Stack, by_name, find_stack
 
 OnPrompt = Callable[[DynamicCache, list[list[Evidence]]], None]  # evidence by layer, then by sequence

@@ -19,8 +19,7 @@ from torch.optim.optimizer import (
 )
 
 from stabilizer._torch import is_managed_by_fsdp, live_instances, version
-from stabilizer.reparam.following import Followed, advance, first_leaders
-from stabilizer.reparam.power import aside
+from stabilizer.reparam.power_iteration import Followed, advance, aside, first_leaders
 from stabilizer.reparam.state import followed, is_whole, parts_of
 from stabilizer.reparam.tracker import Tracker
 

@@ -1,4 +1,9 @@
-"""Who is listening, and where in the model each thread is."""
+"""Who is listening, and where in the model each thread is.
+
+Each open `intercept` block is a `Listener`. All share one set of hooks, so that measuring and temperatures
+can overlap. Each thread keeps a `Frame` for every module call under way, and an attention call takes its name
+from the innermost.
+"""
 
 import re
 import threading
@@ -17,7 +22,7 @@ _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
 
 
 @dataclass(frozen=True, eq=False)
-class Tap:
+class Listener:
     """What to do with the attention of one model."""
 
     modules: frozenset[int]  # ids of all its modules that can hold attention
@@ -42,9 +47,9 @@ class Frame:
     def named_attention(self) -> bool:
         return bool(_ATTENTION_CLASS.search(type(self.module).__name__))
 
-    def layer(self, tap: Tap) -> str | None:
+    def layer(self, listener: Listener) -> str | None:
         """The name of the next attention call: the module's, then ``name/2`` and so on."""
-        name = tap.names.get(id(self.module))
+        name = listener.names.get(id(self.module))
         return name if name is None or not self.calls else f"{name}/{self.calls + 1}"
 
 
@@ -55,17 +60,17 @@ class _Thread(threading.local):
         self.replaying = False
 
 
-taps: list[Tap] = []
+listeners: list[Listener] = []
 thread = _Thread()
 
 
-def observers() -> list[Tap]:
-    """The taps that measure. None do during backward, where checkpointing repeats a call already seen."""
-    return [] if in_backward() else [tap for tap in taps if tap.observe is not None]
+def observers() -> list[Listener]:
+    """Those that measure. None do during backward, where checkpointing repeats a call already seen."""
+    return [] if in_backward() else [listener for listener in listeners if listener.observe is not None]
 
 
 def tempering() -> bool:
-    return any(tap.temperature is not None for tap in taps)
+    return any(listener.temperature is not None for listener in listeners)
 
 
 @contextmanager
@@ -81,8 +86,10 @@ def aside() -> Iterator[None]:
 
 
 def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
-    """Give one attention call to the taps that chose its module. A failure is passed on, never raised."""
-    listening = [(tap, layer) for tap in observers() if (layer := frame.layer(tap)) is not None]
+    """Give one attention call to the listeners that chose its module. A failure is passed on, not raised."""
+    listening = [
+        (listener, layer) for listener in observers() if (layer := frame.layer(listener)) is not None
+    ]
     frame.calls += 1
     frame.attended = True
     if not listening:
@@ -90,13 +97,13 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     try:
         with aside():
             call = read()
-            for tap, layer in listening:
-                assert tap.observe is not None
-                tap.observe(layer, call)
+            for listener, layer in listening:
+                assert listener.observe is not None
+                listener.observe(layer, call)
     except Exception as error:
-        for tap, layer in listening:
-            if tap.miss is not None:
-                tap.miss(layer, explain(error))
+        for listener, layer in listening:
+            if listener.miss is not None:
+                listener.miss(layer, explain(error))
 
 
 def explain(error: Exception) -> str:
@@ -108,9 +115,9 @@ def explain(error: Exception) -> str:
 def factors(frame: Frame, heads: int) -> Tensor | None:
     """What the temperatures in force multiply the logits of the next attention call by, per head."""
     total = None
-    for tap in taps:
-        if tap.temperature is not None and (layer := frame.layer(tap)) is not None:
-            temperature = tap.temperature(layer, heads)
+    for listener in listeners:
+        if listener.temperature is not None and (layer := frame.layer(listener)) is not None:
+            temperature = listener.temperature(layer, heads)
             if temperature is not None:
                 total = 1 / temperature if total is None else total / temperature
     return total

@@ -1,4 +1,8 @@
-"""What the last queries of a prompt say about the keys before them."""
+"""What the last queries of a prompt say about the keys before them.
+
+Decoding is likely to look where the end of the prompt looked. So a key scores the mean of the attention that
+those queries paid it, plus a multiple of its variance, and shares that score with its neighbours.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import AttentionCall
-from ..stats.formulas import pair_similarity
 from ..stats.logits import attention_map
+from ..stats.similarity import pair_similarity
 
 _VARIANCE_WEIGHT = 200.0  # CAKE's, which TAPPA keeps
 # A key passes its score on to its neighbours: so many of them, fading by this factor with each. Mostly to
