@@ -9,6 +9,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import FrameType
@@ -94,18 +95,37 @@ def is_compiled(module: nn.Module) -> bool:
     return is_compile_wrapper(module) or vars(module).get("_compiled_call_impl") is not None
 
 
+@dataclass
+class _Diversion:
+    module: nn.Module
+    handle: Callable[..., Any]
+    before: Callable[..., Any] | None
+    blocks: int = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        uncompiled = self.module._call_impl
+        return self.handle(self.module, self.before or uncompiled, uncompiled, *args, **kwargs)
+
+
 @contextmanager
 def divert_calls(module: nn.Module, handle: Callable[..., Any]) -> Iterator[None]:
-    """Send calls to ``handle(module, usual, uncompiled, *args, **kwargs)``, which is given both ways on."""
+    """Send calls to ``handle(module, usual, uncompiled, *args, **kwargs)``, which is given both ways on.
+
+    Blocks that overlap share the first one's ``handle``, and may end in any order.
+    """
     state = vars(module)  # torch.compile's wrapper would pass an assignment on to the module inside it
-    before = state.get("_compiled_call_impl")
-    state["_compiled_call_impl"] = partial(handle, module, before or module._call_impl, module._call_impl)
+    diversion = state.get("_compiled_call_impl")
+    if not isinstance(diversion, _Diversion):
+        diversion = state["_compiled_call_impl"] = _Diversion(module, handle, diversion)
+    diversion.blocks += 1
     try:
         yield
     finally:
-        del state["_compiled_call_impl"]
-        if before is not None:
-            state["_compiled_call_impl"] = before
+        diversion.blocks -= 1
+        if not diversion.blocks:
+            del state["_compiled_call_impl"]
+            if diversion.before is not None:
+                state["_compiled_call_impl"] = diversion.before
 
 
 def inside_compiled_function() -> bool:
