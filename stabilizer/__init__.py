@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .capture.handover import observe_attention
 from .measuring import measure
 from .monitor import AttentionMonitor
-from .records import Event, LayerStats
+from .records import CollapseError, Event, LayerStats
 from .reparam import decay_groups, merge_reparam, sigma_reparam
 from .stats.formulas import entropy_bound
 
@@ -33,6 +33,7 @@ _NAMESPACES = ("compress", "heads", "temperature")
 __all__ = [
     "AttentionEntropy",
     "AttentionMonitor",
+    "CollapseError",
     "EntropyCallback",
     "Event",
     "LayerStats",

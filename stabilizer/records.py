@@ -97,3 +97,11 @@ class Event:
     kind: str
     layers: tuple[str, ...]
     message: str
+
+
+class CollapseError(RuntimeError):
+    """What ``on_collapse="raise"`` raises. It has the alarm's ``event``, and any ``checkpoint_path``."""
+
+    def __init__(self, message: str, event: Event | None = None, checkpoint_path: str | None = None) -> None:
+        super().__init__(message)
+        self.event, self.checkpoint_path = event, checkpoint_path

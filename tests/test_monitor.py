@@ -145,7 +145,7 @@ def test_the_first_step_is_sampled_whatever_its_number():
 
 
 @pytest.mark.parametrize(
-    "broken", ["measuring.attention_totals", "monitor.Detector.update", "monitor.intercept"]
+    "broken", ["measuring.attention_totals", "detect.Detector.update", "monitor.sampler.intercept"]
 )
 def test_a_failure_inside_the_monitor_is_reported_and_training_is_unchanged(broken):
     plain, _ = train(Tiny)

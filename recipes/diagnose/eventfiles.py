@@ -1,5 +1,7 @@
 """One TensorBoard event file to the stretches of training that it records."""
 
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto import event_pb2
 
 from stabilizer.records import Event
-from stabilizer.report.scalars import EVENTS, LOSS, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS
+from stabilizer.report.scalars import EVENT_DATA, EVENTS, LOSS, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, label
 
 from ..errors import InputError
 
@@ -67,7 +69,9 @@ def read_stretches(path: Path, advance: Callable[[int], None]) -> list[Stretch]:
             elif tag not in OWN_LOSSES:
                 stretch.keeps_events |= tag == _LAYOUT
                 if tag == f"{EVENTS}/text_summary":
-                    stretch.events += [_event(step, text) for text in value.tensor.string_val]
+                    stretch.events += [_from_prose(step, text, stretch) for text in value.tensor.string_val]
+                elif tag == f"{EVENT_DATA}/text_summary":  # follows the prose of the same event
+                    stretch.events[-1:] = [_from_data(text) for text in value.tensor.string_val]
                 continue
             if value.HasField("simple_value"):
                 stretch.series[tag][step] = value.simple_value
@@ -76,6 +80,15 @@ def read_stretches(path: Path, advance: Callable[[int], None]) -> list[Stretch]:
     return stretches
 
 
-def _event(step: int, text: bytes) -> Event:
+def _from_data(text: bytes) -> Event:
+    data = json.loads(text)
+    return Event(data["step"], data["kind"], tuple(map(label, data["layers"])), data["message"])
+
+
+def _from_prose(step: int, text: bytes, stretch: Stretch) -> Event:
+    """All that the first release logged. Its layers are those that the message names, which may be few."""
     kind, _, message = " ".join(text.decode(errors="replace").split()).partition(": ")
-    return Event(step, kind, (), message)
+    logged = dict.fromkeys(tag.partition("/")[2] for tag in stretch.series if tag.startswith(_BY_LAYER))
+    # Whole names only, so that blocks.1 is not found in blocks.12 or blocks.1.attn.
+    layers = [name for name in logged if re.search(rf"(?<![\w./]){re.escape(name)}(?![\w/]|\.\w)", message)]
+    return Event(step, kind, tuple(layers), message)

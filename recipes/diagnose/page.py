@@ -90,7 +90,7 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 <p class="aside">Entropy is normalised: 1 is uniform, and 0 is all attention on one key. A sharp layer alone
 is no fault: some tasks need one.
 {% if verdict.layers | selectattr("named") | list %}
-A tag marks the layers that the message names; it cuts a long list short.
+A tag marks the layers that the event is about.
 {% endif %}
 </p>
 {% endif %}

@@ -1,7 +1,6 @@
 """What a run's log says: the verdict, when the trouble began, and in which layers."""
 
 import math
-import re
 from dataclasses import dataclass
 
 import torch
@@ -165,12 +164,10 @@ def _layers(run: Run, cause: Event | None) -> list[Layer]:
         for step, value in series.items():
             if math.isfinite(value):
                 since = None if value >= SHARP else step if since is None else since
-        # Whole names only, so that blocks.1 is not found in blocks.12 or blocks.1.attn.
-        named = cause is not None and re.search(rf"(?<![\w./]){re.escape(name)}(?![\w/]|\.\w)", cause.message)
         layers.append(
             Layer(
                 name,
-                named=bool(named),
+                named=cause is not None and name in cause.layers,
                 at_event=None if cause is None else series.get(cause.step),
                 lowest=min(filter(math.isfinite, series.values()), default=None),
                 last=last(series),

@@ -1,53 +1,62 @@
-"""The callback for the Hugging Face ``Trainer``."""
+"""The callback for the Hugging Face ``Trainer``: its hooks, translated into calls of the monitor.
+
+A callback is shown neither the loss nor the Trainer, and can neither log nor save. So this one finds its
+Trainer on the call stack when training begins, and wraps ``training_step`` until training ends.
+"""
 
 import inspect
-import threading
+import os
 import time
 import traceback
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
-from transformers import Trainer, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from ..monitor import AttentionMonitor, check_interval, current_lr
+from ..monitor import AttentionMonitor
+from ..monitor.options import Folder, OnEvent, Options
 from ..patterns import Patterns
 from ..records import Event, Sample
+from ..report.console import Warnings
+from ..report.scalars import MAX_LOGIT, event_marks, is_by_layer, scalars
 
-_STATE_KEY = "stabilizer"
+# Every checkpoint holds the whole log_history, so only this many of our entries keep their layers' values.
+_DETAILED = 100
 
 
 class EntropyTrainerCallback(TrainerCallback):
-    """Logs attention entropy to TensorBoard under ``<output_dir>/runs``, and says when it collapses.
+    """Logs a run's attention entropy, says when it collapses, and acts on that.
 
-    The Trainer reveals its loss only when it logs, so set ``logging_steps`` to ``every_n_steps`` or less.
-    The arguments are those of ``AttentionMonitor``.
+    It logs to ``log_history``, to ``report_to``, and to TensorBoard under ``<output_dir>/runs``. The
+    arguments are those of ``AttentionMonitor``. "stop" and "raise" write ordinary Trainer checkpoints, by
+    default under ``output_dir``.
     """
 
     def __init__(
         self,
         *,
         every_n_steps: int = 10,
+        on_collapse: str = "warn",
+        on_event: OnEvent = None,
+        snapshot_dir: Folder = None,
+        max_lr: float | None = None,
         include: Patterns = None,
         exclude: Patterns = None,
         log_heads: bool = False,
         log_spectral_norms: bool = False,
     ) -> None:
-        check_interval(every_n_steps)
-        self._options: dict[str, Any] = {
-            "every_n_steps": every_n_steps,
-            "include": include,
-            "exclude": exclude,
-            "log_heads": log_heads,
-            "log_spectral_norms": log_spectral_norms,
-        }
+        self._options = Options(
+            every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
+            log_spectral_norms,
+        )  # fmt: skip
         self._monitor: AttentionMonitor | None = None
-        self._writer: SummaryWriter | None = None
-        self._watching = ExitStack()
-        self._loss: float | None = None
-        self._lr: Tensor | float | None = None
+        self._attached, self._warnings = ExitStack(), Warnings()
+        self._training = False
 
     @property
     def events(self) -> list[Event]:
@@ -59,63 +68,149 @@ class EntropyTrainerCallback(TrainerCallback):
         """The newest sample: ``step``, ``layers``, ``loss`` and ``lr``."""
         return None if self._monitor is None else self._monitor.latest
 
+    @property
+    def checkpoint_path(self) -> str | None:
+        """The checkpoint from before the onset, after "stop" or "raise" has stopped a run."""
+        return None if self._monitor is None else self._monitor.checkpoint_path
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()
-        if state.is_world_process_zero:
-            self._writer = SummaryWriter(
-                Path(args.output_dir, "runs", time.strftime("stabilizer-%Y%m%d-%H%M%S"))
-            )
-        self._monitor, self._loss = (
-            AttentionMonitor(kwargs["model"], writer=self._writer, **self._options),
-            None,
+        self._finish(failed=True)  # callbacks are not told of an exception
+        self._trainer, resumed = _find_trainer(state)
+        place = [c for c in self._trainer.callback_handler.callbacks if isinstance(c, EntropyTrainerCallback)]
+        self._key = "stabilizer" + (f"-{place.index(self) + 1}" if place[0] is not self else "")
+        self._losses: list[Tensor] = []
+        self._detailed = deque([entry for entry in state.log_history if MAX_LOGIT in entry][-_DETAILED:])
+        self._monitor = AttentionMonitor(
+            kwargs["model"],
+            optimizer=kwargs["optimizer"],
+            scaler=self._trainer.accelerator.scaler,
+            writer=self._open_board(args.output_dir) if state.is_world_process_zero else None,
+            save_checkpoint=self._save_checkpoint,
+            **self._options.arguments(lambda: args.output_dir),
         )
-        if state.global_step and _STATE_KEY in state.stateful_callbacks:
-            self._monitor.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        assert self._monitor is not None
-        self._watching.close()
-        step = state.global_step + 1  # as the Trainer numbers it in its own logs
-        if self._monitor._samples(step):
-            self._lr = current_lr([kwargs["optimizer"]])
-            trainer_thread = threading.get_ident()
-
-            # Callbacks are not told of an exception, so the next module call finds out and detaches.
-            def leave_if_abandoned(*_: Any) -> None:
-                if threading.get_ident() == trainer_thread and not _training():
-                    self._close()
-
-            self._watching.enter_context(
-                nn.modules.module.register_module_forward_pre_hook(leave_if_abandoned)
-            )
-            self._watching.enter_context(self._monitor.watch(step))
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watching.close()
+        self._training = True
+        if saved := self._saved_state(state, resumed):
+            self._monitor.load_state_dict(saved)
+        self._monitor.start(state.global_step + 1)
+        self._wrap_training_step(self._monitor, state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         assert self._monitor is not None
-        self._watching.close()
-        loss, self._loss = self._loss, None
-        sampled = self._monitor._samples(state.global_step)
-        self._monitor.update(state.global_step, loss=loss, lr=self._lr)
-        if sampled:
-            state.stateful_callbacks[_STATE_KEY] = self._monitor.state_dict()
+        losses, self._losses, before = self._losses, [], self.latest
+        try:
+            # The Trainer has scaled the batches' losses so that they add up to the step's.
+            self._monitor.update(state.global_step, loss=torch.stack(losses).sum(0) if losses else None)
+        except BaseException:
+            self._finish(failed=True)
+            raise
+        finally:
+            if self.latest is not None and self.latest is not before:
+                state.stateful_callbacks[self._key] = self._monitor.state_dict(snapshot=False)
+                self._log(self.latest, args, state, control, **kwargs)
+        self._obey(control)
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"]:
-            self._loss = float(kwargs["logs"]["loss"])
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._obey(control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The Trainer keeps callbacks' state as JSON, which cannot hold a rescue's snapshot."""
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        with self._warnings.guard("add its state to the checkpoint"):
+            if self._monitor is not None and args.should_save and folder.is_dir():
+                torch.save(self._monitor.state_dict(), folder / f"{self._key}.pt")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._close()
+        self._finish(failed=False)
 
-    def _close(self) -> None:
-        self._watching.close()
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+    def _obey(self, control: Any) -> None:
+        if self._monitor is not None and self._monitor.should_stop:
+            # One more checkpoint would be the one that a restarted job resumes from.
+            control.should_training_stop, control.should_save = True, False
+
+    def _wrap_training_step(self, monitor: AttentionMonitor, state: Any) -> None:
+        trainer, original = self._trainer, self._trainer.training_step
+
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            if self._monitor is monitor and trainer.state is not state:  # a later run, without this callback
+                self._finish(failed=True)
+            if self._monitor is not monitor or not self._training:
+                return original(*args, **kwargs)
+            try:
+                with monitor.watch(state.global_step + 1):  # as the Trainer numbers it in its own logs
+                    loss = original(*args, **kwargs)
+            except BaseException:
+                self._finish(failed=True)
+                raise
+            self._losses.append(loss.detach().float())
+            return loss
+
+        def unwrap() -> None:
+            """Several callbacks end in the order in which they began, so the last removes all wrappers."""
+            vars(training_step)["leaves"] = before
+            while "leaves" in vars(top := vars(trainer).get("training_step", unwrap)):
+                del trainer.training_step
+                vars(trainer).update(top.leaves)
+
+        before = {name: value for name, value in vars(trainer).items() if name == "training_step"}
+        trainer.training_step = training_step
+        self._attached.callback(unwrap)
+
+    def _open_board(self, output_dir: str) -> SummaryWriter | None:
+        with self._warnings.guard("write to TensorBoard"):
+            folder = os.path.join(output_dir, "runs", time.strftime("stabilizer-%Y%m%d-%H%M%S"))
+            return self._attached.enter_context(SummaryWriter(folder))
+        return None
+
+    def _log(self, sample: Sample, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """``Trainer.log`` would print every value, and cancel the Trainer's own entry for this step."""
+        events = [event for event in self.events if event.step == sample.step]
+        logs = (
+            scalars(sample, per_head=self._options.log_heads) | event_marks(events) | {"epoch": state.epoch}
+        )
+        said = {"stabilizer/message": " ".join(event.message for event in events)} if events else {}
+        state.log_history.append(entry := {**logs, **said, "step": sample.step})
+        self._detailed.append(entry)
+        if len(self._detailed) > _DETAILED:
+            oldest = self._detailed.popleft()
+            for tag in list(filter(is_by_layer, oldest)):
+                del oldest[tag]
+        for callback in self._trainer.callback_handler.callbacks:
+            if not isinstance(callback, PrinterCallback | ProgressCallback):
+                with self._warnings.guard(f"log its scalars to {type(callback).__name__}"):
+                    callback.on_log(args, state, control, logs=dict(logs), **kwargs)
+
+    def _saved_state(self, state: Any, resumed: str | None) -> dict[str, Any] | None:
+        with self._warnings.guard("read its snapshot from the checkpoint"):
+            if resumed and (path := Path(resumed, f"{self._key}.pt")).exists():
+                return dict(torch.load(path, "cpu", weights_only=True))
+        saved: dict[str, Any] | None = state.stateful_callbacks.get(self._key)
+        return saved
+
+    def _save_checkpoint(self, path: str) -> str:
+        """The Trainer's own kind, but apart from the user's: it replaces none, and is not uploaded."""
+        assert self._monitor is not None
+        trainer, args = self._trainer, self._trainer.args
+        trainer.state.stateful_callbacks[self._key] = self._monitor.state_dict()
+        settings = args.output_dir, args.push_to_hub, args.save_strategy
+        args.output_dir, args.push_to_hub, args.save_strategy = path, False, type(args.save_strategy)("no")
+        try:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        finally:
+            args.output_dir, args.push_to_hub, args.save_strategy = settings
+        return os.path.join(path, f"checkpoint-{trainer.state.global_step}")
+
+    def _finish(self, *, failed: bool) -> None:
+        if self._monitor is not None and self._training:
+            self._monitor.close(failed=failed)
+        self._training = False
+        with self._warnings.guard("write to TensorBoard"):
+            self._attached.close()
 
 
-def _training() -> bool:
-    code = inspect.unwrap(Trainer.train).__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+def _find_trainer(state: Any) -> tuple[Any, str | None]:
+    """The Trainer that is calling, and the checkpoint that it resumes from."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        trainer = frame.f_locals.get("self")
+        if isinstance(trainer, Trainer) and trainer.state is state:
+            return trainer, frame.f_locals.get("resume_from_checkpoint")
+    raise RuntimeError("EntropyTrainerCallback works inside Trainer.train. Elsewhere, use AttentionMonitor.")

@@ -1,38 +1,33 @@
-"""The Lightning callback."""
+"""The Lightning callback: Lightning's hooks, translated into calls of the monitor."""
 
 import multiprocessing
 import os
 import tempfile
 import uuid
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..monitor import AttentionMonitor, check_format, check_interval, current_lr, events_from
+from ..monitor.monitor import AttentionMonitor, check_format, events_from
+from ..monitor.options import Folder, OnEvent, Options
 from ..patterns import Patterns
 from ..records import Event, Sample
+from ..remedies.rescue import refuse_sharding
+from ..report.console import Warnings
 from ..report.scalars import summary
-from .lightning_actions import ACTIONS, Warn
 from .lightning_base import Callback
 
 
 class EntropyCallback(Callback):
-    """Logs the attention entropy of a training run, and says when it collapses.
+    """Logs a run's attention entropy to the trainer's loggers, says when it collapses, and acts on that.
 
-    Args:
-        every_n_steps: Optimizer steps between samples.
-        on_collapse: What an alarm does. "warn" only reports it. "stop" ends the run and leaves a
-            checkpoint from before the onset. "rescue" rolls back and goes on at a lower rate.
-        include, exclude: Globs on module names.
-        log_heads: Also log each head's entropy.
-        log_spectral_norms: Also log each linear layer's spectral norm.
-        snapshot_dir: Where "rescue" keeps its snapshots (default: host memory), and "stop" its
-            checkpoints (default: the trainer's log folder).
+    The arguments are those of ``AttentionMonitor``. Steps are optimizer steps. "stop" and "raise" write
+    ordinary Lightning checkpoints, by default to the trainer's log folder.
     """
 
     def __init__(
@@ -40,31 +35,26 @@ class EntropyCallback(Callback):
         every_n_steps: int = 10,
         on_collapse: str = "warn",
         *,
+        on_event: OnEvent = None,
+        snapshot_dir: Folder = None,
+        max_lr: float | None = None,
         include: Patterns = None,
         exclude: Patterns = None,
         log_heads: bool = False,
         log_spectral_norms: bool = False,
-        snapshot_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        check_interval(every_n_steps)
-        if on_collapse not in ACTIONS:
-            raise ValueError(f'on_collapse must be "warn", "stop" or "rescue", got {on_collapse!r}.')
-        self._options: dict[str, Any] = {
-            "every_n_steps": every_n_steps,
-            "include": include,
-            "exclude": exclude,
-            "log_heads": log_heads,
-            "log_spectral_norms": log_spectral_norms,
-        }
-        self._action_type = ACTIONS[on_collapse]
-        self._folder = None if snapshot_dir is None else os.fspath(snapshot_dir)
+        self._options = Options(
+            every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
+            log_spectral_norms,
+        )  # fmt: skip
+        self.latest: Sample | None = None
+        """The newest sample: ``step``, ``layers``, ``loss`` and ``lr``."""
+        self._monitor: AttentionMonitor | None = None  # while training
         self._state: dict[str, Any] = {}  # of the last run, once it has ended
         self._loaded: dict[str, Any] = {}  # from a checkpoint, for the next run
-        self._monitor: AttentionMonitor | None = None
-        self._action: Warn | None = None
-        self._watching = ExitStack()
+        self._warnings, self._watching = Warnings(), ExitStack()
+        self._alone = (every_n_steps, include, exclude) == (10, None, None)  # a guess, until `setup`
         self._step = 0
-        self._lr: Tensor | float | None = None
         self._losses: list[Tensor] = []
         # ddp_spawn trains copies of this object in other processes. The first leaves its state here.
         self._pid, self._mailbox = os.getpid(), Path(tempfile.gettempdir(), f"stabilizer-{uuid.uuid4().hex}")
@@ -72,56 +62,65 @@ class EntropyCallback(Callback):
     @property
     def events(self) -> list[Event]:
         """The run's events so far, oldest first."""
-        return self._monitor.events if self._monitor is not None else events_from(self.state_dict())
-
-    @property
-    def latest(self) -> Sample | None:
-        """The newest sample: ``step``, ``layers``, ``loss`` and ``lr``."""
-        return None if self._monitor is None else self._monitor.latest
+        return self._monitor.events if self._monitor else events_from(self.state_dict())
 
     @property
     def checkpoint_path(self) -> str | None:
-        """The checkpoint from before the onset, after ``on_collapse="stop"`` has stopped a run."""
-        return self._action.checkpoint_path if self._action else self.state_dict().get("checkpoint_path")
+        """The checkpoint from before the onset, after "stop" or "raise" has stopped a run."""
+        return self._monitor.checkpoint_path if self._monitor else self.state_dict().get("checkpoint_path")
+
+    @property
+    def state_key(self) -> str:
+        """Several callbacks need a key each. A lone one finds its state whatever its options were."""
+        options = self._options
+        watched = [options.every_n_steps, options.include, options.exclude]
+        return type(self).__qualname__ + ("" if self._alone else repr(watched))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            self._action_type.check(trainer)
             self._loaded = {}
+            if self._options.on_collapse == "rescue":
+                refuse_sharding(_sharding(trainer.strategy))
+            if self._options.on_collapse == "stop" and (trainer.min_steps or trainer.min_epochs):
+                self._warnings.warn(
+                    'Lightning ignores on_collapse="stop" until min_steps and min_epochs are reached. '
+                    "Remove them from the Trainer to stop at the alarm."
+                )
+        self._alone = sum(type(callback) is type(self) for callback in trainer.callbacks) < 2
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """The parent of ddp_spawn has had no ``setup``, and so may have used the wrong key."""
+        stored, key = checkpoint.get("callbacks", {}), self.state_key
+        self.setup(trainer, pl_module, "save")
+        if key in stored:
+            stored[self.state_key] = stored.pop(key)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._loaded or (self._state if trainer.global_step else {})
-        self._loaded, self._losses = {}, []
-        monitor = self._monitor = AttentionMonitor(pl_module, **self._options)
+        self._loaded, self._losses, self.latest = {}, [], None
+        self._monitor = AttentionMonitor(
+            pl_module,
+            optimizer=trainer.optimizers,
+            scaler=trainer.precision_plugin,
+            writer=trainer.loggers if trainer.is_global_zero else None,
+            save_checkpoint=partial(_save_checkpoint, trainer),
+            **self._options.arguments(lambda: trainer.log_dir or trainer.default_root_dir),
+        )
         if state:
-            monitor.load_state_dict(state)
-        if trainer.is_global_zero:
-            boards = [logger for logger in trainer.loggers if _is_tensorboard(logger)]
-            monitor._connect([lg.log_metrics for lg in trainer.loggers], [lg.experiment for lg in boards])
-        if state.get("rescue", {}).get("count") and self._action_type.name != "rescue":
-            warnings.warn(
-                'This run was rescued, and without on_collapse="rescue" it returns to the learning rate '
-                "at which it failed.",
-                stacklevel=2,
-            )
-        self._action = self._action_type(trainer, monitor, self._folder)
-        self._action.start(state.get(self._action.name, {}), _step(trainer, pl_module))
-        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in state.get("summary", {}).items()})
+            self._monitor.load_state_dict(state)
+        self._monitor.start(_step(trainer, pl_module))
+        _show(trainer, state.get("summary", {}))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        assert self._monitor is not None and self._action is not None
+        assert self._monitor is not None
         self._watching.close()  # a module can skip a batch, and its end with it
         self._step = _step(trainer, pl_module)
-        factor = self._action.lr_factor(self._step)
-        if self._monitor._samples(self._step):
-            lr = current_lr(trainer.optimizers)  # now: the scheduler moves on before the batch ends
-            self._lr = None if lr is None else lr * factor
-            self._watching.enter_context(self._monitor.watch(self._step))
+        self._watching.enter_context(self._monitor.watch(self._step))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        assert self._monitor is not None and self._action is not None
+        assert self._monitor is not None
         self._watching.close()
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
@@ -130,38 +129,29 @@ class EntropyCallback(Callback):
         if pl_module.automatic_optimization and trainer.global_step == self._step:
             return  # still accumulating
         losses, self._losses = self._losses, []
-        sampled = self._monitor._samples(self._step)
-        events = self._monitor.update(
-            self._step, loss=torch.stack(losses).mean() if losses else None, lr=self._lr
-        )
-        if sampled:
-            # For EarlyStopping and ModelCheckpoint. self.log would repeat stale values in the loggers.
-            trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self._summary().items()})
-            self._action.react(self._step, events)
+        self._monitor.update(self._step, loss=torch.stack(losses).mean() if losses else None)
+        trainer.should_stop |= self._monitor.should_stop
+        if self._monitor.latest is not self.latest:
+            self.latest = self._monitor.latest
+            _show(trainer, self._summary())
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._watching.close()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(failed=False)
-        parent = multiprocessing.parent_process()
-        if trainer.is_global_zero and parent is not None and parent.pid == self._pid:
-            with open(os.open(self._mailbox, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                torch.save(self._state, file)
+        self._finish(trainer, failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(failed=True)
+        self._finish(trainer, failed=True)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._monitor is not None and self._action is not None:
-            return self._monitor.state_dict() | {
-                "summary": self._summary(),
-                "checkpoint_path": self._action.checkpoint_path,
-                self._action.name: self._action.state_dict(),
-            }
-        if self._mailbox.exists():
-            self._state = torch.load(self._mailbox, weights_only=True)
-            self._mailbox.unlink()
+        if self._monitor is not None:
+            own = {"summary": self._summary(), "checkpoint_path": self._monitor.checkpoint_path}
+            return self._monitor.state_dict() | own
+        with self._warnings.guard("fetch its state from the process that trained"):
+            if self._mailbox.exists():
+                self._state = torch.load(self._mailbox, weights_only=True)
+                self._mailbox.unlink()
         return self._state or self._loaded
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -169,23 +159,45 @@ class EntropyCallback(Callback):
         self._loaded = state_dict
 
     def _summary(self) -> dict[str, float]:
-        return {} if self.latest is None else summary(self.latest)
+        return summary(self._monitor.latest) if self._monitor and self._monitor.latest else {}
 
-    def _finish(self, *, failed: bool) -> None:
+    def _finish(self, trainer: Any, *, failed: bool) -> None:
         self._watching.close()
-        if self._monitor is not None and self._action is not None:
-            with self._monitor._guard("keep its state"):
-                self._state = self.state_dict()
-            with self._monitor._guard("remove its snapshots"):
-                self._action.close(failed=failed)
-            self._action = None
-            self._monitor._connect([], [])
+        if self._monitor is None:
+            return
+        with self._warnings.guard("keep its state"):
+            self._state = self.state_dict()
+            parent = multiprocessing.parent_process()
+            if trainer.is_global_zero and parent is not None and parent.pid == self._pid:
+                self._mailbox.touch(0o600)
+                torch.save(self._state, self._mailbox)
+        self._monitor.close(failed=failed)
+        self.latest, self._monitor = self._monitor.latest, None
 
 
 def _step(trainer: Any, pl_module: Any) -> int:
     """The step at which ``self.log`` records this batch. ``global_step`` counts each manual optimizer."""
-    return int(trainer.global_step if pl_module.automatic_optimization else trainer.fit_loop.total_batch_idx)
+    batches = trainer.fit_loop.epoch_loop.batch_progress.total.completed
+    return int(trainer.global_step if pl_module.automatic_optimization else batches)
 
 
-def _is_tensorboard(logger: Any) -> bool:
-    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+def _show(trainer: Any, values: dict[str, float]) -> None:
+    """For EarlyStopping and ModelCheckpoint. ``self.log`` would repeat stale values in the loggers."""
+    trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in values.items()})
+
+
+def _save_checkpoint(trainer: Any, path: str) -> None:
+    try:
+        trainer.save_checkpoint(path)
+    except Exception:
+        trainer.strategy.barrier()  # the ranks that did not fail wait at the one that ends save_checkpoint
+        raise
+
+
+def _sharding(strategy: Any) -> str | None:
+    kinds = {cls.__name__ for cls in type(strategy).__mro__}
+    whole = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {
+        "DeepSpeedStrategy",
+        "XLAStrategy",
+    }
+    return None if whole else type(strategy).__name__

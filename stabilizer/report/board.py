@@ -1,11 +1,15 @@
-"""What only TensorBoard can show: the overview, the heat map and events as text."""
+"""TensorBoard, which takes more than scalars: an overview, the heat map, and events as text and as data."""
 
+import json
 import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
 
 from ..records import Event, Sample
 from .heatmap import heat_map
-from .scalars import EVENTS, LOSS, LR
+from .scalars import EVENT_DATA, EVENTS, LOSS, LR
 
 _LAYOUT = {
     "Overview": {
@@ -17,26 +21,66 @@ _LAYOUT = {
     }
 }
 _STEPS_BETWEEN_MAPS = 100
+_LONGEST_PAUSE = 255  # samples
 
 
 class Board:
-    """Writes to one ``SummaryWriter``."""
+    """Writes to a ``SummaryWriter``, or to Lightning's ``TensorBoardLogger``."""
 
-    def __init__(self, writer: Any) -> None:
-        self._writer = writer
+    def __init__(self, target: Any) -> None:
+        self._logger = None if hasattr(target, "add_scalar") else target
+        self._target = target
+        self._laid_out = False
         self._mapped: int | None = None
-        writer.add_custom_scalars(_LAYOUT)
+        self._pause = self._next_pause = 0
 
-    def write_map(self, sample: Sample, *, now: bool) -> None:
-        due = self._mapped is None or abs(sample.step - self._mapped) >= _STEPS_BETWEEN_MAPS
-        if sample.layers and (due or now):
-            self._writer.add_image("stabilizer/heads", heat_map(sample), sample.step, dataformats="HWC")
-            self._mapped = sample.step
+    def write(
+        self, step: int, values: dict[str, float], events: Sequence[Event], sample: Sample | None
+    ) -> None:
+        if self._pause and not events:
+            self._pause -= 1
+            return
+        with self._writer() as writer:
+            if not self._laid_out:
+                writer.add_custom_scalars(_LAYOUT)
+                self._laid_out = True
+            if self._logger is not None:
+                self._logger.log_metrics(dict(values), step=step)
+            else:
+                for tag, value in values.items():
+                    writer.add_scalar(tag, value, step)
+            for event in events:
+                text = f"{event.kind}: {event.message}"
+                lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
+                # Indented, TensorBoard shows it as it is instead of reading module names as Markdown or HTML.
+                writer.add_text(EVENTS, "\n".join(f"    {line}" for line in lines), step)
+                writer.add_text(EVENT_DATA, f"    {json.dumps(asdict(event))}", step)
+                writer.flush()  # the run may be about to die
+        due = self._mapped is None or abs(step - self._mapped) >= _STEPS_BETWEEN_MAPS
+        if sample is not None and sample.layers and (due or events):
+            picture, self._mapped = heat_map(sample), step
+            with self._writer() as writer:
+                writer.add_image("stabilizer/heads", picture, step, dataformats="HWC")
 
-    def write_event(self, event: Event) -> None:
-        # Indented, TensorBoard shows it as it is instead of reading module names as Markdown or HTML.
-        lines = textwrap.wrap(
-            f"{event.kind}: {event.message}", 100, break_long_words=False, break_on_hyphens=False
-        )
-        self._writer.add_text(EVENTS, "\n".join(f"    {line}" for line in lines), event.step)
-        self._writer.flush()  # the run may be about to die
+    def flush(self) -> None:
+        if self._laid_out:
+            with self._writer() as writer:
+                writer.flush()
+
+    @contextmanager
+    def _writer(self) -> Iterator[Any]:
+        """After one failed write, a ``SummaryWriter`` fails for good, also in the user's own calls.
+
+        So it is left as ``close`` leaves it, and its next use starts a new file. We wait ever longer
+        before that, or a full disk would fill with empty files.
+        """
+        writer = self._target if self._logger is None else self._logger.experiment
+        try:
+            yield writer
+        except Exception:
+            with suppress(Exception):
+                writer.close()
+            writer.file_writer = writer.all_writers = None
+            self._laid_out = False
+            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+            raise

@@ -1,17 +1,28 @@
 """The names under which a sample is logged."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
-from ..records import Sample
+from ..records import Event, Sample
 
 STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
-LOSS, LR, EVENTS = "stabilizer/loss", "stabilizer/lr", "stabilizer/events"
+LOSS, LR = "stabilizer/loss", "stabilizer/lr"
+EVENTS, EVENT_DATA = "stabilizer/events", "stabilizer/event_data"  # TensorBoard's text: prose, and JSON
 MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit"
 
 
 def label(layer: str) -> str:
     """A layer's name in logs, where the model itself cannot go by the empty string."""
     return f"model{layer}" if layer[:1] in ("", "/") else layer
+
+
+def is_by_layer(tag: str) -> bool:
+    return tag.startswith(("attention_", "spectral_norm/"))
+
+
+def event_marks(events: Sequence[Event]) -> dict[str, float]:
+    """Events as scalars, which every logger takes."""
+    return {f"stabilizer/event/{event.kind}": 1.0 for event in events}
 
 
 def summary(sample: Sample) -> dict[str, float]:

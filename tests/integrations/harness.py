@@ -78,7 +78,7 @@ class Scripted:
 
 
 def scripted(onset, *alarms):
-    return mock.patch("stabilizer.monitor.Detector", lambda: Scripted(onset, alarms))
+    return mock.patch("stabilizer.monitor.monitor.Detector", lambda: Scripted(onset, alarms))
 
 
 class History(lightning.pytorch.Callback):

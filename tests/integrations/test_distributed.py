@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 import stabilizer
-from tests.integrations.harness import Module, fit, scripted
+from tests.integrations.harness import Module, fit, loader, scripted, trainer
 from tests.integrations.two_ranks import loop
-from tests.models import Tiny
+from tests.models import Tiny, batches
 
 
 @pytest.fixture(scope="module")
@@ -52,13 +52,49 @@ def test_a_rescue_on_two_ranks_equals_one_process(ranks):
             torch.testing.assert_close(first[name], weight, atol=1e-4, rtol=0)
 
 
+def agreed(ranks, name):
+    """The kinds of event, the steps done and whether it raised; and each rank's own observations."""
+    (first, first_own), (second, second_own) = ranks[0][name], ranks[1][name]
+    assert first[:3] == second[:3]
+    torch.testing.assert_close(first[3], second[3], atol=0, rtol=0)
+    return first[:3], first_own, second_own
+
+
+def test_every_rank_raises_and_only_the_first_reports(ranks):
+    outcome, first, second = agreed(ranks, "raise")
+    assert outcome == (["warning", "collapse", "warning"], 19, True)
+    assert (first[:2], second[:2]) == ((3, 11), (0, 0))
+    assert first[2] == second[2] and Path(first[2].split()[-1]).exists()
+
+
+@pytest.mark.parametrize(("name", "reason"), [("rollback", "no room"), ("snapshot", "no snapshot")])
+def test_a_rescue_that_fails_on_one_rank_happens_on_none(ranks, name, reason):
+    outcome, first, _ = agreed(ranks, name)
+    assert outcome == (["warning", "collapse", "warning"], 19, False) and reason in first[2]
+
+
+def test_a_checkpoint_that_the_first_rank_cannot_write_hangs_nobody(ranks):
+    assert ranks[0]["checkpoint"] == ranks[1]["checkpoint"] == (9, ["collapse", "warning"], None)
+
+
+def test_a_sharded_model_is_refused_a_rescue(ranks):
+    assert 'FSDP does not give. Use one device or DDP, or on_collapse="stop"' in ranks[0]["refusal"]
+
+
+@pytest.mark.parametrize(("action", "last", "steps"), [("stop", "warning", 18), ("rescue", "rescued", 24)])
+def test_the_trainer_acts_alike_on_two_ranks(ranks, action, last, steps):
+    first, second = (rank[f"trainer {action}"] for rank in ranks)
+    assert first[:3] == second[:3] and first[:2] == (["warning", "collapse", last], steps)
+    torch.testing.assert_close(first[3], second[3], atol=0, rtol=0)
+    assert action == "rescue" or Path(first[2], "rng_state_1.pth").exists()
+
+
 def test_events_come_back_from_spawned_processes(tmp_path):
     callback = stabilizer.EntropyCallback(2)
-    fit(
-        callback,
-        build=lambda: Module(lr=1e30),
-        devices=2,
-        strategy=DDPStrategy(start_method="spawn"),
-        default_root_dir=tmp_path,
+    spawning = trainer(
+        callback, devices=2, strategy=DDPStrategy(start_method="spawn"), default_root_dir=tmp_path
     )
+    spawning.fit(Module(lr=1e30), loader(batches(12)))
     assert "non_finite" in [event.kind for event in callback.events]
+    spawning.save_checkpoint(tmp_path / "parent.ckpt")
+    assert list(torch.load(tmp_path / "parent.ckpt")["callbacks"]) == ["EntropyCallback"]

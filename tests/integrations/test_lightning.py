@@ -193,3 +193,40 @@ def test_heads_and_spectral_norms_on_request(tmp_path):
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         stabilizer.EntropyCallback(**options)
+
+
+def test_skipped_batches_keep_manual_steps_in_line_with_the_users(tmp_path):
+    class Skipping(Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 else None
+
+    logger = TensorBoardLogger(tmp_path)
+    fit(stabilizer.EntropyCallback(1), build=Skipping, count=4, max_epochs=3, logger=logger)
+    assert list(curves(logger)["stabilizer/loss"]) == list(curves(logger)["own_loss"]) == list(range(6))
+
+
+def test_two_callbacks_keep_their_own_state_in_any_order(tmp_path):
+    def callbacks():
+        return [stabilizer.EntropyCallback(n, include=f"net.blocks.{n - 2}") for n in (2, 3)]
+
+    with scripted(99, 2, 3):
+        fit(*callbacks(), count=5).trainer.save_checkpoint(tmp_path / "both.ckpt")
+        fit(*reversed(pair := callbacks()), count=5, max_epochs=2, ckpt_path=tmp_path / "both.ckpt")
+    assert [[event.step for event in callback.events] for callback in pair] == [[2], [3]]
+    assert [list(callback.latest.layers) for callback in pair] == [
+        ["net.blocks.0.attn"],
+        ["net.blocks.1.attn"],
+    ]
+    assert nothing_attached()
+
+
+def test_a_lone_callback_finds_its_state_under_other_options(tmp_path):
+    with scripted(99, 2):
+        fit(stabilizer.EntropyCallback(2), count=4).trainer.save_checkpoint(tmp_path / "one.ckpt")
+        callback = stabilizer.EntropyCallback(5, include="net")
+        fit(callback, count=4, max_epochs=2, ckpt_path=tmp_path / "one.ckpt")
+    assert [event.step for event in callback.events] == [2]

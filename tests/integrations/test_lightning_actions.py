@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch.optim import lr_scheduler
 
 import stabilizer
-from stabilizer import rescue
+from stabilizer.remedies import rescue
 from tests.integrations.harness import History, Module, assert_identical, fit, scripted
 from tests.models import Tiny
 

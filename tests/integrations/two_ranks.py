@@ -1,9 +1,12 @@
 """Run as a script: the scenarios of test_distributed.py in two real processes on loopback."""
 
+import faulthandler
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stabilizer
 from tests.integrations.harness import Module, loader, scripted, trainer
+from tests.integrations.loops import ONSET, Run
 from tests.models import Block, Tiny, batches
 
 
@@ -77,7 +81,55 @@ def lightning_run(action, folder):
     )
 
 
+def plain_run(options, spoil=lambda run, done: None):
+    """Under DDP, with the real detector. Returns what each rank must agree on, and what only one does."""
+    heard, written, raised = [], [], False
+    run = Run(None, options | {"on_event": heard.append}, before_step=lambda done: spoil(run, done))
+    model = DistributedDataParallel(run.net)
+    try:
+        run.wrapped(model, run.optimizer, torch.Tensor.backward, lambda v, step: written.append(step), None)
+    except stabilizer.CollapseError:
+        raised = True
+    said = run.watcher.events[-1].message
+    return (run.kinds, len(run.rates), raised, run.net.state_dict()), (len(heard), len(written), said)
+
+
+def failures(rank, folder):
+    """Each fails on one rank only."""
+
+    def no_memory(run, done):
+        if rank == 1 and done == ONSET:
+            run.optimizer.load_state_dict = mock.Mock(side_effect=MemoryError("no room"))
+
+    def full(on_rank):
+        failing = mock.patch("torch.serialization._open_zipfile_writer", side_effect=OSError("disk full"))
+        return failing if rank == on_rank else nullcontext()
+
+    results = {"rollback": plain_run({"on_collapse": "rescue"}, no_memory)}
+    with full(1):
+        results["snapshot"] = plain_run({"on_collapse": "rescue", "snapshot_dir": folder / "full"})
+    with full(0):
+        results["checkpoint"] = lightning_run("stop", folder / "full")[:3]
+    return results
+
+
+def trainer_run(action, folder):
+    run = Run(folder / "trainer", {"on_collapse": action}).trainer(ddp_backend="gloo")
+    return run.kinds, len(run.rates), run.watcher.checkpoint_path, run.net.state_dict()
+
+
+def refusal():
+    model = fsdp2(Tiny())
+    try:
+        stabilizer.AttentionMonitor(
+            model, optimizer=torch.optim.SGD(model.parameters()), on_collapse="rescue"
+        )
+    except ValueError as error:
+        return str(error)
+
+
 def work(rank, folder):
+    faulthandler.dump_traceback_later(120, exit=True)  # ranks that wait for each other for ever
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     os.environ |= {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
@@ -86,6 +138,10 @@ def work(rank, folder):
     results = {name: loop(wrap, lambda batch: batch.chunk(2)[rank]) for name, wrap in wrappers.items()}
     results["uneven"] = uneven(rank)
     results |= {action: lightning_run(action, folder) for action in ("stop", "rescue")}
+    results["raise"] = plain_run({"on_collapse": "raise", "snapshot_dir": folder / "raise"})
+    results |= failures(rank, folder) | {"refusal": refusal()}
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    results |= {f"trainer {action}": trainer_run(action, folder) for action in ("stop", "rescue")}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

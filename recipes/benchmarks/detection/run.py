@@ -69,9 +69,5 @@ def _rescued(row: Row, store: Path) -> Row:
 def _rescue_version() -> str:
     """A digest of the code that decides a rescue, since a change to it makes rescued runs stale."""
     root = Path(stabilizer.__file__).parent
-    files = [
-        *sorted(root.glob("detect/*.py")),
-        root / "rescue.py",
-        root / "integrations/lightning_actions.py",
-    ]
+    files = sorted(file for part in ("detect", "remedies", "monitor") for file in root.glob(f"{part}/*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -22,16 +22,18 @@ LAYERS = ("blocks.1", "blocks.12")
 
 
 def log(folder, steps, entropy=lambda step: 0.5, *, events=(), layers=LAYERS, board=True):
-    """Write what the monitor would, with events as (step, kind, message)."""
+    """Write what the monitor would, with events as (step, kind, message, *layers)."""
     with SummaryWriter(str(folder)) as writer:
-        text = Board(writer) if board else None
+        text = Board(writer)
+        if board:
+            text.write(0, {}, [], None)
         for step in steps:
             value = torch.tensor([entropy(step)])
             stats = LayerStats(3 * value, value, (3 * value).exp(), 5 / value**2, torch.tensor([0.3]))
             for tag, scalar in scalars(Sample(step, dict.fromkeys(layers, stats), 2.0, 0.01)).items():
                 writer.add_scalar(tag, scalar, step)
-            for _, kind, message in (event for event in events if event[0] == step):
-                text.write_event(Event(step, kind, (), message))
+            for _, kind, message, *named in (event for event in events if event[0] == step):
+                text.write(step, {}, [Event(step, kind, tuple(named), message)], None)
 
 
 def falling(step):
@@ -44,8 +46,9 @@ def only(folder):
 
 
 def test_the_verdict_gives_the_onset_the_layers_and_the_advice(tmp_path):
-    message = "Collapsed in blocks.12. " + "Lower the learning-rate. " * 9 + "Then: warm up."
-    log(tmp_path, range(0, 400, 10), falling, events=[(150, "warning", "Soon."), (240, "collapse", message)])
+    message = "Collapsed, but not in blocks.1. " + "Lower the learning-rate. " * 9 + "Then: warm up."
+    events = [(150, "warning", "Soon."), (240, "collapse", message, "blocks.12")]
+    log(tmp_path, range(0, 400, 10), falling, events=events)
     _, verdict = only(tmp_path)
     assert (verdict.status, verdict.cause.step, verdict.advice) == ("collapse", 240, [message])
     assert "step 150" in verdict.onset and "step 210" in verdict.onset

@@ -1,0 +1,332 @@
+"""The one core under every training loop.
+
+Each sample goes one way: it is judged, it is reported, and then the remedy acts on it. All ranks have the
+same sample, and so act alike. Bad arguments raise at set-up. From then on every stage runs under a guard,
+and the only thing that ends a run is the remedy that the user asked for.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..detect import Detector
+from ..patterns import Patterns
+from ..ranks import gather, is_first_rank
+from ..records import ALARMS, CollapseError, Event, Sample
+from ..remedies.ceiling import Ceiling, require_rates, scheduled_lr
+from ..remedies.rescue import Rescue
+from ..remedies.snapshots import Run, State, Stateful
+from ..remedies.stop import SaveCheckpoint, Stop
+from ..report.console import Warnings, say
+from ..report.writers import Writers
+from .options import Folder, OnEvent, Options
+from .sampler import Sampler
+
+_MAX_EVENTS = 1000
+_FORMAT = 1
+
+
+class AttentionMonitor:
+    """Watches attention in any training loop, and acts on an alarm.
+
+    ::
+
+        monitor = AttentionMonitor(model, optimizer=optimizer, writer=wandb.log, on_collapse="rescue")
+        for step, batch in enumerate(loader):
+            with monitor.watch(step):
+                loss = model(batch)
+                loss.backward()
+            optimizer.step()
+            monitor.update(step, loss=loss)
+            if monitor.should_stop:
+                break
+
+    Under ``torch.distributed`` every rank makes the same calls and gets the same events.
+
+    Args:
+        optimizer: One or several. The first one's highest rate is the one that is logged and limited.
+        scaler: fp16's ``GradScaler``. A diverging run drives its scale to zero, so it is restored too.
+        writer: A ``SummaryWriter``, a Lightning logger, a function ``writer(values, step=step)``, or a list.
+        save_checkpoint: Called with a path on every rank, to write "stop"'s checkpoints in your own format.
+        every_n_steps: Steps between samples. A run's first step is sampled too.
+        on_collapse: What an alarm does. "warn" only reports it. "stop" sets ``should_stop``, and leaves a
+            checkpoint from before the onset. "raise" then raises ``CollapseError``. "rescue" rolls back
+            and goes on at a lower rate.
+        on_event: Called with each ``Event``, on the first rank.
+        snapshot_dir: Where "stop" keeps its checkpoints (default: it keeps none), and "rescue" its snapshots
+            (default: host memory).
+        max_lr: A ceiling on the learning rate, whatever a scheduler or a resumed checkpoint sets.
+        include, exclude: Globs on module names.
+        log_heads: Also log each head's entropy.
+        log_spectral_norms: Also log each linear layer's spectral norm.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        scaler: Stateful | None = None,
+        writer: Any = None,
+        save_checkpoint: SaveCheckpoint | None = None,
+        every_n_steps: int = 10,
+        on_collapse: str = "warn",
+        on_event: OnEvent = None,
+        snapshot_dir: Folder = None,
+        max_lr: float | None = None,
+        include: Patterns = None,
+        exclude: Patterns = None,
+        log_heads: bool = False,
+        log_spectral_norms: bool = False,
+    ) -> None:
+        self.events: list[Event] = []
+        self.latest: Sample | None = None
+        self._options = Options(
+            every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
+            log_spectral_norms,
+        )  # fmt: skip
+        self._warnings, self._detector = Warnings(), Detector()
+        self._sampler = Sampler(model, self._options, self._warnings)
+        self._writers = Writers(writer, self._warnings, per_head=log_heads)
+        if scaler is not None and not hasattr(scaler, "load_state_dict"):
+            raise TypeError(f"scaler must be the loop's GradScaler, got {type(scaler).__name__}.")
+        others: dict[str, Stateful] = {"detector": self._detector}
+        self._run = Run(model, _listed(optimizer), others | ({} if scaler is None else {"precision": scaler}))
+        if max_lr is not None:
+            require_rates(self._run.optimizers, "max_lr")
+        self._ceiling = Ceiling(self._run.optimizers)
+        self._remedy = self._choose_remedy(save_checkpoint)
+        self._started = False
+        self._lr: Tensor | float | None = None  # as scheduled for the step that is being sampled
+        self._stopped_lr: float | None = None  # that of the "stop" checkpoint which was just resumed
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether to leave the loop: "stop" has met an alarm, or "rescue" has given up."""
+        return self._remedy is not None and self._remedy.should_stop
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the latest sample shows no sign of trouble, and so may replace a good checkpoint."""
+        return self._detector.safe
+
+    @property
+    def checkpoint_path(self) -> str | None:
+        """The checkpoint from before the onset, after "stop" or "raise" has stopped the run."""
+        return self._remedy.checkpoint_path if isinstance(self._remedy, Stop) else None
+
+    def start(self, step: int) -> None:
+        """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
+        if not self._started and self._remedy is not None:
+            with self._warnings.guard("keep a snapshot or checkpoint"):
+                self._remedy.start(step)
+        self._started = True
+
+    @contextmanager
+    def watch(self, step: int) -> Iterator[None]:
+        """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
+        self.start(step)
+        self._limit_lr(step)
+        self._warn_of_restored_lr()
+        if sampled := self._sampler.is_due(step):
+            with self._warnings.guard("read the learning rate"):
+                self._lr = scheduled_lr(self._run.optimizers)  # now: a scheduler may move on before `update`
+        with self._sampler.watch(step) if sampled else nullcontext():
+            yield
+
+    def update(
+        self, step: int, *, loss: Tensor | float | None = None, lr: Tensor | float | None = None
+    ) -> list[Event]:
+        """End a step, after the optimizer's, and return its events. Only sampled steps wait for the device.
+
+        ``lr`` is for a monitor without an optimizer, or a loop that sets the rate only after ``watch``.
+        """
+        if loss is not None:
+            self._sampler.add_loss(loss)
+        if not self._sampler.is_due(step):
+            return []
+        events, sample = [], None
+        with self._warnings.guard("judge the statistics"):
+            self.latest = self._sampler.take(step, self._lr if lr is None else lr, max_lr=self._ceiling.lr)
+            events, sample = self._detector.update(self.latest), self.latest
+        if sample is None:
+            return []
+        self._report(step, events, sample)
+        return events + self._act(sample, events)
+
+    def close(self, *, failed: bool = False) -> None:
+        """End the run: lift the ceiling, and remove the remedy's files, all but ``checkpoint_path``.
+
+        After a ``failed`` run, "stop" leaves its checkpoints for the resumed one.
+        """
+        self._ceiling.set(math.inf)
+        self._writers.flush()
+        if self._remedy is not None:
+            with self._warnings.guard("remove its files"):
+                self._remedy.close(failed=failed)
+
+    def resume(self, path: str | os.PathLike[str]) -> int:
+        """Load the checkpoint that "stop" left in a plain loop, and return the step to go on with.
+
+        The optimizers keep the rate that they have now.
+        """
+        saved = torch.load(path, "cpu", weights_only=True)
+        if not isinstance(saved, dict) or not {"step", "monitor", "model", "optimizers"} <= saved.keys():
+            raise ValueError(f"{path} was not written by an AttentionMonitor. Load it as it was saved.")
+        check_format(saved["monitor"])
+        if len(saved["optimizers"]) != len(self._run.optimizers):
+            raise ValueError(
+                f"{path} holds {len(saved['optimizers'])} optimizers, and this monitor has "
+                f"{len(self._run.optimizers)}. Pass the same ones as optimizer=."
+            )
+        self._run.restore(saved)
+        self.load_state_dict(saved["monitor"])
+        return int(saved["step"])
+
+    def state_dict(self, *, snapshot: bool = True) -> State:
+        """The detector's history, the events and the remedy's progress, which ``weights_only`` can load.
+
+        While the run is not ``healthy``, "rescue" adds the snapshot to go back to. Without that
+        ``snapshot``, the state is small and fits in JSON.
+        """
+        state: State = {
+            "format": _FORMAT,
+            "detector": self._detector.state_dict(),
+            "events": [asdict(event) for event in self.events],
+            "loss": [float(self._sampler.loss_sum), self._sampler.loss_count],
+        }
+        if self._options.max_lr is not None:
+            state["max_lr"] = float(self._options.max_lr)
+        if isinstance(self._remedy, Stop):
+            state["stop"] = self._remedy.state_dict()
+            if self._remedy.saving is not None and (lr := scheduled_lr(self._run.optimizers)) is not None:
+                state["stop"]["lr"] = float(lr)
+        elif isinstance(self._remedy, Rescue):
+            state["rescue"] = self._remedy.state_dict()
+            if snapshot and not self.healthy:
+                with self._warnings.guard("put its snapshot into the checkpoint"):
+                    state["rescue"]["snapshots"] = self._remedy.oldest_snapshot()
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        check_format(state)
+        events, (loss_sum, loss_count) = events_from(state), state["loss"]
+        self._detector.load_state_dict(state["detector"])
+        self.events[:] = events
+        self._sampler.loss_sum, self._sampler.loss_count, self._sampler.fresh = loss_sum, loss_count, False
+        own = state.get("stop" if self._options.stops else self._options.on_collapse)
+        if own and self._remedy is not None:
+            with self._warnings.guard("keep the checkpoint's snapshot"):
+                self._remedy.load_state_dict(own)
+        if self._options.max_lr is None:
+            self._warn_of_lost_ceilings(state)
+
+    def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | None:
+        folder = os.fspath(self._options.snapshot_dir) if self._options.snapshot_dir else None
+        if self._options.on_collapse == "rescue":
+            return Rescue(self._run, folder)
+        if not self._options.stops:
+            return None
+        if save is not None and (folder is None or not callable(save)):
+            raise ValueError(
+                "save_checkpoint must be a function of a path, and needs snapshot_dir for that path."
+            )
+        if save is None and folder is not None and (by := self._run.sharded_by()):
+            raise ValueError(
+                f"Under {by}, no rank holds a whole checkpoint for snapshot_dir. Pass save_checkpoint=, "
+                "a function that writes a sharded one, or leave snapshot_dir out."
+            )
+        return Stop(save or self._save, folder)
+
+    def _save(self, path: str) -> None:
+        """What ``resume`` reads."""
+        assert isinstance(self._remedy, Stop)
+        if is_first_rank():
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            torch.save({"step": self._remedy.saving, "monitor": self.state_dict(), **self._run.state()}, path)
+
+    def _limit_lr(self, step: int) -> None:
+        rescued = self._remedy.max_lr(step) if isinstance(self._remedy, Rescue) else math.inf
+        with self._warnings.guard("lower the learning rate"):
+            self._ceiling.set(min(rescued, self._options.max_lr or math.inf))
+
+    def _report(self, step: int, events: list[Event], sample: Sample | None = None) -> None:
+        self.events.extend(events)
+        del self.events[:-_MAX_EVENTS]
+        with self._warnings.guard("log its scalars"):
+            self._writers.write(step, events, sample)
+        for event in events if is_first_rank() else ():
+            say(f"{event.kind}: {event.message}")
+            if self._options.on_event is not None:
+                with self._warnings.guard("call on_event"):
+                    self._options.on_event(event)
+
+    def _act(self, sample: Sample, events: list[Event]) -> list[Event]:
+        alarm, answer = next((event for event in events if event.kind in ALARMS), None), None
+        if self._remedy is not None:
+            with self._warnings.guard("keep a snapshot or checkpoint"):
+                answer = self._remedy.after_sample(sample, alarm, safe=self.healthy)
+        if alarm is None or answer is None:
+            return []
+        self._report(sample.step, [answer])
+        if self._options.stops:
+            self.close()
+        if self._options.on_collapse == "raise":
+            gather(None)  # a launcher kills every rank once one fails, so wait until the first has reported
+            raise CollapseError(f"{alarm.message}\n{answer.message}", alarm, self.checkpoint_path)
+        return [answer]
+
+    def _warn_of_lost_ceilings(self, state: State) -> None:
+        rescues = isinstance(self._remedy, Rescue)
+        if state.get("rescue", {}).get("count") and not rescues:
+            self._warnings.warn(
+                'This run was rescued, and without on_collapse="rescue" it returns to the learning rate '
+                "at which it failed."
+            )
+        if "max_lr" in state:
+            self._warnings.warn(
+                f"This run had max_lr={state['max_lr']:g}, and without it returns to its scheduled rate."
+            )
+        self._stopped_lr = None if rescues else state.get("stop", {}).get("lr")
+
+    def _warn_of_restored_lr(self) -> None:
+        """A framework's resume puts the old rate back, whatever the user has set since."""
+        stopped, self._stopped_lr = self._stopped_lr, None
+        if stopped is not None and float(scheduled_lr(self._run.optimizers) or 0) == stopped:
+            self._warnings.warn(
+                'This run resumed from a checkpoint of on_collapse="stop", and has the stopped run\'s '
+                "learning rate again. If an alarm stopped that run, this one will fail too. Pass max_lr= "
+                "to lower the rate."
+            )
+
+
+def check_format(state: State) -> None:
+    if state.get("format") != _FORMAT:
+        raise ValueError(
+            f"This monitor state has format {state.get('format')!r}, and this version of stabilizer "
+            f"reads format {_FORMAT}. Upgrade stabilizer."
+        )
+
+
+def events_from(state: State) -> list[Event]:
+    return [Event(**event | {"layers": tuple(event["layers"])}) for event in state.get("events", [])]
+
+
+def _listed(optimizer: Any) -> list[Optimizer]:
+    given = (
+        [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    )
+    for one in given:
+        if not hasattr(one, "param_groups"):
+            raise TypeError(
+                f"optimizer must be a torch optimizer or a list of them, got {type(one).__name__}."
+            )
+    return given

@@ -1,0 +1,53 @@
+"""The options that the monitor and both callbacks share. ``AttentionMonitor`` says what they mean."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from ..patterns import Patterns
+from ..records import Event
+
+OnEvent = Callable[[Event], object] | None
+Folder = str | os.PathLike[str] | None
+
+_ACTIONS = ("warn", "stop", "raise", "rescue")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked when they are given, and not in the middle of a run."""
+
+    every_n_steps: int
+    on_collapse: str
+    on_event: OnEvent
+    snapshot_dir: Folder
+    max_lr: float | None
+    include: Patterns
+    exclude: Patterns
+    log_heads: bool
+    log_spectral_norms: bool
+
+    def __post_init__(self) -> None:
+        every, max_lr = self.every_n_steps, self.max_lr
+        if isinstance(every, bool) or not isinstance(every, int) or every < 1:
+            raise ValueError(f"every_n_steps must be a whole number of at least 1, got {every!r}.")
+        if self.on_collapse not in _ACTIONS:
+            raise ValueError(f"on_collapse must be one of {_ACTIONS}, got {self.on_collapse!r}.")
+        if self.on_event is not None and not callable(self.on_event):
+            raise TypeError(f"on_event must be a function that takes an Event, got {self.on_event!r}.")
+        if not isinstance(self.snapshot_dir, str | os.PathLike | None):
+            raise TypeError(f"snapshot_dir must be the path of a folder, got {self.snapshot_dir!r}.")
+        is_rate = isinstance(max_lr, Real) and not isinstance(max_lr, bool) and 0 < max_lr < math.inf
+        if max_lr is not None and not is_rate:
+            raise ValueError(f"max_lr must be a positive learning rate, or None, got {max_lr!r}.")
+
+    @property
+    def stops(self) -> bool:
+        return self.on_collapse in ("stop", "raise")
+
+    def arguments(self, log_dir: Callable[[], Folder]) -> dict[str, Any]:
+        """For the monitor of a trainer, whose own folder takes the checkpoints unless another is given."""
+        return vars(self) | ({"snapshot_dir": log_dir()} if self.stops and not self.snapshot_dir else {})

@@ -1,0 +1,146 @@
+"""A running model to one ``Sample`` every few steps.
+
+A sampled step's numbers stay on the device until it ends. They then reach the host in one transfer, and are
+pooled over the ranks, so that every rank judges the same sample. Other steps only add up their loss.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.compiled import keep_compiled, running_uncompiled
+from ..capture.session import intercept, module_names
+from ..measuring import Tally
+from ..ranks import gather, is_first_rank
+from ..records import AttentionCall, Sample
+from ..reparam import spectral_norms
+from ..report.console import Warnings, say
+from .options import Options
+
+_MAX_QUERIES = 256  # per sequence
+_UNCOMPILED = (
+    "stabilizer runs this model's compiled code uncompiled on sampled steps, which rounds differently, "
+    "draws other dropout masks and needs more memory. To keep training bit-identical, compile a submodule "
+    "of the watched model that takes only tensors: self.net = torch.compile(self.net)."
+)
+
+
+@dataclass
+class _Readings:
+    """What one rank holds for a sample."""
+
+    tally: Tally = field(default_factory=Tally)
+    loss_sum: Tensor | float = 0.0
+    loss_count: int = 0
+    lr: Tensor | float | None = None
+    norms: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Sampler:
+    def __init__(self, model: nn.Module, options: Options, warnings: Warnings) -> None:
+        module_names(model, options.include, options.exclude)  # a mistyped pattern fails now
+        self.fresh = True  # a run's first step is sampled, whatever its number
+        self.loss_sum: Tensor | float = 0.0  # since the last sample
+        self.loss_count = 0
+        self._model, self._options, self._warnings = model, options, warnings
+        self._tally: Tally | None = None
+
+    def is_due(self, step: int) -> bool:
+        return self.fresh or step % self._options.every_n_steps == 0
+
+    @contextmanager
+    def watch(self, step: int) -> Iterator[None]:
+        options = self._options
+        if self._tally is None:
+            self._tally = Tally(max_queries=_MAX_QUERIES, phase=step // options.every_n_steps)
+        observe, miss = partial(self._observe, self._tally), self._tally.miss
+        with ExitStack() as stack:
+            with self._warnings.guard("attach to the model"):
+                stack.enter_context(
+                    intercept(
+                        self._model,
+                        include=options.include,
+                        exclude=options.exclude,
+                        observe=observe,
+                        miss=miss,
+                    )
+                )
+                stack.enter_context(keep_compiled(self._model))
+            yield
+
+    def add_loss(self, loss: Tensor | float) -> None:
+        with self._warnings.guard("read the loss"):
+            value = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
+            self.loss_sum, self.loss_count = self.loss_sum + value, self.loss_count + 1
+
+    def take(self, step: int, lr: Tensor | float | None, *, max_lr: float) -> Sample:
+        """End a sampled step. Every rank must call it, whatever it saw."""
+        readings, own = _Readings(self._tally or Tally(), self.loss_sum, self.loss_count, lr), _Readings()
+        self.fresh, self._tally, self.loss_sum, self.loss_count = False, None, 0.0, 0
+        if self._options.log_spectral_norms:
+            with self._warnings.guard("measure spectral norms"):
+                readings.norms = spectral_norms(self._model)
+        with self._warnings.guard("read the statistics"):
+            own = _to_host(readings)
+        pooled = _pool(gather(own))  # as objects, because ranks may have run different layers
+        self._introduce(pooled.tally)
+        return Sample(
+            step=step,
+            layers=pooled.tally.stats(),
+            loss=float(pooled.loss_sum) / pooled.loss_count if pooled.loss_count else None,
+            lr=None if pooled.lr is None else min(float(pooled.lr), max_lr),
+            spectral_norms={name: float(norm) for name, norm in pooled.norms.items()},
+        )
+
+    def _observe(self, tally: Tally, layer: str, call: AttentionCall) -> None:
+        tally.observe(layer, call)
+        if self._warnings.first_time(f"compiled {layer}") and running_uncompiled():
+            self._warnings.warn(_UNCOMPILED)
+
+    def _introduce(self, tally: Tally) -> None:
+        measured = len(tally.totals) - len(tally.misses)
+        if measured and is_first_rank() and self._warnings.first_time("found"):
+            say(f"Watching {measured} attention layer{'s' * (measured > 1)}.", logging.INFO)
+        for problem in tally.problems(self._model):
+            self._warnings.warn(problem)
+
+
+def _to_host(readings: _Readings) -> _Readings:
+    totals = {name: t for name, t in readings.tally.totals.items() if t is not None}
+    numbers = [readings.loss_sum, readings.lr]
+    tensors = [*totals.values(), *readings.norms.values(), *(n for n in numbers if isinstance(n, Tensor))]
+    fetched = iter(_fetch(tensors))
+    tally = Tally()
+    tally.totals = readings.tally.totals | {name: next(fetched) for name in totals}
+    tally.misses = readings.tally.misses
+    norms = {name: next(fetched) for name in readings.norms}
+    loss_sum, lr = (float(next(fetched)) if isinstance(n, Tensor) else n for n in numbers)
+    return _Readings(tally, loss_sum or 0.0, readings.loss_count, lr, norms)
+
+
+def _fetch(tensors: list[Tensor]) -> list[Tensor]:
+    if not tensors:
+        return []
+    device = tensors[0].device
+    flat = torch.cat([tensor.detach().flatten().to(device, torch.float32) for tensor in tensors]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape).clone() for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _pool(parts: list[_Readings]) -> _Readings:
+    pooled = _Readings(lr=parts[0].lr)
+    for part in parts:
+        pooled.loss_sum += part.loss_sum
+        pooled.loss_count += part.loss_count
+        pooled.norms = part.norms | pooled.norms
+        for layer, totals in part.tally.totals.items():
+            if totals is None:
+                pooled.tally.miss(layer, part.tally.misses[layer])
+            else:
+                pooled.tally.add(layer, totals)
+    return pooled

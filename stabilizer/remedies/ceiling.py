@@ -1,0 +1,61 @@
+"""A ceiling on the learning rate, under any scheduler.
+
+The rates are lowered only while an optimizer steps, by hooks around ``step``. So no scheduler sees the
+ceiling or undoes it, and no checkpoint stores a lowered rate. Until there is a ceiling there is no hook.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def scheduled_lr(optimizers: Sequence[Optimizer]) -> Tensor | float | None:
+    """The first optimizer's highest rate, without waiting for the device."""
+    rates = [g["lr"] for o in optimizers[:1] for g in o.param_groups if g.get("lr") is not None]
+    tensors = [rate for rate in rates if isinstance(rate, Tensor)]
+    return torch.stack(tensors).max() if tensors else max(rates, default=None)
+
+
+def unwrapped(optimizer: Any) -> list[Any]:
+    """An optimizer and those inside it. The wrappers of Fabric and Accelerate run no hooks of their own."""
+    inner = getattr(optimizer, "optimizer", None)
+    return [optimizer, *(unwrapped(inner) if hasattr(inner, "param_groups") else [])]
+
+
+def require_rates(optimizers: Sequence[Optimizer], option: str) -> None:
+    if not optimizers:
+        raise ValueError(f"{option} lowers the learning rate, so it needs the optimizer. Pass optimizer=.")
+    if any(group.get("lr") is None for optimizer in optimizers for group in optimizer.param_groups):
+        raise ValueError(f"{option} lowers the learning rate, and this optimizer has none. Give it an lr.")
+
+
+class Ceiling:
+    """Holds the first optimizer's highest rate at ``lr`` or below. All other rates keep their ratio to it."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.lr = math.inf
+        self._optimizers = optimizers
+        self._hooks, self._lowered = ExitStack(), ExitStack()
+
+    def set(self, lr: float) -> None:
+        if lr == math.inf:
+            self._lowered.close()
+            self._hooks.close()
+        elif self.lr == math.inf:
+            for optimizer in (unwrapped(optimizer)[-1] for optimizer in self._optimizers):
+                self._hooks.enter_context(optimizer.register_step_pre_hook(self._lower))
+                self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._lowered.close()))
+        self.lr = lr
+
+    def _lower(self, optimizer: Optimizer, *_: Any) -> None:
+        self._lowered.close()  # a subclass's step may call its parent's, and with it this hook again
+        scheduled = float(scheduled_lr(self._optimizers) or 0)
+        if scheduled > self.lr:
+            for group in optimizer.param_groups:
+                self._lowered.callback(group.update, lr=group["lr"])
+                group["lr"] = group["lr"] * (self.lr / scheduled)

@@ -1,0 +1,102 @@
+"""Stop: end the run at an alarm, and leave a checkpoint from before the onset.
+
+Two checkpoints are kept from safe samples. The training loop writes them in its own format, so that it can
+resume from them as from any other. An alarm leaves the older, since an onset begins before it shows.
+"""
+
+import os
+from collections.abc import Callable
+
+import fsspec  # a trainer's folder may be a URL
+
+from ..ranks import gather, is_first_rank, together
+from ..records import Event, Sample
+from .snapshots import State, is_due, unique_name
+
+SaveCheckpoint = Callable[[str], object]
+"""Writes a file or folder at the path, on every rank. It may return another path to resume from."""
+
+
+class Stop:
+    """Without a ``folder`` it keeps no checkpoint."""
+
+    def __init__(self, save: SaveCheckpoint, folder: str | None) -> None:
+        self.should_stop = False
+        self.checkpoint_path: str | None = None
+        self.saving: int | None = None  # the step of the checkpoint that is being written
+        self._write = save
+        self._prefix = None if folder is None else os.path.join(folder, gather(unique_name())[0])
+        self._kept: dict[int, str] = {}  # by the step that follows it, oldest first
+        self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
+
+    def start(self, step: int) -> None:
+        self._kept = self._existing()
+        if not self._kept:
+            self._save(step)
+
+    def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
+        if self.should_stop:  # and the loop has gone on
+            return None
+        if alarm is None:
+            if safe and is_due(sample.step + 1, self._kept):
+                self._save(sample.step + 1)
+            return None
+        self.should_stop = True
+        advice = "Go on at a lower rate from a checkpoint of your own, saved before the trouble began."
+        if self._prefix is not None:
+            advice = f"The checkpoints could not be written, or are gone. {advice}"
+        if kept := self._existing():
+            step, self.checkpoint_path = min(kept.items())
+            self._own.pop(step, None)  # it is the user's now
+            lower = f", with max_lr={sample.lr / 8:.2g} for example," if sample.lr else ""
+            advice = (
+                f"Go on at a lower rate{lower} from the checkpoint of step {step}, {self.checkpoint_path}"
+            )
+        return Event(alarm.step, "warning", alarm.layers, f"Step {alarm.step}: stopping. {advice}")
+
+    def state_dict(self) -> State:
+        return {"checkpoints": dict(self._kept)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._kept = {int(step): path for step, path in state["checkpoints"].items()}  # JSON's keys are text
+
+    def close(self, *, failed: bool) -> None:
+        if self.should_stop or not failed:  # else a resumed run may need them
+            self._remove(*self._own)
+
+    def _save(self, step: int) -> None:
+        if self._prefix is None:
+            return
+        path = self._own[step] = f"{self._prefix}-step={step}.ckpt"
+        try:
+            self.saving = step
+            with together():
+                written = self._write(path)
+        except Exception:
+            self._remove(step)
+            raise
+        finally:
+            self.saving = None
+        self._kept[step] = os.fspath(written) if isinstance(written, str | os.PathLike) else path
+        self._remove(*sorted(self._kept)[:-2])
+
+    def _existing(self) -> dict[int, str]:
+        """As the first rank sees it. Scratch disks get cleaned."""
+        try:
+            found = {s: path for s, path in self._kept.items() if is_first_rank() and _exists(path)}
+        except Exception:  # the storage does not answer, so they may well be there
+            found = self._kept
+        return gather(found)[0]
+
+    def _remove(self, *steps: int) -> None:
+        for step in steps:  # first, so that the ranks agree even if a removal fails
+            self._kept.pop(step, None)
+        for path in [self._own.pop(step) for step in steps if step in self._own]:
+            if is_first_rank() and _exists(path):
+                storage, place = fsspec.core.url_to_fs(path)
+                storage.rm(place, recursive=True)
+
+
+def _exists(path: str) -> bool:
+    storage, place = fsspec.core.url_to_fs(path)
+    return bool(storage.exists(place))
