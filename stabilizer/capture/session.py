@@ -4,7 +4,6 @@ The hooks are PyTorch's process-wide ones, so nothing is put on the user's modul
 taken meanwhile is clean. They name the running module, and keep the function mode on only inside the model.
 """
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,36 +14,22 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .._torch import (
-    WRAPPER_NAMES,
     divert_flex_operator,
     function_modes,
     global_forward_hook,
-    is_compile_wrapper,
 )
-from ..patterns import Patterns, select
+from ..patterns import Patterns
 from ..records import AttentionCall
 from . import flex
 from .listeners import Frame, Listener, aside, explain, listeners, observers, tempering, thread
 from .mode import AttentionMode
+from .names import holders, looks_like_attention, module_names, unseen
 
 _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _FAST_FORWARDS = [
     cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
-HAND_OVER = "call stabilizer.observe_attention(q, k) beside the kernel"
 _attached = ExitStack()
-
-
-def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[int, str]:
-    """The chosen modules' names by id, as they are without compile, FSDP and checkpoint wrappers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
-    names = {
-        id(module): ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
-        for name, module in model.named_modules()
-    }
-    chosen = set(select(names.values(), include, exclude))
-    return {key: name for key, name in names.items() if name in chosen}
 
 
 @contextmanager
@@ -64,14 +49,7 @@ def intercept(
     values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
     """
     names = module_names(model, include, exclude)
-    # PyTorch's own leaves hold no attention, and an nn.Softmax should not lend its name to the layer.
-    # torch.compile's wrapper only repeats the module inside it.
-    modules = frozenset(
-        id(module)
-        for module in model.modules()
-        if (module is model or module._modules or not type(module).__module__.startswith("torch.nn."))
-        and not is_compile_wrapper(module)
-    )
+    modules = holders(model)
     listener, depth = Listener(modules, names, observe, miss, temperature), len(thread.frames)
     if not listeners:
         _attach()
@@ -172,9 +150,9 @@ def _exit(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         if frame.replay:
             frame.attended = True
             replay(module, args, rest[0])
-        elif not frame.attended and _looks_like_attention(frame):
+        elif not frame.attended and looks_like_attention(frame):
             frame.attended = True
-            _miss(module, _unseen(module))
+            _miss(module, unseen(module))
     if thread.frames:
         thread.frames[-1].attended |= frame.attended
 
@@ -196,20 +174,6 @@ def _has_fast_path(module: nn.Module) -> bool:
     if module.training or type(module).forward not in _FAST_FORWARDS:
         return False
     return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
-
-
-def _looks_like_attention(frame: Frame) -> bool:
-    if isinstance(frame.module, torch.jit.ScriptModule):
-        return bool(
-            re.search("aten::(scaled_dot_product_attention|softmax)", str(frame.module.inlined_graph))
-        )
-    return frame.named_attention
-
-
-def _unseen(module: nn.Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "TorchScript hides its operations. Pass the model from before scripting"
-    return f"no softmax attention was seen in this {type(module).__name__}. For a custom kernel, {HAND_OVER}"
 
 
 def _miss(module: nn.Module, reason: str) -> None:

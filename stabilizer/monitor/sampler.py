@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.compiled import keep_compiled, running_uncompiled
-from ..capture.session import intercept, module_names
+from ..capture.names import module_names
+from ..capture.session import intercept
 from ..measuring import Tally
 from ..ranks import gather, is_first_rank
 from ..records import AttentionCall, Sample

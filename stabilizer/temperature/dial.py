@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from ..capture.session import intercept, module_names
+from ..capture.names import module_names
+from ..capture.session import intercept
 from .recomputation import RecomputeGuard
 
 Value = float | Sequence[float] | Tensor
