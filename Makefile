@@ -2,17 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 # timm is installed without torchvision, which cannot be imported beside every torch build.
 TIMM := timm==1.0.32
+TRITON := "triton==3.6.0; sys_platform == 'linux'"
+PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-download lint gpu-check
+.PHONY: demo test test-download test-versions lint gpu-check
 
+# ARGS go to the command, as in: make demo ARGS="--data my.txt"
 demo: .venv/.demo
-	$(BIN)/stabilizer collapse gpt
+	$(BIN)/stabilizer collapse gpt $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 test-download: .venv/.dev
 	$(BIN)/pytest -m download
+
+# The tests on the oldest versions that pyproject.toml allows, and on the newest. Each takes several GB.
+test-versions: test-lowest-direct test-highest
+
+test-lowest-direct test-highest: test-%: .venv/%/.dev
+	OMP_NUM_THREADS=1 .venv/$*/bin/$(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,6 +38,13 @@ gpu-check:
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet torch==2.13.0 -e ".[dev]"
+	$(BIN)/pip install --quiet torch==2.13.0 $(TRITON) -e ".[dev]"
 	$(BIN)/pip install --quiet --no-deps $(TIMM)
+	touch $@
+
+.venv/%/.dev: pyproject.toml | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/$*
+	$(BIN)/uv pip install --quiet --python .venv/$* --resolution $* -e ".[hf,vision]"
+	$(BIN)/uv pip install --quiet --python .venv/$* -e ".[dev]"
+	$(BIN)/uv pip install --quiet --python .venv/$* --no-deps $(TIMM)
 	touch $@

@@ -1,4 +1,4 @@
-"""Watch attention in a plain PyTorch loop: python examples/plain_loop.py"""
+"""Watch attention in a plain PyTorch loop, and roll back on an alarm: python examples/plain_loop.py"""
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 with SummaryWriter() as writer:
-    monitor = stabilizer.AttentionMonitor(model, writer=writer)
+    monitor = stabilizer.AttentionMonitor(model, optimizer=optimizer, writer=writer, on_collapse="rescue")
     for step in range(101):
         tokens = torch.randint(16, (16, 12))
         with monitor.watch(step):
@@ -22,7 +22,12 @@ with SummaryWriter() as writer:
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        monitor.update(step, loss=loss, lr=3e-3)
+        monitor.update(step, loss=loss)
+        if monitor.should_stop:
+            break
+        if step % 50 == 0 and monitor.healthy:
+            torch.save(model.state_dict(), f"{writer.log_dir}/model.pt")
+    monitor.close()
 
 assert monitor.latest is not None
 for name, stats in monitor.latest.layers.items():

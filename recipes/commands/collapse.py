@@ -26,7 +26,7 @@ def collapse(
         ),
     ] = None,
     lr: Annotated[
-        float | None, typer.Option(help="The stable rate, or where --find-lr starts.", show_default=False)
+        float | None, typer.Option(help="The baseline rate, or where --find-lr starts.", show_default=False)
     ] = None,
     find_lr: Annotated[
         bool, typer.Option("--find-lr", help="Double the rate until a run is harmed, and use that pair.")

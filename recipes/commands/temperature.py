@@ -73,7 +73,7 @@ def llm(
 def drop(
     tau: Annotated[float, typer.Option(help="The temperature to drop to.")] = 0.1,
     lr: Annotated[
-        float | None, typer.Option(help="Peak learning rate.", show_default="the GPT recipe's stable rate")
+        float | None, typer.Option(help="Peak learning rate.", show_default="the GPT recipe's baseline")
     ] = None,
     steps: Steps = None,
     data: Text = None,
