@@ -235,3 +235,13 @@ def _stack() -> Iterator[FrameType]:
 
 def _first_argument(frame: FrameType) -> Any:
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+# Operators
+
+
+def operator_schema(func: Any) -> torch.FunctionSchema | None:
+    """The schema of a ``torch.ops`` overload, or of a packet's default one. None for any other function."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, "default", None)
+    return func._schema if isinstance(func, torch._ops.OpOverload) else None

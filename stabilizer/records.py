@@ -14,23 +14,43 @@ HIDDEN = -9000.0
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Where N sequences lie along one axis of tokens. Tokens outside them are padding."""
+
+    starts: Tensor  # [N]
+    lengths: Tensor  # [N]
+    longest: int  # no length exceeds it
+
+
+@dataclass(frozen=True)
 class AttentionCall:
     """One attention, as the model ran it: B sequences, H heads, T queries, S keys of size D.
 
-    The logits are ``scores`` where the model built them itself, else ``scale * query @ key.mT``
-    plus an additive ``mask``, passed through ``score_mod``.
+    The logits are ``scores`` where the model built them itself, else ``scale * query @ key.mT``, capped,
+    plus ALiBi and an additive ``mask``, passed through ``score_mod``. ``causal``, ``window`` and ``slopes``
+    count from a query's own key, which for query i is key i, or with ``from_end`` key i + S - T.
     """
 
     query: Tensor | None  # [B, H, T, D]
     key: Tensor | None  # [B, H / groups, S, D]
     scale: float = 1.0
-    causal: bool = False  # query i sees keys 0 to i
+    causal: bool = False  # a query sees no key after its own
     mask: Tensor | None = None  # [B or 1, H or 1, T or 1, S or 1]: True or above HIDDEN where visible
     scores: Tensor | None = None  # [B, H, T, S]
     score_mod: Callable[..., Tensor] | None = None  # (score, b, h, i, j), on broadcast indices
     mask_mod: Callable[..., Tensor] | None = None  # (b, h, i, j) -> visible
     # Whether query i and key i are the same token. A 0-d tensor where deciding would wait for the device.
     self_attention: bool | Tensor = False
+    from_end: bool = False
+    window: tuple[int | None, int | None] = (None, None)  # keys seen before and after its own; None is all
+    cap: float | None = None  # x becomes cap * tanh(x / cap)
+    slopes: Tensor | None = None  # [sequences or 1, H]: ALiBi takes slope * distance off each logit
+    sinks: Tensor | None = None  # [H]: the logit of one more key, which every query sees
+    # Each sequence's own T and S, both [B], where padding follows. One tensor twice if they are known equal.
+    lengths: tuple[Tensor, Tensor] | None = None
+    # The sequences among the queries and among the keys, where B is 1. One object twice if known equal.
+    # Only ``stats.packing`` reads it, and makes ordinary calls of the sequences.
+    packing: tuple[Packing, Packing] | None = None
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -431,3 +431,11 @@ def test_no_other_file_uses_a_private_name_the_stack_or_the_heap():
     found = {path: set(foreign_names(tree, own)) for path, tree in trees.items()}
     found["integrations/huggingface.py"] -= STACK_AND_HEAP  # It finds its Trainer on the stack.
     assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_an_operator_has_a_schema_as_a_packet_and_as_an_overload():
+    for func in (torch.ops.aten.tril, torch.ops.aten.tril.default):
+        schema = _torch.operator_schema(func)
+        assert schema.name == "aten::tril"
+        assert [(a.name, a.default_value) for a in schema.arguments] == [("self", None), ("diagonal", 0)]
+    assert _torch.operator_schema(torch.tril) is None

@@ -1,17 +1,34 @@
 """Attention inside a kernel that PyTorch cannot see into.
 
-flash-attn and xFormers never reach the function mode as attention, so the model hands over its q and k. They
-are reported like any other call, but cannot be tempered: the kernel gets its own arguments.
+A kernel that is not a torch operator never reaches the function mode, so the model hands over its q and k.
+They are reported like any other call, but cannot be tempered: the kernel gets its own arguments.
+
+A model may also hand over the q and k of a kernel that is seen. The two are then one layer, so each module
+call pairs its handovers with its kernels, and only the first of a pair that can be read is reported.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..records import AttentionCall, checked_mask
-from .listeners import factors, listeners, report, thread
-from .session import current_mode, mode_off
+from .listeners import Frame, aside, factors, listeners, observers, report, thread
+
+
+@dataclass
+class _Unpaired:
+    """What one module call has run that still lacks its other half."""
+
+    handovers: int = 0
+    kernels: int = 0
+    declined: Exception | None = None  # of the last kernel, which a handover may yet stand in for
+
+
+_unpaired: WeakKeyDictionary[Frame, _Unpaired] = WeakKeyDictionary()
 
 
 def observe_attention(
@@ -23,14 +40,16 @@ def observe_attention(
     scale: float | None = None,
     mask: Tensor | None = None,
 ) -> None:
-    """Hand over the q and k of an opaque kernel (flash-attn, xFormers), from the forward that calls it.
+    """Hand over the q and k of an opaque kernel, from the forward that calls it.
 
-    It does nothing unless the model is being measured.
+    It does nothing unless the model is being measured. flash-attn and xFormers do not need it.
 
     Args:
-        layout: "bthd" for [batch, tokens, heads, size], as those kernels take, or "bhtd".
+        layout: "bthd" for [batch, tokens, heads, size], as flash-attn takes, or "bhtd".
             The keys may have fewer heads.
-        causal: The last query sees all keys, and each earlier one a key fewer.
+        causal: The last query sees all keys, and each earlier one a key fewer, as in flash-attn.
+            xFormers' ``LowerTriangularMask`` counts from the first query instead: with fewer queries
+            than keys, pass it as ``mask``.
         scale: Multiplies q·k; 1/√size by default.
         mask: Broadcasts to [batch, heads, queries, keys]; True where visible, or added to the logits.
     """
@@ -41,25 +60,76 @@ def observe_attention(
         )
     if torch.compiler.is_compiling() or not listeners or not thread.frames or thread.hands_off:
         return
+    from .session import current_mode, mode_off  # the session imports the kernels, which import this
+
     frame, mode = thread.frames[-1], current_mode()
-    if factors(frame, query.shape[layout.index("h")]) is not None:
-        raise ValueError(
-            f"No temperature can be set on {type(frame.module).__name__}, whose kernel is opaque. "
-            "Divide the kernel's softmax scale by the temperature instead."
-        )
+    refuse_temperature(frame, query.shape[layout.index("h")])
 
     def read() -> AttentionCall:
         q, k = (query, key) if layout == "bhtd" else (query.transpose(1, 2), key.transpose(1, 2))
-        shift = k.shape[2] - q.shape[2]
+        square = q.shape[2] == k.shape[2]
         return AttentionCall(
             query=q,
             key=k,
             scale=1 / math.sqrt(q.shape[-1]) if scale is None else scale,
-            causal=causal and not shift,
+            causal=causal,
+            from_end=True,
             mask=checked_mask(mask, q, k),
-            mask_mod=(lambda b, h, i, j: j <= i + shift) if causal and shift else None,
-            self_attention=not shift and (mode is None or mode.origins.same_tokens(query, key)),
+            self_attention=square and (mode is None or mode.origins.same_tokens(query, key)),
         )
 
+    unpaired = _unpaired.setdefault(frame, _Unpaired())
+    if unpaired.declined is not None:
+        unpaired.declined = None
+    elif unpaired.kernels:
+        unpaired.kernels -= 1
+        return
+    else:
+        unpaired.handovers += 1
     with mode_off():
         report(frame, read)
+
+
+def refuse_temperature(frame: Frame, heads: int) -> None:
+    """A kernel runs inside an autograd Function, whose backward would not know of a change to q or scale."""
+    if factors(frame, heads) is not None:
+        raise ValueError(
+            f"No temperature can be set on {type(frame.module).__name__}, whose kernel is opaque. "
+            "Divide the kernel's softmax scale by the temperature instead, or run the model with "
+            "PyTorch's own attention."
+        )
+
+
+def report_kernel(frame: Frame, read: Callable[[], AttentionCall]) -> None:
+    """``report``, for a kernel whose q and k the model may hand over as well."""
+    for caller in (frame, *reversed(thread.frames)):  # the kernel may have a submodule to itself
+        if caller in _unpaired and _unpaired[caller].handovers:
+            _unpaired[caller].handovers -= 1
+            frame.attended = True
+            return
+    _report_declined(frame)
+    unpaired = _unpaired.setdefault(frame, _Unpaired())
+    try:
+        with aside():
+            call = read() if observers() else AttentionCall(None, None)
+    except Exception as error:
+        unpaired.declined = error
+        if frame in thread.frames:
+            frame.exits.callback(_report_declined, frame)
+        else:
+            _report_declined(frame)
+    else:
+        unpaired.kernels += 1
+        report(frame, lambda: call)
+
+
+def _report_declined(frame: Frame) -> None:
+    unpaired = _unpaired.get(frame)
+    if unpaired is None or (error := unpaired.declined) is None:
+        return
+    unpaired.declined = None
+
+    def fail() -> AttentionCall:
+        raise error
+
+    report(frame, fail)
