@@ -42,7 +42,7 @@ class Tally:
             return [
                 f"stabilizer found no attention in {type(model).__name__}. Check that the model is called "
                 "as model(...) while it is watched, and that include and exclude leave its attention "
-                f"layers in. For a custom kernel (flash-attn, xFormers), {HAND_OVER}."
+                f"layers in. For a custom kernel, {HAND_OVER}."
             ]
         by_reason: dict[str, list[str]] = {}
         for layer, reason in self.misses.items():

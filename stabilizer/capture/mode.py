@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import fused, handwritten, multihead
+from . import fused, handwritten, kernels, multihead
 from .fused import Unmeasurable
 from .handwritten import Softmax
 from .listeners import Frame, factors, report, tempering, thread
@@ -47,6 +47,8 @@ class AttentionMode(TorchFunctionMode):
         name = getattr(func, "__name__", "").strip("_")
         if func in _KINDS:
             return self.attend(_KINDS[func], frame, func, args, kwargs)
+        if kernels.is_kernel(func):
+            return kernels.attend(frame, func, args, kwargs, self.origins)
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
         result = func(*args, **kwargs)
