@@ -42,6 +42,8 @@ def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: i
     """The evidence for each sequence. ``real`` [B, slots] is False at padding, and ends with the queries."""
     if call.query is None:
         raise ValueError("its queries cannot be told apart by head")
+    if call.packing is not None:
+        raise ValueError("its sequences are packed, and so cannot be matched with the cache's slots")
     past = real.shape[1] - call.query.shape[2]
     found = []
     for row, flags in enumerate(real):

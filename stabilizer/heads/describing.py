@@ -20,6 +20,7 @@ from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import attention_map
 from ..stats.masks import real_queries, source_of
+from ..stats.packing import one_sequence, sequence_count
 from ..stats.similarity import adjacent_similarity, pair_similarity
 from .labels import MIN_TOKENS, Pattern, classify
 from .rope import Rope, channel_weights, find_rope, periods, unrotate
@@ -61,7 +62,7 @@ def describe(
     at least 32 tokens; padding is left out, and so is whatever follows the first 4,096.
 
     Args:
-        sequence: Which of the batch to describe.
+        sequence: Which of the batch to describe, or of the packed sequences.
         rope: The model's rotary embedding. By default a model with ``inv_freq`` buffers is run once
             beforehand, on 16 token ids, to find each layer's.
         include, exclude: Globs on module names.
@@ -104,9 +105,11 @@ def describe(
 
 
 def _describe(call: AttentionCall, sequence: int, rope: Rope | None, device: torch.device) -> LayerHeads:
-    sequences, heads, queries, keys = call.shape
-    if sequence >= sequences:
-        raise ValueError(f"sequence={sequence} is beyond the batch of {sequences}")
+    if sequence >= sequence_count(call):
+        raise ValueError(f"sequence={sequence} is beyond the batch of {sequence_count(call)}")
+    if call.packing is not None or call.lengths is not None:
+        call, sequence = one_sequence(call, sequence), 0
+    _, heads, queries, keys = call.shape
     real = real_queries(call)
     rows = torch.arange(queries, device=device) if real is None else real[sequence].any(0).nonzero()[:, 0]
     rows = rows[:MAX_TOKENS]

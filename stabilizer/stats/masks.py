@@ -1,13 +1,15 @@
 """Which keys each query sees, and which queries are real.
 
-A call may hide keys by a causal flag, a boolean or additive mask, a ``mask_mod``, or several at once.
-``visible`` joins them into booleans, for one tile at a time, since the whole would be as large as the
-attention matrix. A query is real if it sees a key and, in self-attention, some query sees its own: that is
-how padding is told without being given the padding.
+A call may hide keys by a causal flag, a window, its sequences' lengths, a boolean or additive mask, a
+``mask_mod``, or several at once. ``visible`` joins them into booleans, for one tile at a time, since the
+whole would be as large as the attention matrix. A query is real if it sees a key and, in self-attention, some
+query sees its own: that is how padding is told without being given the padding.
 """
 
 import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -32,6 +34,8 @@ class Tile(NamedTuple):
 
     @staticmethod
     def whole(call: AttentionCall) -> "Tile":
+        if call.packing is not None:
+            raise ValueError("packed sequences must be taken apart first")
         return Tile(*map(range, call.shape))
 
     def queries(self, tensor: Tensor) -> Tensor:
@@ -74,28 +78,72 @@ def source_of(call: AttentionCall) -> Tensor:
 
 
 def _is_masked(call: AttentionCall) -> bool:
-    """Whether anything but causality hides keys."""
+    """Whether keys are hidden in a way that only a look at every entry reveals."""
     return call.mask is not None or call.mask_mod is not None
 
 
+def reach(call: AttentionCall) -> tuple[int | None, int | None]:
+    """How many keys a query sees before and after its own. None is all."""
+    before, after = call.window
+    return before, 0 if call.causal else after
+
+
+def _shift(call: AttentionCall) -> int | None:
+    """Query i's own key is i + shift. None if that differs between sequences."""
+    if not call.from_end:
+        return 0
+    if call.lengths is None:
+        return call.shape[3] - call.shape[2]
+    return 0 if call.lengths[0] is call.lengths[1] else None
+
+
+def own_keys(call: AttentionCall, tile: Tile) -> Tensor:
+    """The key that each query lines up with: [b or 1, 1, t, 1]."""
+    rows, shift = _numbers(tile.rows, 2, source_of(call).device), _shift(call)
+    if shift is None:
+        return rows + (_lengths(call, tile, 1) - _lengths(call, tile, 0))
+    return rows + shift if shift else rows
+
+
+def _lengths(call: AttentionCall, tile: Tile, side: int) -> Tensor:
+    """[b, 1, 1, 1], of the queries (0) or the keys (1)."""
+    assert call.lengths is not None
+    return call.lengths[side][tile.batch.start : tile.batch.stop, None, None, None]
+
+
+def _reaches_padding(call: AttentionCall) -> bool:
+    """Whether ``lengths`` hides keys that a real query would otherwise see."""
+    if call.lengths is None:
+        return False
+    return not (call.causal and (call.from_end or call.lengths[0] is call.lengths[1]))
+
+
 def visible(call: AttentionCall, tile: Tile) -> Tensor | None:
-    """Booleans [b or 1, h or 1, t or 1, s], or None if the tile's queries see all its keys."""
-    rows, keys, device = tile.rows, tile.keys, source_of(call).device
-    seen = None
+    """Booleans [b or 1, h or 1, t or 1, s], or None if the tile's queries see all its keys.
+
+    They are meaningless for a query that lies beyond its sequence's length.
+    """
+    device, (before, after), padded = source_of(call).device, reach(call), _reaches_padding(call)
+    parts = []
     if call.mask is not None:
-        seen = tile.entries(call.mask)
-        if seen.dtype != torch.bool:
-            seen = ~(seen <= HIDDEN)  # NaN stays visible, so that it is reported
-    if call.causal and (isinstance(rows, Tensor) or keys.stop > rows.start + 1):
-        allowed = _numbers(keys, 3, device) <= _numbers(rows, 2, device)
-        seen = allowed if seen is None else seen & allowed
+        entries = tile.entries(call.mask)
+        # NaN stays visible, so that it is reported.
+        parts.append(entries if entries.dtype == torch.bool else ~(entries <= HIDDEN))
+    if before is not None or after is not None or padded:
+        keys, own = _numbers(tile.keys, 3, device), own_keys(call, tile)
+        if before is not None:
+            parts.append(keys >= own - before)
+        if after is not None:
+            parts.append(keys <= (own + after if after else own))
+        if padded:
+            parts.append(keys < _lengths(call, tile, 1))
     if call.mask_mod is not None:
-        allowed = call.mask_mod(*tile.indices(device))
-        seen = allowed if seen is None else seen & allowed
-    if seen is None:
+        parts.append(call.mask_mod(*tile.indices(device)))
+    if not parts:
         return None
+    seen = reduce(operator.and_, parts)
     seen = seen[(None,) * (4 - seen.ndim)]
-    return seen.expand(*seen.shape[:3], len(keys))
+    return seen.expand(*seen.shape[:3], len(tile.keys))
 
 
 def key_tiles(
@@ -105,20 +153,27 @@ def key_tiles(
 
     With each come booleans for its last few keys, unless all queries see those, and how many each query sees.
     """
-    common = reach = call.shape[3]  # causality hides no key before `common`, and all from `reach` on
-    if call.causal:
-        lowest, highest = _bounds(tile.rows, call.shape[2])
-        common, reach = lowest + 1, min(reach, highest + 1)
-    masked = _is_masked(call)
-    for start in range(0, reach, width):
-        keys = range(start, min(start + width, reach))
+    (before, after), shift = reach(call), _shift(call)
+    # By position alone, no query sees a key outside `begin` to `end`, and all see those before `common`.
+    begin, common, end = 0, call.shape[3], call.shape[3]
+    if (before, after) != (None, None) and shift is not None:
+        lowest, highest = (row + shift for row in _bounds(tile.rows, call.shape[2]))
+        if before is not None:
+            begin = max(0, lowest - before)
+        if after is not None:
+            common, end = lowest + after + 1, min(end, highest + after + 1)
+    masked = _is_masked(call) or _reaches_padding(call) or before is not None or shift is None
+    for start in range(begin, end, width):
+        keys = range(start, min(start + width, end))
         part = tile._replace(keys=keys)
         clear = 0 if masked else len(keys[: max(0, common - start)])
         seen = visible(call, tile._replace(keys=keys[clear:])) if clear < len(keys) else None
         if seen is None:
             yield part, None, len(keys)
             continue
-        count = seen.sum(-1, dtype=torch.int32).add_(clear)
+        count = seen.sum(-1, dtype=torch.int32)
+        if clear:
+            count += clear
         if not (masked and seen.is_cpu):  # off the CPU, a look at the mask would wait for the device
             yield part, seen, count
             continue
@@ -154,13 +209,15 @@ def hide_(logits: Tensor, seen: Tensor) -> None:
 
 def real_queries(call: AttentionCall) -> Tensor | None:
     """Booleans [B, H, T] for the queries that see a key and are not padding, or None if all are real."""
+    placed = _real_by_position(call)
     if not _is_masked(call):
-        return None
+        return placed
     sequences, heads, queries, keys = call.shape
     whole, device = Tile.whole(call), source_of(call).device
-    if call.mask is not None and call.mask_mod is None:
+    if call.mask is not None and call.mask_mod is None and call.lengths is None:
         width = call.mask.shape[0] * call.mask.shape[1] * keys
-        step = queries if call.mask.shape[2] == 1 and not call.causal else max(1, _BLOCK // width)
+        rows_alike = call.mask.shape[2] == 1 and reach(call) == (None, None)
+        step = queries if rows_alike else max(1, _BLOCK // width)
     else:
         step = max(1, _BLOCK // (sequences * heads * keys))
     real = torch.empty(sequences, heads, queries, dtype=torch.bool, device=device)
@@ -175,4 +232,24 @@ def real_queries(call: AttentionCall) -> Tensor | None:
         real &= used[:, None, :queries] | ~call.self_attention
     elif call.self_attention:
         real &= used[:, None, :queries]
-    return real
+    return real if placed is None else real & placed
+
+
+def _real_by_position(call: AttentionCall) -> Tensor | None:
+    """``real_queries`` as far as lengths, causality and the window decide it."""
+    sequences, heads, queries, keys = call.shape
+    whole, (before, after), shift = Tile.whole(call), reach(call), _shift(call) or 0
+    first_sees = after is None or shift + after >= 0
+    last_sees = before is None or queries + shift - before <= keys
+    if call.lengths is None and first_sees and last_sees:
+        return None
+    rows, parts = _numbers(whole.rows, 2, source_of(call).device), []
+    if call.lengths is not None:
+        parts.append(rows < _lengths(call, whole, 0))
+    if call.lengths is None or call.lengths[0] is not call.lengths[1]:  # else each sees its own key
+        own = own_keys(call, whole)
+        first = torch.zeros_like(own) if before is None else (own - before).clamp(min=0)
+        parts.append(first < (keys if call.lengths is None else _lengths(call, whole, 1)))
+        if after is not None:
+            parts.append(own >= -after)
+    return reduce(operator.and_, parts)[..., 0].expand(sequences, heads, queries)

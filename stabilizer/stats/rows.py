@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
-from .logits import tile_logits, tile_queries
+from .logits import sink_logits, tile_logits, tile_queries
 from .masks import Rows, Tile, hide_, key_tiles, source_of
 
 # The most queries in a tile, its area for one head, and its size over all heads and sequences.
@@ -27,7 +27,8 @@ _CPU_SAMPLED = 48  # Sampled queries lie far apart, so a causal mask would waste
 def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Entropy (nats), max logit and visible keys of the queries in ``rows``: each [B, H, t].
 
-    The first two are meaningless for a query that sees no key.
+    The first two are meaningless for a query that sees no key, and all three for one beyond its sequence's
+    length. A sink counts as a key.
     """
     source = source_of(call)
     if source.is_cuda and _triton_requested():
@@ -82,6 +83,9 @@ def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tenso
             hide_(logits[..., -seen.shape[3] :], seen)
         parts.append(row_sums_(logits))
         counts.append(count)
+    if call.sinks is not None:
+        parts.append(row_sums_(sink_logits(call, tile, out.shape[1:], out.dtype)))
+        counts.append(1)
     if parts:
         out[0], out[1] = entropy_of_sums(parts)
         out[2] = sum(counts[1:], counts[0])

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BLOCK = 2**22  # vector entries converted to fp32 at once
+_CPU_BLOCK, _GPU_BLOCK = 2**22, 2**23  # vector entries converted to fp32 at once
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -33,19 +33,21 @@ def pair_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:
     ``real`` [..., T] marks the vectors that count. Fewer than two give NaN.
     """
     dtype, length = torch.promote_types(vectors.dtype, torch.float32), vectors.shape[-2]
-    step = max(1, _BLOCK * length // max(1, vectors.numel()))
-    resultant = vectors.new_zeros(*vectors.shape[:-2], vectors.shape[-1], dtype=dtype)
-    own = vectors.new_zeros(vectors.shape[:-2], dtype=dtype)  # each vector's product with itself
-    for start in range(0, length, step):
+    step = max(1, (_CPU_BLOCK if vectors.is_cpu else _GPU_BLOCK) * length // max(1, vectors.numel()))
+    resultants, owns = [], []  # the second holds each vector's product with itself
+    for start in range(0, max(1, length), step):
         part = vectors[..., start : start + step, :].to(dtype)
         if real is not None:
             part = part.where(real[..., start : start + step, None], 0.0)
         norms = torch.linalg.vector_norm(part, dim=-1)
         inverse = norms.clamp(min=1e-8).reciprocal()
-        resultant = resultant + (part * inverse.unsqueeze(-1)).sum(-2)
-        own = own + (norms * inverse).square().sum(-1)
-    count = torch.full_like(own, length) if real is None else real.sum(-1).to(dtype)
-    return ((resultant.square().sum(-1) - own) / (count * (count - 1))).where(count > 1, math.nan)
+        resultants.append((part * inverse.unsqueeze(-1)).sum(-2))
+        owns.append((norms * inverse).square().sum(-1))
+    pairs = sum(resultants[1:], resultants[0]).square().sum(-1) - sum(owns[1:], owns[0])
+    if real is None:
+        return pairs / (length * (length - 1) or math.nan)
+    count = real.sum(-1, dtype=dtype)
+    return (pairs / (count * (count - 1))).where(count > 1, math.nan)
 
 
 def adjacent_similarity(vectors: Tensor, real: Tensor | None = None) -> Tensor:

@@ -4,12 +4,14 @@ Totals are one tensor [6, heads], so that all layers reach the host in a single 
 """
 
 import math
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
 from .masks import Rows, Tile, real_queries, source_of
+from .packing import padded_batches
 from .rows import row_statistics
 from .similarity import pair_similarity
 
@@ -31,34 +33,43 @@ def attention_totals(call: AttentionCall, *, max_queries: int | None = None, pha
 
     With ``max_queries``, entropy and max logit come from that many real queries of each sequence at most,
     each standing for its neighbours; ``phase`` shifts which ones. q-similarity always uses all of them.
+    Packed sequences count as separate ones.
     """
-    source = source_of(call)
-    _, heads, queries, _ = call.shape
-    totals = no_totals(heads, source.device)
-    if 0 in call.shape:
-        return totals
-    kind = source.device.type if torch.amp.is_autocast_available(source.device.type) else "cpu"
+    device = source_of(call).device
+    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     with torch.no_grad(), torch.autocast(kind, enabled=False):
-        real = real_queries(call)
-        rows: Rows = range(queries)
-        shares = None
-        if max_queries is not None and queries > sample_size(queries, heads, max_queries):
-            rows, shares = choose_queries(real, queries, heads, max_queries, phase, source.device)
-        entropy, peak, keys = row_statistics(call, rows)
-        tile = Tile.whole(call)._replace(rows=rows)
-        weights = (keys > 0 if real is None else tile.queries(real)).to(entropy.dtype)
-        if shares is not None:
-            weights *= shares.unsqueeze(1)
-        counted = weights > 0
-        terms = torch.stack([entropy, keys.log(), weights.new_ones(()).expand_as(weights)])
-        totals[ENTROPY : QUERIES + 1] = (terms.where(counted, 0.0) * weights).sum((1, 3))
-        totals[MAX_LOGIT] = peak.where(counted, -math.inf).amax((0, 2))
-        if call.query is not None and queries > 1:
-            similarity = pair_similarity(call.query, real)
-            paired = torch.ones_like(similarity, dtype=torch.bool) if real is None else real.sum(-1) > 1
-            totals[SIMILARITY] = similarity.where(paired, 0.0).sum(0)
-            totals[SEQUENCES] = paired.sum(0)
-    return totals
+        batches = [call] if call.packing is None or 0 in call.shape else padded_batches(call)
+        parts = [_totals(batch, max_queries, phase) for batch in batches if 0 not in batch.shape]
+        return reduce(add_totals, parts) if parts else no_totals(call.shape[1], device)
+
+
+def _totals(call: AttentionCall, max_queries: int | None, phase: int) -> Tensor:
+    sequences, heads, queries, _ = call.shape
+    real = real_queries(call)
+    rows: Rows = range(queries)
+    weights = None  # [B or 1, H or 1, t]: how many queries each row stands for
+    if max_queries is not None and queries > sample_size(queries, heads, max_queries):
+        rows, shares = choose_queries(real, queries, heads, max_queries, phase, source_of(call).device)
+        weights = shares.unsqueeze(1)
+    entropy, peak, keys = row_statistics(call, rows)
+    terms = torch.stack([entropy, keys.log()])
+    if real is None:
+        count = entropy.new_full((heads,), sequences * queries)
+    else:
+        chosen = Tile.whole(call)._replace(rows=rows).queries(real)
+        weights = chosen if weights is None else chosen * weights
+        ignored, count = weights == 0, weights.sum((0, 2), dtype=entropy.dtype)
+        terms, peak = terms.masked_fill_(ignored, 0.0), peak.masked_fill_(ignored, -math.inf)
+    sums = (terms if weights is None else terms * weights).sum((1, 3))
+    if call.query is None or queries == 1:
+        similarity = paired = torch.zeros_like(count)
+    elif real is None:
+        similarity, paired = pair_similarity(call.query).sum(0), torch.full_like(count, sequences)
+    else:
+        enough = real.sum(-1) > 1
+        similarity = pair_similarity(call.query, real).where(enough, 0.0).sum(0)
+        paired = enough.sum(0, dtype=count.dtype)
+    return torch.stack([*sums, count, similarity, paired, peak.amax((0, 2))]).float()
 
 
 def add_totals(first: Tensor, second: Tensor) -> Tensor:
@@ -111,18 +122,27 @@ def choose_queries(
     choice uses no random state and ignores padding and the other sequences, so it is the same however a batch
     is split over ranks. Successive phases walk through each run.
     """
+    if real is None:
+        # Made on the host and copied without waiting, in one launch where there would be a dozen.
+        chosen, sizes = _choose_among_all(queries, heads, most, phase).to(device, non_blocking=True)
+        return chosen, sizes
+    ranks = real.any(1).cumsum(-1)
+    lengths = ranks[:, -1:]
+    counts = (lengths // _RUN).clamp(_least(heads, most), most).clamp(max=lengths).clamp(min=1)
+    runs = torch.arange(sample_size(queries, heads, most) + 1, device=device).unsqueeze(0)
+    chosen, sizes = _one_from_each(runs.clamp(max=counts) * lengths // counts, runs, phase)
+    return torch.searchsorted(ranks, chosen, right=True).clamp_(max=queries - 1), sizes
+
+
+@lru_cache(maxsize=8)
+def _choose_among_all(queries: int, heads: int, most: int, phase: int) -> Tensor:
     count = sample_size(queries, heads, most)
-    ranks = None if real is None else real.any(1).cumsum(-1)
-    runs = torch.arange(count + 1, device=device).unsqueeze(0)
-    if ranks is None:
-        edges = runs * queries // count
-    else:
-        lengths, least = ranks[:, -1:], _least(heads, most)
-        counts = (lengths // _RUN).clamp(least, most).clamp(max=lengths).clamp(min=1)
-        edges = runs.clamp(max=counts) * lengths // counts
+    runs = torch.arange(count + 1, device="cpu").unsqueeze(0)
+    return torch.stack(_one_from_each(runs * queries // count, runs, phase))
+
+
+def _one_from_each(edges: Tensor, runs: Tensor, phase: int) -> tuple[Tensor, Tensor]:
+    """A place in each of the runs between ``edges``, and their sizes. ``runs`` numbers the edges."""
     sizes = edges.diff()
     # Scattered starts: a fixed stride would fall in step with the columns of an image or a periodic text.
-    chosen = edges[:, :-1] + (runs[:, :-1] ** 3 % 251 + phase) % sizes.clamp(min=1)
-    if ranks is not None:
-        chosen = torch.searchsorted(ranks, chosen, right=True).clamp_(max=queries - 1)
-    return chosen, sizes
+    return edges[:, :-1] + (runs[:, :-1] ** 3 % 251 + phase) % sizes.clamp(min=1), sizes

@@ -1,7 +1,8 @@
 """Entropy and max logit in one pass over the keys, as a Triton kernel. ``STABILIZER_TRITON=1`` selects it.
 
 Like flash attention, it keeps each row's running maximum m, and beside it, with x = logit - m, the sums
-Σ exp(x) and Σ x·exp(x) in fp32. No logit leaves the registers.
+Σ exp(x) and Σ x·exp(x) in fp32. No logit leaves the registers. A tile of queries goes over only the keys
+that its window and its sequence's length leave it.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..records import HIDDEN, AttentionCall
-from .masks import Rows
+from .masks import Rows, reach
 
 try:
     import triton
@@ -28,7 +29,7 @@ def supports(call: AttentionCall) -> bool:
     """Whether the kernel covers this call. Ready-made scores and flex attention's functions it does not."""
     if call.query is None or call.key is None or call.scores is not None:
         return False
-    plain = call.score_mod is None and call.mask_mod is None
+    plain = call.score_mod is None and call.mask_mod is None and call.packing is None
     alike = call.query.dtype == call.key.dtype and call.query.dtype in _DTYPES
     return plain and alike and call.query.shape[3] <= _MAX_HEAD_SIZE
 
@@ -46,12 +47,16 @@ def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
     """How many programs to launch, and the kernel's arguments."""
     query, key = call.query, call.key
     assert query is not None and key is not None
-    sequences, heads, _, keys = call.shape
+    sequences, heads, queries, keys = call.shape
     if not isinstance(rows, Tensor):
         rows = torch.arange(rows.start, rows.stop, rows.step, device=query.device)
     rows = rows.expand(sequences, -1)
     count, size = rows.shape[1], query.shape[3]
     mask = None if call.mask is None else call.mask.expand(call.shape)
+    query_lengths, key_lengths = (
+        (None, None) if call.lengths is None else map(Tensor.contiguous, call.lengths)
+    )
+    before, after = reach(call)
     padded = max(16, triton.next_power_of_2(size))  # the least that tl.dot takes
     tile = 64 if padded * query.element_size() <= 256 else 32  # to fit in shared memory
     return sequences * heads * triton.cdiv(count, tile), {
@@ -59,6 +64,10 @@ def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
         "key": key,
         "mask": mask,
         "rows": rows,
+        "query_lengths": query_lengths,
+        "key_lengths": key_lengths,
+        "slopes": None if call.slopes is None else call.slopes.expand(sequences, heads).contiguous(),
+        "sinks": None if call.sinks is None else call.sinks.contiguous(),
         "out": query.new_empty(3, sequences, heads, count, dtype=torch.float32),
         "query_strides": query.stride(),
         "key_strides": key.stride(),
@@ -68,9 +77,14 @@ def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
         "heads": heads,
         "group": heads // key.shape[1],
         "count": count,
+        "queries": queries,
         "keys": keys,
+        # Further than this makes no difference, and could overflow.
+        "before": None if before is None else min(before, queries + keys),
+        "after": None if after is None else min(after, queries + keys),
+        "cap": None if call.cap is None else float(call.cap),
         "scale": float(call.scale),
-        "CAUSAL": call.causal,
+        "FROM_END": call.from_end,
         "ADDITIVE": mask is not None and mask.dtype != torch.bool,
         "SIZE": size,
         "PADDED": padded,
@@ -79,12 +93,16 @@ def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
 
 
 # Without do_not_specialize, batches of varying shape would compile it again and again.
-@triton.jit(do_not_specialize=["sequences", "count", "keys"])
+@triton.jit(do_not_specialize=["sequences", "count", "queries", "keys"])
 def kernel(
     query: tl.tensor,
     key: tl.tensor,
     mask: tl.tensor,
     rows: tl.tensor,
+    query_lengths: tl.tensor,
+    key_lengths: tl.tensor,
+    slopes: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
@@ -94,9 +112,13 @@ def kernel(
     heads: int,
     group: int,
     count: int,
+    queries: int,
     keys: int,
+    before: int,
+    after: int,
+    cap: float,
     scale: float,
-    CAUSAL: tl.constexpr,
+    FROM_END: tl.constexpr,
     ADDITIVE: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -118,16 +140,32 @@ def kernel(
         mask=d[None, :] < SIZE,
         other=0.0,
     )
-    ends = tl.zeros([TILE], tl.int32) + keys  # where each row's keys end, before any mask
-    if CAUSAL:
-        ends = tl.minimum(ends, i.to(tl.int32) + 1)
-    common = tl.min(tl.where(used, ends, keys))
+    if query_lengths is not None:
+        queries = tl.load(query_lengths + sequence).to(tl.int32)
+        keys = tl.load(key_lengths + sequence).to(tl.int32)
+    own = i.to(tl.int32)
+    if FROM_END:
+        own += keys - queries
+    # Where each row's keys begin and end, before any mask.
+    begins, ends = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32) + keys
+    if before is not None:
+        begins = tl.maximum(begins, own - before)
+    if after is not None:
+        ends = tl.minimum(ends, own + after + 1)
+    live = used & (i < queries) & (begins < ends)
+    common_begin, common_end = tl.max(tl.where(live, begins, 0)), tl.min(tl.where(live, ends, keys))
 
     peak = tl.full([TILE], _LOWEST, tl.float32)
     total = tl.zeros([TILE], tl.float32)
     moment = tl.zeros([TILE], tl.float32)
-    visible = ends if mask is None else tl.zeros([TILE], tl.int32)
-    for start in range(0, tl.max(ends), TILE):
+    visible = tl.where(live, ends - begins, 0) if mask is None else tl.zeros([TILE], tl.int32)
+    if sinks is not None:
+        peak = tl.maximum(peak, tl.load(sinks + head).to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+        total += 1.0
+        visible += 1
+    for start in range(
+        tl.min(tl.where(live, begins, keys)) // TILE * TILE, tl.max(tl.where(live, ends, 0)), TILE
+    ):
         j = start + tl.arange(0, TILE)[None, :]
         k = tl.load(
             key + j.to(tl.int64) * key_strides[2] + d[:, None] * key_strides[3],
@@ -135,8 +173,12 @@ def kernel(
             other=0.0,
         )
         logits = tl.dot(q, k, input_precision="ieee") * scale
+        if cap is not None:
+            logits = cap * (1 - 2 / (tl.exp(logits * (2 / cap)) + 1))  # Triton's own language has no tanh
+        if slopes is not None:
+            logits -= tl.load(slopes + pair).to(tl.float32) * tl.abs(own[:, None] - j).to(tl.float32)
         if mask is not None:
-            seen = j < ends[:, None]
+            seen = (j >= begins[:, None]) & (j < ends[:, None])
             row = sequence * mask_strides[0] + head * mask_strides[1] + i[:, None] * mask_strides[2]
             entries = tl.load(mask + row + j.to(tl.int64) * mask_strides[3], mask=seen, other=0)
             if ADDITIVE:
@@ -147,8 +189,8 @@ def kernel(
                 seen &= entries != 0
             logits = tl.where(seen, logits, -float("inf"))
             visible += tl.sum(seen.to(tl.int32), 1)
-        elif start + TILE > common:  # most tiles lie clear of the diagonal and the end
-            logits = tl.where(j < ends[:, None], logits, -float("inf"))
+        elif (start < common_begin) | (start + TILE > common_end):  # most tiles lie clear of both edges
+            logits = tl.where((j >= begins[:, None]) & (j < ends[:, None]), logits, -float("inf"))
 
         higher = tl.maximum(peak, tl.max(logits, 1))
         # The floor keeps -inf out of the products.

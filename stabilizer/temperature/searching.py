@@ -20,6 +20,7 @@ from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import tile_logits
 from ..stats.masks import Tile, real_queries, source_of, visible
+from ..stats.packing import one_sequence, sequence_count
 from .dial import attention_temperature
 from .trials import Run, calling, collect, trial
 
@@ -176,6 +177,8 @@ def _sums(call: AttentionCall) -> Tensor:
     _, _, queries, keys = call.shape
     device = source_of(call).device
     total = torch.zeros(2, device=device)
+    if call.packing is not None or call.lengths is not None:
+        return sum((_sums(one_sequence(call, number)) for number in range(sequence_count(call))), total)
     if queries != keys:
         return total
     real = real_queries(call)
