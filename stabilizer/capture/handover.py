@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall, checked_mask
-from .listeners import Frame, aside, factors, listeners, observers, report, thread
+from .fused import Unmeasurable
+from .listeners import Frame, aside, explain, factors, listeners, report, thread
 
 
 @dataclass
@@ -25,7 +26,7 @@ class _Unpaired:
 
     handovers: int = 0
     kernels: int = 0
-    declined: Exception | None = None  # of the last kernel, which a handover may yet stand in for
+    declined: str | None = None  # why the last kernel cannot be read; a handover may yet stand in for it
 
 
 _unpaired: WeakKeyDictionary[Frame, _Unpaired] = WeakKeyDictionary()
@@ -111,9 +112,9 @@ def report_kernel(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     unpaired = _unpaired.setdefault(frame, _Unpaired())
     try:
         with aside():
-            call = read() if observers() else AttentionCall(None, None)
+            call = read()
     except Exception as error:
-        unpaired.declined = error
+        unpaired.declined = explain(error)
         if frame in thread.frames:
             frame.exits.callback(_report_declined, frame)
         else:
@@ -125,11 +126,11 @@ def report_kernel(frame: Frame, read: Callable[[], AttentionCall]) -> None:
 
 def _report_declined(frame: Frame) -> None:
     unpaired = _unpaired.get(frame)
-    if unpaired is None or (error := unpaired.declined) is None:
+    if unpaired is None or (reason := unpaired.declined) is None:
         return
     unpaired.declined = None
 
     def fail() -> AttentionCall:
-        raise error
+        raise Unmeasurable(reason)
 
     report(frame, fail)

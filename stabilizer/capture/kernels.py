@@ -82,6 +82,10 @@ def attend(
     if tempering():
         query = _bind(func, args, kwargs)[0].get("query")
         refuse_temperature(frame, 1 if query is None else query.shape[1 if _name(func) in _SDPA else -2])
+    # transformers passes the longest length as a tensor. The operator would wait for it, and so would we.
+    names = [name for name, _ in _parameters(func)]
+    args = (*map(_plain, names, args), *args[len(names) :])
+    kwargs = {name: _plain(name, value) for name, value in kwargs.items()}
     result = func(*args, **kwargs)
     report_kernel(frame, partial(read, func, args, kwargs, origins))
     return result
@@ -111,12 +115,12 @@ def read(
     same_tokens = bias is not None and query.shape[2] == key.shape[2]
     if same_tokens and origins is not None:
         same_tokens = origins.same_tokens(given["query"], given["key"])
-    slopes, packing = given.get("alibi_slopes"), None
+    slopes, packings = given.get("alibi_slopes"), None
     if packed:
-        queries = keys = packed_at(given["offsets_q"], given.get("max_q") or query.shape[2])
+        queries = keys = packing(given["offsets_q"], None, given.get("max_q"), query.shape[2])
         if not same_view(given["offsets_q"], given["offsets_k"]):
-            keys = packed_at(given["offsets_k"], given.get("max_k") or key.shape[2])
-        packing = queries, keys
+            keys = packing(given["offsets_k"], None, given.get("max_k"), key.shape[2])
+        packings = queries, keys
     return AttentionCall(
         query=query,
         key=key,
@@ -126,19 +130,34 @@ def read(
         cap=given["softcap"] if (given.get("softcap") or 0) > 0 else None,
         slopes=None if slopes is None else slopes.reshape(-1, query.shape[1]),
         sinks=given.get("sinks"),
-        packing=packing,
+        packing=packings,
         **_diagonal(name, given),
     )
 
 
-def packed_at(offsets: Tensor, longest: int) -> Packing:
-    """Sequences that lie end to end, between the N + 1 ``offsets``."""
-    return Packing(offsets[:-1], offsets.diff(), longest)
+def packing(offsets: Tensor, starts: Tensor | None, longest: Any, tokens: int) -> Packing:
+    """Sequences between N + 1 ``offsets``. They lie end to end, unless there are N + 1 ``starts``."""
+    known = isinstance(longest, int) and longest > 0
+    return Packing((offsets if starts is None else starts)[:-1], offsets.diff(), longest if known else tokens)
 
 
-def same_view(first: Tensor, second: Tensor) -> bool:
+def same_view(first: Tensor | None, second: Tensor | None) -> bool:
     """Equality as far as it shows without a look at the values."""
-    return first is second or (not first.is_meta and first.is_set_to(second))
+    if first is None or second is None or first is second:
+        return first is second
+    return not first.is_meta and first.is_set_to(second)
+
+
+def band(causal: bool, left: int | None, right: int | None) -> Arguments:
+    """``causal`` and ``window``, from a window whose open sides are negative or None."""
+    left, right = (None if side is None or side < 0 else side for side in (left, right))
+    causal = causal or right == 0
+    return {"causal": causal, "window": (left, None if causal else right)}
+
+
+def in_use(value: Any) -> bool:
+    """Whether an option has a value that could turn something on."""
+    return isinstance(value, Tensor) or bool(value)
 
 
 def _diagonal(name: str, given: Arguments) -> Arguments:
@@ -149,11 +168,9 @@ def _diagonal(name: str, given: Arguments) -> Arguments:
             raise Unmeasurable(f"its kernel has custom_mask_type={kind} and window_size={size}. {REMEDY}")
         return {"causal": kind > 0, "from_end": kind == 2, "window": (size - 1 if size else None, None)}
     sides = given.get("window_size") or (given.get("left"), given.get("right"))
-    left, right = (None if side is None or side < 0 else side for side in sides)
-    causal = bool(given["causal"]) or right == 0
     # SDPA's flash back end for GPUs is flash-attn, and counts from the end as that does.
     from_end = name not in _SDPA or name == "_scaled_dot_product_flash_attention"
-    return {"causal": causal, "from_end": from_end, "window": (left, None if causal else right)}
+    return band(bool(given["causal"]), *sides) | {"from_end": from_end}
 
 
 def _unexpanded(bias: Tensor) -> Tensor:
@@ -169,11 +186,15 @@ def _bind(func: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Arguments, lis
     for name, value in values.items():
         if (meaning := _MEANINGS.get(name.rstrip("_"))) is not None:
             given[meaning] = value
-        elif isinstance(value, Tensor) or (value and (name, value) != ("cp_world_size", 1)):
+        elif in_use(value) and not (name == "cp_world_size" and value == 1):
             unknown.append(name)
     if len(args) > len(parameters):  # a packet that resolved to another overload
         unknown.append("further arguments")
     return given, unknown
+
+
+def _plain(name: str, value: Any) -> Any:
+    return int(value) if _MEANINGS.get(name) in ("max_q", "max_k") and isinstance(value, Tensor) else value
 
 
 def _name(func: Any) -> str:
