@@ -9,7 +9,7 @@ is then declined.
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -66,6 +66,15 @@ _MEANINGS = {word: name for name, words in _SPELLINGS.items() for word in (name,
 REMEDY = "Pass the q and k that it attends with to stabilizer.observe_attention, before the kernel"
 
 
+class Offsets(NamedTuple):
+    """How kernels are told of N packed sequences."""
+
+    sums: Tensor  # [N + 1]: 0, and the running sum of their lengths
+    longest: Any  # of use only as an int
+    tokens: int  # on the whole axis
+    starts: Tensor | None = None  # [N + 1], where there are gaps between them
+
+
 def is_kernel(func: Callable[..., Any]) -> bool:
     """Whether this is one of the operators, as a packet or an overload."""
     name = getattr(func, "__name__", "").partition(".")[0]
@@ -115,12 +124,12 @@ def read(
     same_tokens = bias is not None and query.shape[2] == key.shape[2]
     if same_tokens and origins is not None:
         same_tokens = origins.same_tokens(given["query"], given["key"])
-    slopes, packings = given.get("alibi_slopes"), None
+    slopes, packing = given.get("alibi_slopes"), None
     if packed:
-        queries = keys = packing(given["offsets_q"], None, given.get("max_q"), query.shape[2])
-        if not same_view(given["offsets_q"], given["offsets_k"]):
-            keys = packing(given["offsets_k"], None, given.get("max_k"), key.shape[2])
-        packings = queries, keys
+        packing = packings(
+            Offsets(given["offsets_q"], given.get("max_q"), query.shape[2]),
+            Offsets(given["offsets_k"], given.get("max_k"), key.shape[2]),
+        )
     return AttentionCall(
         query=query,
         key=key,
@@ -130,15 +139,20 @@ def read(
         cap=given["softcap"] if (given.get("softcap") or 0) > 0 else None,
         slopes=None if slopes is None else slopes.reshape(-1, query.shape[1]),
         sinks=given.get("sinks"),
-        packing=packings,
+        packing=packing,
         **_diagonal(name, given),
     )
 
 
-def packing(offsets: Tensor, starts: Tensor | None, longest: Any, tokens: int) -> Packing:
-    """Sequences between N + 1 ``offsets``. They lie end to end, unless there are N + 1 ``starts``."""
-    known = isinstance(longest, int) and longest > 0
-    return Packing((offsets if starts is None else starts)[:-1], offsets.diff(), longest if known else tokens)
+def packings(queries: Offsets, keys: Offsets) -> tuple[Packing, Packing]:
+    def packing(side: Offsets) -> Packing:
+        starts = side.sums if side.starts is None else side.starts
+        known = isinstance(side.longest, int) and side.longest > 0
+        return Packing(starts[:-1], side.sums.diff(), side.longest if known else side.tokens)
+
+    first = packing(queries)
+    same = same_view(queries.sums, keys.sums) and same_view(queries.starts, keys.starts)
+    return first, first if same and queries.tokens == keys.tokens else packing(keys)
 
 
 def same_view(first: Tensor | None, second: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..records import AttentionCall, checked_mask
 from .fused import Arguments, Unmeasurable, require_dense
-from .kernels import REMEDY, band, in_use, packing, same_view
+from .kernels import REMEDY, Offsets, band, in_use, packings, same_view
 
 _PACKED = (
     "qkv_format cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded max_seqlen_q "
@@ -130,18 +130,16 @@ def _usual_slopes(heads: int, device: torch.device) -> Tensor:
 def _hidden(given: Arguments, kind: str, layout: str, query: Tensor, key: Tensor) -> Arguments:
     """The fields that hide padding, or an arbitrary mask. TransformerEngine's masks are True where hidden."""
     if layout == "thd":
-        sides = [
-            (
-                given[f"cu_seqlens_{side}"],
-                given.get(f"cu_seqlens_{side}_padded"),
-                given.get(f"max_seqlen_{side}"),
+        queries, keys = (
+            Offsets(
+                given[f"cu_seqlens_{n}"],
+                given.get(f"max_seqlen_{n}"),
+                x.shape[2],
+                given.get(f"cu_seqlens_{n}_padded"),
             )
-            for side in ("q", "kv")
-        ]
-        queries = keys = packing(*sides[0], query.shape[2])
-        if not all(map(same_view, sides[0][:2], sides[1][:2])) or query.shape[2] != key.shape[2]:
-            keys = packing(*sides[1], key.shape[2])
-        return {"packing": (queries, keys)}
+            for n, x in (("q", query), ("kv", key))
+        )
+        return {"packing": packings(queries, keys)}
     if "padding" in kind and "cu_seqlens_q" in given:
         first, second = given["cu_seqlens_q"], given["cu_seqlens_kv"]
         lengths = first.diff()

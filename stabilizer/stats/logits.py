@@ -61,7 +61,7 @@ def sink_logits(call: AttentionCall, tile: Tile, shape: tuple[int, ...], dtype: 
 def attention_map(call: AttentionCall, sequence: int, head: int | None, rows: Tensor) -> Tensor:
     """The weights [len(rows), S] that these queries give to the keys, in fp32, before dropout.
 
-    With ``head=None`` they are those of every head, [H, len(rows), S]. What a sink takes is missing from them.
+    With ``head=None`` they are those of every head, [H, len(rows), S]. A sink's share is left out.
     """
     tile = Tile.whole(call)._replace(batch=range(sequence, sequence + 1), rows=rows[None])
     if head is not None:

@@ -32,6 +32,8 @@ def build(keys):
     bias = normal(1, 2, keys, keys).masked_fill(~window, -math.inf)
     lowest = torch.zeros(2, 1, 1, keys).half().masked_fill(~padding, torch.finfo(torch.half).min)
     offset = edited(edited(call(), "query", (..., 0), 200.0), "key", (..., 0), 200.0)
+    lengths, fewer = torch.tensor([keys, keys // 2, 0]), torch.tensor([9, 20, 4])
+    slopes = torch.tensor([[0.5, 0.01], [0.1, 0.2], [0.3, 0.0]])
     calls = {
         "plain": call(),
         "causal": call(causal=True),
@@ -42,6 +44,26 @@ def build(keys):
         "window": call(mask=window),
         "bias by head": call(heads=2, mask=bias),
         "fp16 with its minimum as the mask": call(sequences=2, dtype=torch.half, mask=lowest),
+        "causal from the end": call(queries=20, causal=True, from_end=True),
+        "more queries than keys": call(queries=keys + 30, causal=True, from_end=True),
+        "sliding window": call(causal=True, window=(70, None)),
+        "window on both sides": call(queries=20, window=(3, 5), from_end=True),
+        "window and mask": call(sequences=2, mask=padding, window=(0, 2**40)),
+        "soft cap": call(gain=20, cap=5.0, causal=True),
+        "sinks": call(heads=2, queries=20, sinks=torch.tensor([9.0, -1.0]), causal=True),
+        "lengths": call(sequences=3, lengths=(lengths, lengths), causal=True),
+        "everything": call(
+            heads=2,
+            shared=1,
+            sequences=3,
+            queries=20,
+            lengths=(fewer, lengths),
+            from_end=True,
+            window=(30, 2),
+            cap=3.0,
+            slopes=slopes,
+            sinks=torch.tensor([1.0, 0.0]),
+        ),
         "odd head size": call(size=5),
         "large head size": call(size=160, queries=40),
         "bf16": call(dtype=torch.bfloat16, causal=True),
@@ -65,4 +87,6 @@ def build(keys):
 
 def to_device(device, call, rows):
     moved = {name: value.to(device) for name, value in vars(call).items() if isinstance(value, torch.Tensor)}
+    if call.lengths is not None:
+        moved["lengths"] = tuple(lengths.to(device) for lengths in call.lengths)
     return replace(call, **moved), rows if isinstance(rows, range) else rows.to(device)

@@ -68,7 +68,7 @@ def test_only_a_sampled_step_communicates_and_at_most_twice(layers):
     assert monitor.latest.step == 2
 
 
-@pytest.mark.parametrize("name", ["causal", "padded on either side", "bias by head"])
+@pytest.mark.parametrize("name", ["causal", "padded on either side", "bias by head", "everything"])
 @pytest.mark.parametrize("max_queries", [None, 16])
 def test_statistics_never_read_the_device(name, max_queries):
     call, _ = to_device("meta", *build(40)[name])

@@ -36,6 +36,7 @@ def test_interpreted_kernel_agrees_with_float64(name, interpreted):
     ("name", "dtype"),
     [
         ("padded on either side", torch.bfloat16),
+        ("everything", torch.bfloat16),
         ("bias by head", torch.half),
         ("large head size", torch.float32),
     ],
