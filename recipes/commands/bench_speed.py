@@ -7,7 +7,7 @@ import typer
 
 from .options import Out
 
-Part = StrEnum("Part", ["callback", "measure", "memory", "reparam", "import"])
+Part = StrEnum("Part", ["callback", "measure", "memory", "counts", "reparam", "import"])
 
 
 def speed(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..records import AttentionCall, Packing
 
-# A batch ends where sequences fall to this share of its longest. A GPU pays for launches, a CPU for padding.
+# A batch takes sequences down to this share of its longest. A GPU pays for launches, a CPU for padding.
 _CPU_SHARE, _GPU_SHARE = 0.75, 0.5
 _SHORT = 32  # tokens, below which padding costs less than another batch
 
@@ -73,7 +73,7 @@ def _groups(bounds: list[int], share: float) -> Iterator[slice]:
     """Runs of like size among descending ``bounds``, without the zeros."""
     first = 0
     for rank, bound in enumerate([*bounds, 0]):
-        if rank > first and (not bound or max(bound, _SHORT) <= share * bounds[first]):
+        if rank > first and (not bound or max(bound, _SHORT) < share * bounds[first]):
             yield slice(first, rank)
             first = rank
         if not bound:

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import stabilizer
 from stabilizer import measuring
-from stabilizer.recipes.benchmarks.speed import callback, exact, imports, report, timing
+from stabilizer.recipes.benchmarks.speed import callback, counts, exact, imports, report, timing
 from stabilizer.recipes.benchmarks.speed.plan import choose_plan
 from stabilizer.recipes.commands.bench_speed import speed
 from stabilizer.recipes.errors import InputError
@@ -84,6 +84,30 @@ def test_the_peers_compute_what_we_compute():
     torch.testing.assert_close(attention.entropy, layers[""].entropy)
     q, k = torch.randn(2, 1, 2, 40, 64)
     torch.testing.assert_close(exact.whole_matrix(q, k), exact.measured(q, k))
+
+
+def test_the_counter_counts_launches_waits_and_live_memory():
+    counter, x = counts.Counter(), torch.empty(1000, device="meta")
+    with counts.DispatchMode(counter), counter.ours():
+        (x + 1).view(10, -1).mul_(2)
+        y = torch.cat([x, x])
+        y.sum().item(), x.cpu(), torch.ones(1).to("meta")
+    assert (counter.launches, counter.waits, counter.peak) == (5, 3, 8004)
+
+
+def test_a_sampled_step_waits_once_and_its_launches_and_memory_stay_low():
+    plan = replace(PLAN, heads=12, count_layers=(1, 3), count_batch=(8, 1024))
+    found = {(f.case, f.what): f.value for f in counts.figures(plan)}
+    assert {value for (_, what), value in found.items() if "waits" in what} == {1}
+    for batch, most in (("dense", 90), ("packed", 320)):
+        one, three = (
+            found[case, "default, launches"] for case in (f"1 layer, {batch}", f"3 layers, {batch}")
+        )
+        assert 0 < (three - one) / 2 <= most
+        one, three = (
+            found[case, "default, peak memory"] for case in (f"1 layer, {batch}", f"3 layers, {batch}")
+        )
+        assert one == pytest.approx(three, abs=0.1) and one < 256
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

@@ -19,6 +19,8 @@ class Plan:
     measure_lengths: tuple[int, ...] = (1024, 4096, 10240, 16384)
     whole_matrix_up_to: int = 4096
     memory_lengths: tuple[int, ...] = (3277, 32768)
+    count_layers: tuple[int, ...] = (12, 80)
+    count_batch: tuple[int, int] = (8, 1024)
     reparam_widths: tuple[int, ...] = (384, 768, 1024)
     reparam_batch: tuple[int, int] = (4, 128)
     seconds: float = 20.0  # of rounds for one case, more or less
@@ -47,6 +49,8 @@ def choose_plan(*, quick: bool) -> Plan:
         train_lengths=(16, 320),
         measure_lengths=(256,),
         memory_lengths=(512,),
+        count_layers=(1,),
+        count_batch=(2, 512),
         reparam_widths=(64,),
         reparam_batch=(2, 16),
         seconds=0.0,

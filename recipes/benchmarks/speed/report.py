@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from ...output import write_summary
-from . import callback, exact, imports, reparam
+from . import callback, counts, exact, imports, reparam
 from .plan import Plan
 from .timing import Figure
 
@@ -21,10 +21,11 @@ PARTS = {
     "callback": ("EntropyCallback: time added to a training step", callback.figures),
     "measure": ("Exact measure: time beside one fused attention forward", exact.time_figures),
     "memory": ("Exact measure: extra memory", exact.memory_figures),
+    "counts": ("One sampled step on a GPU: launches, waits and memory, counted", counts.figures),
     "reparam": ("σReparam: time and memory added to a training step", reparam.figures),
     "import": ("Import: time added to torch's", imports.figures),
 }
-_FORMATS = {"%": "{:+.2f}%", "×": "{:.2f}×", "ms": "{:,.1f} ms", "MB": "{:,.1f} MB"}
+_FORMATS = {"": "{:,}", "%": "{:+.2f}%", "×": "{:.2f}×", "ms": "{:,.1f} ms", "MB": "{:,.1f} MB"}
 
 
 def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
