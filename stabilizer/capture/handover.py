@@ -9,7 +9,7 @@ call pairs its handovers with its kernels, and only the first of a pair that can
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +24,7 @@ from .listeners import Frame, aside, explain, factors, listeners, report, thread
 class _Unpaired:
     """What one module call has run that still lacks its other half."""
 
-    handovers: int = 0
+    handovers: list[tuple[int, int]] = field(default_factory=list)  # the sizes of their q and k
     kernels: int = 0
     declined: str | None = None  # why the last kernel cannot be read; a handover may yet stand in for it
 
@@ -86,7 +86,7 @@ def observe_attention(
         unpaired.kernels -= 1
         return
     else:
-        unpaired.handovers += 1
+        unpaired.handovers.append((query.numel(), key.numel()))
     with mode_off():
         report(frame, read)
 
@@ -103,25 +103,36 @@ def refuse_temperature(frame: Frame, heads: int) -> None:
 
 def report_kernel(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     """``report``, for a kernel whose q and k the model may hand over as well."""
-    for caller in (frame, *reversed(thread.frames)):  # the kernel may have a submodule to itself
-        if caller in _unpaired and _unpaired[caller].handovers:
-            _unpaired[caller].handovers -= 1
-            frame.attended = True
-            return
-    _report_declined(frame)
-    unpaired = _unpaired.setdefault(frame, _Unpaired())
+    call, reason = None, None
     try:
         with aside():
             call = read()
     except Exception as error:
-        unpaired.declined = explain(error)
-        if frame in thread.frames:
-            frame.exits.callback(_report_declined, frame)
-        else:
-            _report_declined(frame)
-    else:
+        reason = explain(error)
+    if _handed_over(frame, call):
+        frame.attended = True
+        return
+    _report_declined(frame)
+    unpaired = _unpaired.setdefault(frame, _Unpaired())
+    unpaired.declined = reason
+    if call is not None:
         unpaired.kernels += 1
         report(frame, lambda: call)
+    elif frame in thread.frames:
+        frame.exits.callback(_report_declined, frame)
+    else:
+        _report_declined(frame)
+
+
+def _handed_over(frame: Frame, call: AttentionCall | None) -> bool:
+    """Take the kernel's handover, if there is one. That of a module further out must have the same sizes."""
+    sizes = None if call is None else tuple(x.numel() for x in (call.query, call.key) if x is not None)
+    for caller in (frame, *reversed(thread.frames)):
+        waiting = _unpaired[caller].handovers if caller in _unpaired else []
+        if waiting and (caller is frame or sizes in (None, waiting[0])):
+            del waiting[0]
+            return True
+    return False
 
 
 def _report_declined(frame: Frame) -> None:

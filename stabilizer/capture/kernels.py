@@ -41,7 +41,7 @@ _COMMON_NAMES = {"fwd", "varlen_fwd", "fwd_kvcache"}  # attention only if they t
 
 _SPELLINGS = {
     "query": "q",
-    "key": "k kcache",
+    "key": "k",
     "scale": "softmax_scale",
     "causal": "is_causal",
     "left": "window_size_left window_left",
@@ -57,7 +57,7 @@ _SPELLINGS = {
     "max_q": "max_seqlen_q",
     "max_k": "max_seqlen_k",
     # These leave the logits as they are.
-    "harmless": "v value vcache v_descale descale_v out p dropout_p p_dropout gen return_softmax "
+    "harmless": "v value v_descale descale_v out p dropout_p p_dropout gen return_softmax "
     "return_debug_mask compute_log_sumexp unpadded_lse zero_tensors enable_gqa pack_gqa num_splits "
     "use_kvsplit sm_margin scheduler_metadata deterministic rotary_interleaved is_rotary_interleaved",
 }

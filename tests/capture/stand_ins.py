@@ -87,7 +87,7 @@ def attention(q, k, v, offsets_q=None, offsets_k=None, *, slopes=None, **options
 
 
 def expected(queries, logits, *, sink=False):
-    """Each statistic [H], from each sequence's q [T, H, D] and logits. Seeing only a sink is seeing nothing."""
+    """Each statistic [H], from each sequence's q [T, H, D] and logits. Padding sees no key but the sink."""
     rows, similarities = [], []
     for q, x in zip(queries, logits, strict=True):
         real = (x[..., : x.shape[2] - sink] > -math.inf).any(2).all(0)

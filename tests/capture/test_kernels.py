@@ -254,6 +254,16 @@ def test_a_handover_beside_the_kernel_is_the_same_layer(order):
     assert_stats(layers[""], batch.expected())
 
 
+def test_a_handover_does_not_hide_another_attention_in_a_submodule():
+    batch = Batch(6, 9)
+    cross = Attention(partial(flash_2, batch))
+    model = Attention(lambda q, k, v: (stabilizer.observe_attention(q, q), cross(q, k, v)))
+    model.cross = cross
+    with stabilizer.measure(model) as layers:
+        model(*batch.inputs)
+    assert list(layers) == ["", "cross"]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_nothing(reentrant):
     batch = Batch([5, 9])

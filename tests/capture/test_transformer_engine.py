@@ -25,6 +25,7 @@ class DotProductAttention(nn.Module):
         self.qkv_format, self.attn_mask_type, self.window_size = "sbhd", "causal", (-1, 0)
         self.attention_type, self.cp_group, self.softmax_offset, self.fp8 = "self", None, None, False
         self.unfused_attention = SimpleNamespace(softmax_scale=SCALE)
+        self.num_attention_heads, self.tp_size = H, 1
         vars(self).update(settings)
 
     def forward(
