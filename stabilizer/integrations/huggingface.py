@@ -124,8 +124,8 @@ class EntropyTrainerCallback(TrainerCallback):
 
     def _obey(self, control: Any) -> None:
         if self._monitor is not None and self._monitor.should_stop:
-            # One more checkpoint would be the one that a restarted job resumes from.
-            control.should_training_stop, control.should_save = True, False
+            # One more checkpoint, which an evaluation can bring too, is what a restarted job would resume.
+            control.should_training_stop, control.should_save, control.should_evaluate = True, False, False
 
     def _wrap_training_step(self, monitor: AttentionMonitor, state: Any) -> None:
         trainer, original = self._trainer, self._trainer.training_step

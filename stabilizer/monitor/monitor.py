@@ -10,7 +10,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -127,13 +126,13 @@ class AttentionMonitor:
         """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
         if not self._started and self._remedy is not None:
             with self._warnings.guard("keep a snapshot or checkpoint"):
-                self._remedy.start(step)
+                self._remedy.start(int(step))
         self._started = True
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:
         """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
-        self.start(step)
+        self.start(step := int(step))  # a NumPy integer would end up in checkpoints
         self._limit_lr(step)
         self._warn_of_restored_lr()
         if sampled := self._sampler.is_due(step):
@@ -151,7 +150,7 @@ class AttentionMonitor:
         """
         if loss is not None:
             self._sampler.add_loss(loss)
-        if not self._sampler.is_due(step):
+        if not self._sampler.is_due(step := int(step)):
             return []
         events, sample = [], None
         with self._warnings.guard("judge the statistics"):
@@ -178,7 +177,7 @@ class AttentionMonitor:
 
         The optimizers keep the rate that they have now.
         """
-        saved = torch.load(path, "cpu", weights_only=True)
+        saved = None if os.path.isdir(path) else torch.load(path, "cpu", weights_only=True)
         if not isinstance(saved, dict) or not {"step", "monitor", "model", "optimizers"} <= saved.keys():
             raise ValueError(f"{path} was not written by an AttentionMonitor. Load it as it was saved.")
         check_format(saved["monitor"])
@@ -230,7 +229,7 @@ class AttentionMonitor:
             self._warn_of_lost_ceilings(state)
 
     def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | None:
-        folder = os.fspath(self._options.snapshot_dir) if self._options.snapshot_dir else None
+        folder = os.path.expanduser(self._options.snapshot_dir) if self._options.snapshot_dir else None
         if self._options.on_collapse == "rescue":
             return Rescue(self._run, folder)
         if not self._options.stops:
@@ -250,7 +249,6 @@ class AttentionMonitor:
         """What ``resume`` reads."""
         assert isinstance(self._remedy, Stop)
         if is_first_rank():
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
             torch.save({"step": self._remedy.saving, "monitor": self.state_dict(), **self._run.state()}, path)
 
     def _limit_lr(self, step: int) -> None:
@@ -298,9 +296,9 @@ class AttentionMonitor:
         self._stopped_lr = None if rescues else state.get("stop", {}).get("lr")
 
     def _warn_of_restored_lr(self) -> None:
-        """A framework's resume puts the old rate back, whatever the user has set since."""
+        """A framework's resume puts the old rate back. A schedule may have moved it a little since."""
         stopped, self._stopped_lr = self._stopped_lr, None
-        if stopped is not None and float(scheduled_lr(self._run.optimizers) or 0) == stopped:
+        if stopped is not None and float(scheduled_lr(self._run.optimizers) or 0) >= 0.9 * stopped:
             self._warnings.warn(
                 'This run resumed from a checkpoint of on_collapse="stop", and has the stopped run\'s '
                 "learning rate again. If an alarm stopped that run, this one will fail too. Pass max_lr= "

@@ -48,11 +48,28 @@ class Ceiling:
             self._hooks.close()
         elif self.lr == math.inf:
             for optimizer in (unwrapped(optimizer)[-1] for optimizer in self._optimizers):
-                self._hooks.enter_context(optimizer.register_step_pre_hook(self._lower))
+                self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._lowered.close()))
         self.lr = lr
 
-    def _lower(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A closure runs inside ``step``, and may set the rate: in Lightning it holds ``training_step``."""
+        self._lower(optimizer)
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return None
+
+        def as_scheduled(*given: Any, **named: Any) -> Any:
+            self._lowered.close()
+            loss = closure(*given, **named)
+            self._lower(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": as_scheduled}
+        return (args[0], as_scheduled, *args[2:]), kwargs
+
+    def _lower(self, optimizer: Optimizer) -> None:
         self._lowered.close()  # a subclass's step may call its parent's, and with it this hook again
         scheduled = float(scheduled_lr(self._optimizers) or 0)
         if scheduled > self.lr:

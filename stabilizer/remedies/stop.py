@@ -14,7 +14,7 @@ from ..records import Event, Sample
 from .snapshots import State, is_due, unique_name
 
 SaveCheckpoint = Callable[[str], object]
-"""Writes a file or folder at the path, on every rank. It may return another path to resume from."""
+"""Writes a file or folder at the path, on every rank. It may return a path inside, to resume from."""
 
 
 class Stop:
@@ -50,7 +50,7 @@ class Stop:
             self._own.pop(step, None)  # it is the user's now
             lower = f", with max_lr={sample.lr / 8:.2g} for example," if sample.lr else ""
             advice = (
-                f"Go on at a lower rate{lower} from the checkpoint of step {step}, {self.checkpoint_path}"
+                f"Go on at a lower rate{lower} from the checkpoint before step {step}, {self.checkpoint_path}"
             )
         return Event(alarm.step, "warning", alarm.layers, f"Step {alarm.step}: stopping. {advice}")
 
@@ -71,13 +71,22 @@ class Stop:
         try:
             self.saving = step
             with together():
+                storage, place = fsspec.core.url_to_fs(os.path.dirname(path))
+                storage.makedirs(place, exist_ok=True)
+            with together():
                 written = self._write(path)
+                written = os.fspath(written) if isinstance(written, str | os.PathLike) else path
+            if not os.path.abspath(written).startswith(os.path.abspath(path)):
+                self._prefix = None  # it may be rotating the user's own checkpoints out
+                raise ValueError(
+                    f"save_checkpoint was given {path} and wrote {written}, so it is not called again"
+                )
         except Exception:
             self._remove(step)
             raise
         finally:
             self.saving = None
-        self._kept[step] = os.fspath(written) if isinstance(written, str | os.PathLike) else path
+        self._kept[step] = written
         self._remove(*sorted(self._kept)[:-2])
 
     def _existing(self) -> dict[int, str]:

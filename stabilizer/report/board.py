@@ -41,14 +41,16 @@ class Board:
             self._pause -= 1
             return
         with self._writer() as writer:
-            if not self._laid_out:
-                writer.add_custom_scalars(_LAYOUT)
-                self._laid_out = True
             if self._logger is not None:
                 self._logger.log_metrics(dict(values), step=step)
             else:
                 for tag, value in values.items():
                     writer.add_scalar(tag, value, step)
+            if not hasattr(writer, "add_custom_scalars"):  # a stand-in that takes only scalars
+                return
+            if not self._laid_out:
+                writer.add_custom_scalars(_LAYOUT)
+                self._laid_out = True
             for event in events:
                 text = f"{event.kind}: {event.message}"
                 lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)

@@ -117,6 +117,7 @@ class Run:
                 self.folder, max_steps=STEPS, use_cpu=True, disable_tqdm=True, **defaults | arguments
             ),
             train_dataset=[{"tokens": row} for row in torch.cat(batches(STEPS))],
+            eval_dataset=[],
             optimizers=(self.optimizer, None),
             callbacks=[*self._callbacks(stabilizer.EntropyTrainerCallback), *callbacks],
         )

@@ -3,14 +3,17 @@
 import pickle
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import stabilizer
+from tests.integrations import harness
 from tests.integrations.harness import assert_identical
 from tests.integrations.loops import KINDS, LOOPS, LR, ONSET, STEPS, Run
-from tests.models import nothing_attached
+from tests.models import batches, nothing_attached
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 
@@ -103,7 +106,7 @@ def test_a_loop_can_write_the_checkpoints_itself(tmp_path):
     def save(path):
         torch.save(run.net.state_dict(), path)
 
-    run = Run(tmp_path, {"on_collapse": "stop", "snapshot_dir": tmp_path, "save_checkpoint": save})
+    run = Run(tmp_path, {"on_collapse": "stop", "snapshot_dir": tmp_path / "new", "save_checkpoint": save})
     assert run.step_with(torch.load(run.plain().watcher.checkpoint_path)) <= ONSET
 
 
@@ -184,3 +187,60 @@ def test_resume_refuses_another_models_file_and_changes_nothing(tmp_path):
     torch.save(other.net.state_dict(), path)
     with pytest.raises(ValueError, match="not written by an AttentionMonitor"):
         monitor.resume(path)
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
+def test_the_ceiling_holds_a_rate_that_is_set_inside_the_optimizers_step(hook, tmp_path):
+    class Setting(harness.Module):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    def set_rate(module, *_):
+        (group,) = module.trainer.optimizers[0].param_groups
+        seen.append(group["lr"])
+        group["lr"] = rate
+
+    setattr(Setting, hook, set_rate)
+    seen, rate = [], 0.3
+    limited = harness.fit(stabilizer.EntropyCallback(max_lr=0.01), build=Setting, count=3)
+    assert seen == [0.5, 0.3, 0.3]  # as scheduled
+    rate = 0.01
+    torch.testing.assert_close(limited.state_dict(), harness.fit(build=Setting, count=3).state_dict())
+
+
+def test_numpy_steps_a_home_folder_and_a_decaying_rate(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    run = Run(tmp_path, None)
+    monitor = stabilizer.AttentionMonitor(
+        run.net, optimizer=run.optimizer, every_n_steps=2, on_collapse="stop", snapshot_dir="~/kept"
+    )
+
+    def train(step):
+        run.optimizer.param_groups[0]["lr"] = LR * 0.99 ** int(step)
+        with monitor.watch(step):
+            run.net(batches(1)[0]).backward()
+        run.optimizer.step()
+        monitor.update(step)
+
+    for step in np.arange(STEPS):
+        train(step)
+    assert list(tmp_path.glob("kept/*")) == [Path(monitor.checkpoint_path)]
+    with pytest.warns(match="learning rate again"):
+        train(monitor.resume(monitor.checkpoint_path))
+
+
+def test_a_saver_that_writes_elsewhere_is_not_called_again(tmp_path):
+    save = mock.Mock(return_value=tmp_path / "its own place")
+    with pytest.warns(match="its own place, so it is not called again"):
+        run = Run(
+            tmp_path, {"on_collapse": "stop", "snapshot_dir": tmp_path, "save_checkpoint": save}
+        ).plain()
+    assert (save.call_count, run.watcher.should_stop, run.watcher.checkpoint_path) == (1, True, None)
+
+
+def test_a_loop_that_never_calls_update_is_told():
+    monitor = stabilizer.AttentionMonitor(torch.nn.Linear(2, 2), every_n_steps=2)
+    with pytest.warns(match=r"unless monitor\.update"):
+        for step in range(4):
+            with monitor.watch(step):
+                pass

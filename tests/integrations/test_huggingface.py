@@ -107,6 +107,18 @@ def test_a_stop_neither_adds_to_the_users_checkpoints_nor_rotates_them_out(strat
     )
 
 
+def test_a_stop_does_not_make_the_collapsed_model_the_best(tmp_path):
+    options = {
+        "save_strategy": "best",
+        "eval_strategy": "steps",
+        "eval_steps": 18,
+        "metric_for_best_model": "loss",
+    }
+    with mock.patch.object(Trainer, "evaluate", return_value={"eval_loss": 1.0}):
+        Run(tmp_path, {"on_collapse": "stop"}).trainer(**options)
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
 def test_log_history_keeps_the_layers_of_its_last_entries_only(tmp_path):
     with mock.patch("stabilizer.integrations.huggingface._DETAILED", 3):
         history = Run(tmp_path, {}).trainer().hugging_face.state.log_history

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections import defaultdict
+from unittest import mock
 
 import lightning
 import pytest
@@ -143,3 +144,10 @@ def test_the_trainers_history_and_tensorboard_and_not_its_console(tmp_path, caps
     (own,) = (path for path in tmp_path.glob("runs/*") if not path.name.startswith("stabilizer"))
     assert_complete(from_tensorboard(own), run)
     assert "entropy" not in capsys.readouterr().out
+
+
+def test_a_writer_that_takes_only_scalars(tmp_path):
+    writer = mock.Mock(spec=["add_scalar"])
+    run = Run(tmp_path, RESCUE).plain(writer=writer)
+    points = (call.args for call in writer.add_scalar.call_args_list)
+    assert_complete(by_tag({tag: value, "step": step} for tag, value, step in points), run)
