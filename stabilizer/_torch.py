@@ -7,12 +7,13 @@ This file imports nothing from the library, and Dynamo only when it is needed, s
 
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -20,12 +21,13 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules import module as nn_module
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 T = TypeVar("T")
+_TORCH = torch.__file__.removesuffix("__init__.py")
 
 # Tensors and modes
 
@@ -62,6 +64,15 @@ def is_managed_by_fsdp(layer: nn.Module) -> bool:
     return getattr(layer, "_is_fsdp_managed_module", False)
 
 
+def replica_key(module: nn.Module) -> int:
+    """The same for a module and the replicas that ``nn.DataParallel`` makes of it."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return vars(module).get("_is_replica", False)
+
+
 def has_packed_projection(layer: nn.MultiheadAttention) -> bool:
     """Whether its forward reads ``in_proj_weight``, and not a weight each for q, k and v."""
     return layer._qkv_same_embed_dim
@@ -90,48 +101,126 @@ def is_compile_wrapper(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """By ``torch.compile(module)`` or ``module.compile()``."""
-    return is_compile_wrapper(module) or vars(module).get("_compiled_call_impl") is not None
+@dataclass(frozen=True)
+class CompiledCall:
+    """A running call of something that was given to ``torch.compile``."""
+
+    function: Callable[..., Any]  # uncompiled
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inductor: bool
+    cuda_graphs: bool
+
+    def target(self) -> tuple[nn.Module | None, str]:
+        """The module whose method the function is, under any decorators, and the function's name.
+
+        A module's call goes by "forward", and the part that ``flex_attention`` compiles by its name.
+        """
+        function: Any = self.function
+        while not isinstance(function, nn.Module):
+            name = getattr(function, "__name__", "")
+            if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+                return owner, "forward" if name in ("__call__", "_call_impl", "_wrapped_call_impl") else name
+            if (
+                function := getattr(function, "__wrapped__", None) or getattr(function, "func", None)
+            ) is None:
+                return None, "flex_attention" if name == "_flex_attention_hop_wrapper" else name
+        return function, "forward"
 
 
-@dataclass
-class _Diversion:
-    module: nn.Module
-    handle: Callable[..., Any]
-    before: Callable[..., Any] | None
-    blocks: int = 0
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        uncompiled = self.module._call_impl
-        return self.handle(self.module, self.before or uncompiled, uncompiled, *args, **kwargs)
+def running_compiled() -> CompiledCall | None:
+    """The outermost such call among the callers, even if compilation is turned off."""
+    wrappers = [frame for frame in _stack() if _is_compile_wrapper(frame)]
+    return _compiled_call(wrappers[-1]) if wrappers else None
 
 
 @contextmanager
-def divert_calls(module: nn.Module, handle: Callable[..., Any]) -> Iterator[None]:
-    """Send calls to ``handle(module, usual, uncompiled, *args, **kwargs)``, which is given both ways on.
+def around_compiled_calls(around: Callable[[CompiledCall], AbstractContextManager[object]]) -> Iterator[None]:
+    """Run each outermost compiled call inside ``around(call)``, which Dynamo neither traces nor guards on.
 
-    Blocks that overlap share the first one's ``handle``, and may end in any order.
+    Dynamo's wrapper calls two functions of its module while tracing is off: the first once it has decided to
+    compile, and the second just before the call and again just after it.
     """
-    state = vars(module)  # torch.compile's wrapper would pass an assignment on to the module inside it
-    diversion = state.get("_compiled_call_impl")
-    if not isinstance(diversion, _Diversion):
-        diversion = state["_compiled_call_impl"] = _Diversion(module, handle, diversion)
-    diversion.blocks += 1
+    dynamo: Any = import_module("torch._dynamo.eval_frame")
+    first, second = dynamo._is_skip_guard_eval_unsafe_stance, dynamo._maybe_set_eval_frame
+    local = threading.local()
+
+    def enter() -> Any:
+        if not vars(local) and _is_compile_wrapper(frame := sys._getframe(1)):
+            (context := around(_compiled_call(frame))).__enter__()
+            vars(local).update(frame=frame, context=context, began=False, handled=sys.exception())
+        return first()
+
+    def switch(callback: Any) -> Any:
+        if vars(local).get("frame") is sys._getframe(1):
+            if local.began:
+                context, error = local.context, None if sys.exception() is local.handled else sys.exception()
+                try:
+                    context.__exit__(error and type(error), error, error and error.__traceback__)
+                finally:
+                    vars(local).clear()
+            else:
+                local.began = True
+        return second(callback)
+
+    dynamo.skip_code(switch.__code__)  # it returns with tracing on
+    dynamo._is_skip_guard_eval_unsafe_stance, dynamo._maybe_set_eval_frame = enter, switch
     try:
         yield
     finally:
-        diversion.blocks -= 1
-        if not diversion.blocks:
-            del state["_compiled_call_impl"]
-            if diversion.before is not None:
-                state["_compiled_call_impl"] = diversion.before
+        dynamo._is_skip_guard_eval_unsafe_stance, dynamo._maybe_set_eval_frame = first, second
 
 
-def inside_compiled_function() -> bool:
-    """Whether a caller is a function given to ``torch.compile``, even if compilation is turned off."""
-    codes = (frame.f_code for frame in _stack())
-    return any(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename for code in codes)
+def compiled_call_site() -> tuple[list[tuple[CodeType, int]], list[nn.Module]]:
+    """Where compiled code is: its instructions, and the modules whose forward Dynamo has not inlined.
+
+    Both lists begin at the outside. Dynamo and Inductor make new code objects for each graph.
+    """
+    places, modules = [], []
+    frames = list(_stack())
+    outermost = max(i for i, frame in enumerate(frames) if _is_compile_wrapper(frame))
+    for frame in reversed(frames[:outermost]):
+        code = frame.f_code
+        if not code.co_filename.startswith(_TORCH):  # whose wrappers differ on a first call
+            places.append((code, frame.f_lasti))
+        # Reading the variables of generated code would keep its buffers alive.
+        if code.co_name.startswith(("forward", "torch_dynamo_resume")) and code.co_filename[0] != "<":
+            modules += [found] if isinstance(found := frame.f_locals.get("self"), nn.Module) else []
+    return places, modules
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sends ``handle(func, args, kwargs)`` each operator on plain tensors. Compiled code stays compiled."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a DTensor comes back as operators on its local tensors
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return func(*args, **(kwargs or {}))  # above all the fake tensors of a compilation
+        return self._handle(func, args, kwargs or {})
+
+
+def _is_compile_wrapper(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
+
+
+def _compiled_call(frame: FrameType) -> CompiledCall:
+    variables = frame.f_locals
+    backend, config = variables["callback"], variables["self"].compiler_config
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    graphs = (config or {}).get("triton.cudagraphs") or getattr(backend, "compiler_name", "") == "cudagraphs"
+    return CompiledCall(variables["fn"], variables["args"], variables["kwargs"], bool(config), bool(graphs))
 
 
 # Flex attention

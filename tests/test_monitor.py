@@ -1,11 +1,11 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import stabilizer
@@ -62,72 +62,6 @@ def test_activation_checkpointing(options):
     assert_unchanged_and_measured(partial(Checkpointed, 0.1), like=partial(Tiny, 0.1))
 
 
-@pytest.mark.parametrize("how", ["whole", "in place", "by block", "by block, checkpointed", "reparam"])
-def test_a_compiled_module_stays_compiled_and_bit_identical(how):
-    class Outer(Tiny):
-        def run(self, block, x):
-            return checkpoint(block, x, use_reentrant=False) if "checkpointed" in how else block(x)
-
-    def plain():
-        return stabilizer.sigma_reparam(Outer(0.1)) if how == "reparam" else Outer(0.1)
-
-    def build():
-        torch.compiler.reset()
-        counters.append(CompileCounterWithBackend("aot_eager"))
-        model = plain()
-        if how == "in place":
-            model.compile(backend=counters[-1], fullgraph=True)
-        elif "by block" in how:
-            model.blocks = nn.ModuleList(
-                torch.compile(b, backend=counters[-1], fullgraph=True) for b in model.blocks
-            )
-        else:
-            model = torch.compile(model, backend=counters[-1], fullgraph=True)
-        return model
-
-    counters = []
-    assert_unchanged_and_measured(build, like=plain, every=1)
-    assert counters[1].frame_count == counters[0].frame_count > 0
-
-
-def test_the_side_run_of_a_compiled_module_leaves_no_trace():
-    class Stateful(Tiny):
-        def __init__(self):
-            super().__init__()
-            self.norm, self.extra_losses = nn.BatchNorm1d(8), []
-
-        def run(self, block, x):
-            self.extra_losses.append(x.square().mean())
-            return block(self.norm(x))
-
-    class Outer(nn.Module):
-        def __init__(self, wrap):
-            super().__init__()
-            self.net = wrap(Stateful())
-
-        def forward(self, tokens):
-            loss = self.net(tokens) + sum(self.net.extra_losses)
-            self.net.extra_losses.clear()
-            return loss
-
-    compiled = partial(Outer, partial(torch.compile, backend="aot_eager"))
-    assert_unchanged_and_measured(compiled, like=partial(Outer, lambda net: net))
-
-
-def test_a_compiled_function_runs_uncompiled_on_sampled_steps_and_says_so():
-    def build():
-        model = Tiny()
-        model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
-        return model
-
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    with pytest.warns(match="uncompiled on sampled steps"):
-        _, monitor = train(build, every=2, steps=7)
-    assert counter.frame_count == 1
-    assert len(monitor.latest.layers) == 2
-
-
 def test_the_first_sample_reports_the_number_of_layers(caplog):
     with caplog.at_level(logging.INFO, "stabilizer"):
         train(Tiny, every=2)
@@ -169,3 +103,21 @@ def test_state_from_a_later_version_is_refused():
     monitor = stabilizer.AttentionMonitor(Tiny())
     with pytest.raises(ValueError, match="Upgrade stabilizer"):
         monitor.load_state_dict(monitor.state_dict() | {"format": 99})
+
+
+def test_the_replicas_of_data_parallel_count_as_their_model():
+    def replica(module):
+        """As torch.nn.parallel.replicate makes one, which needs a GPU."""
+        copy = module._replicate_for_data_parallel()
+        copy._modules = {name: replica(child) for name, child in module._modules.items()}
+        vars(copy).update({name: p if p is None else p.clone() for name, p in module._parameters.items()})
+        return copy
+
+    model, (batch,) = Tiny(), batches(1)
+    with stabilizer.measure(model) as expected:
+        model(batch)
+    with stabilizer.measure(model) as layers, ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda half: replica(model)(half), batch.chunk(2)))
+    assert list(layers) == list(expected)
+    for name, stats in layers.items():
+        torch.testing.assert_close(vars(stats), vars(expected[name]))

@@ -5,12 +5,14 @@ import copy
 import subprocess
 import sys
 from collections import OrderedDict, namedtuple
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -164,37 +166,104 @@ def compiled_module(how):
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place"])
-def test_compiled_modules_are_recognised(how):
+def test_compiles_wrapper_is_recognised(how):
     module, plain = compiled_module(how), nn.Sequential(compiled_module(how))
-    assert _torch.is_compiled(module) and not _torch.is_compiled(plain)
     assert _torch.is_compile_wrapper(module) == (how == "wrapped") and not _torch.is_compile_wrapper(plain)
 
 
-@pytest.mark.parametrize("how", ["wrapped", "in place"])
-def test_calls_of_a_compiled_module_are_diverted(how):
-    def both(called, usual, uncompiled, x):
-        return called, usual(x), uncompiled(x)
+@pytest.mark.parametrize(
+    ("options", "inductor", "graphs"),
+    [
+        ({"backend": "eager"}, False, False),
+        ({"backend": "cudagraphs"}, False, True),
+        ({}, True, False),
+        ({"mode": "reduce-overhead"}, True, True),
+    ],
+)
+def test_a_compiled_call_is_found_on_the_stack_while_compilation_is_off(options, inductor, graphs):
+    def ask(*args, **kwargs):
+        return _torch.running_compiled()
 
-    module, x = compiled_module(how), torch.zeros(())
-    before = dict(vars(module))
-    with _torch.divert_calls(module, both):
-        assert module(x) == (module, 1, how == "wrapped")  # the wrapper's own forward is the compiled one
-    assert vars(module) == before and module(x) == 1
-
-
-def test_a_copy_leaves_the_diversion_behind():
-    layer = nn.Identity()
-    with _torch.divert_calls(layer, lambda *_: "diverted"):
-        assert (layer(1), copy.deepcopy(layer)(1)) == ("diverted", 1)
-
-
-def test_a_compiled_function_is_found_on_the_stack_while_compilation_is_off():
-    def ask():
-        return _torch.inside_compiled_function()
-
-    compiled = torch.compile(ask, backend="eager")
     with torch.compiler.set_stance("force_eager"):
-        assert compiled() and not ask()
+        assert torch.compile(ask, **options)(1, x=2) == _torch.CompiledCall(
+            ask, (1,), {"x": 2}, inductor, graphs
+        )
+    assert ask() is None
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_outermost_compiled_call_runs_inside_a_context_that_dynamo_does_not_see(fails):
+    @contextmanager
+    def around(call):
+        order.append(call.function)
+        try:
+            with _torch.DispatchMode(lambda func, args, kwargs: order.append(func) or func(*args, **kwargs)):
+                yield
+        except IndexError:
+            order.append("failed")
+            raise
+        order.append("done")
+
+    def outer(x, index):
+        torch._dynamo.graph_break()
+        return inner(x)[index]
+
+    torch.compiler.reset()
+    order, counter = [], CompileCounterWithBackend("aot_eager")
+    inner = torch.compile(lambda x: x.sin(), backend=counter)
+    compiled, x = torch.compile(outer, backend=counter), torch.ones(2)
+    compiled(x, torch.tensor([0]))
+    frames, index = counter.frame_count, torch.tensor([5 * fails])
+    with _torch.around_compiled_calls(around), pytest.raises(IndexError) if fails else nullcontext():
+        compiled(x, index)
+    assert order == [
+        outer,
+        torch.ops.aten.sin.default,
+        torch.ops.aten.index.Tensor,
+        "failed" if fails else "done",
+    ]
+    compiled(x, index * 0)
+    assert (counter.frame_count, len(order)) == (frames, 4)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_what_was_compiled_is_known():
+    own, torchs, in_place, targets = Calls(torch.cos), nn.Identity(), nn.Identity(), []
+    in_place.compile(backend="eager")
+    with _torch.around_compiled_calls(lambda call: nullcontext(targets.append(call.target()))):
+        for function in (own, own.forward, torchs, torch.sin):
+            torch.compile(function, backend="eager")(torch.zeros(()))
+        in_place(torch.zeros(()))
+        flex_attention(*torch.randn(3, 1, 1, 4, 16))
+    modules = [(module, "forward") for module in (own, own, torchs)]
+    assert targets == [*modules, (None, "sin"), (in_place, "forward"), (None, "flex_attention")]
+
+
+def test_a_site_tells_graphs_calls_and_modules_apart():
+    class Twice(nn.Module):
+        def forward(self, x):
+            return x.sin().sin()
+
+    def note(func, args, kwargs):
+        places, modules = _torch.compiled_call_site()
+        sites.append((tuple((id(code), offset) for code, offset in places), *modules))
+        return func(*args, **kwargs)
+
+    sites, module, inputs = [], Twice(), [torch.ones(2), torch.ones(2), torch.ones(2, 2)]
+    compiled = torch.compile(module, backend="aot_eager")
+    with _torch.around_compiled_calls(lambda call: _torch.DispatchMode(note)):
+        for x in inputs:
+            compiled(x)
+    assert sites[:2] == sites[2:4] and len(set(sites)) == 4 and {site[1:] for site in sites} == {(module,)}
+
+
+def test_a_replica_is_known_by_its_original():
+    module = nn.Linear(2, 2)
+    replica = module._replicate_for_data_parallel()
+    assert _torch.is_replica(replica) and not _torch.is_replica(module)
+    assert (
+        _torch.replica_key(replica) == _torch.replica_key(module) != _torch.replica_key(copy.deepcopy(module))
+    )
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -2,6 +2,10 @@
 
 By then its defaults are filled in, and its block mask is a tuple that ends with the ``mask_mod``. The mods
 are written for scalars, so they are vmapped to run on whole tiles.
+
+Inductor's kernel obeys the mask's lists of blocks: it skips a block that is not listed, and does not ask the
+``mask_mod`` about a full one. Uncompiled, the operator obeys the ``mask_mod`` alone. So wherever Inductor
+would have run, the lists are folded into the ``mask_mod``.
 """
 
 from collections.abc import Callable
@@ -10,26 +14,71 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import flex_operator, indexing_under_vmap
+from .._torch import flex_operator, indexing_under_vmap, running_compiled
 from ..records import HIDDEN, AttentionCall
 from .fused import Arguments, require_dense, temper
 from .origins import Origins
 
-__all__ = ["PARAMETERS", "read", "run", "temper"]  # temper is the fused kernel's
+__all__ = ["PARAMETERS", "as_compiled", "read", "run", "temper"]  # temper is the fused kernel's
 
 PARAMETERS = ("query", "key", "value", "score_mod", "block_mask", "scale", "kernel_options")
+_LOGITS = 2**24  # built at once
+
+
+def as_compiled(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operator's arguments, with a ``mask_mod`` that says all that the caller's kernel would obey."""
+    compiled = running_compiled()
+    if compiled is None or not compiled.inductor:
+        return args
+    query, key, value, score_mod, mask, *rest = args
+    *_, height, width, mask_mod = mask
+    shape = (*query.shape[:2], -1, -1)
+    partly = _listed(*mask[2:4], -(-key.shape[2] // width)).expand(shape)
+    fully = (
+        torch.zeros_like(partly) if mask[4] is None else _listed(*mask[4:6], partly.shape[3]).expand(shape)
+    )
+
+    def obeyed(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        row, column = i // height, j // width
+        return fully[b, h, row, column] | (partly[b, h, row, column] & mask_mod(b, h, i, j))
+
+    return query, key, value, score_mod, (*mask[:-1], obeyed), *rest
+
+
+def _listed(counts: Tensor, blocks: Tensor, columns: int) -> Tensor:
+    """The first ``counts`` [B, H, rows] of ``blocks`` [B, H, rows, n], as booleans [B, H, rows, columns]."""
+    used = torch.arange(blocks.shape[3], device=blocks.device) < counts[..., None]
+    table = blocks.new_zeros(*blocks.shape[:3], columns + 1, dtype=torch.bool)  # the last takes the rest
+    return table.scatter_(3, blocks.long().where(used, columns).clamp(max=columns), True)[..., :columns]
 
 
 def run(*args: Any) -> Any:
     """Call the operator while compilation is turned off.
 
     Even uncompiled, ``flex_attention`` relies on Dynamo to find the tensors that a ``score_mod`` captures.
-    Without it they silently get no gradient, so it is turned on again for the operator alone.
+    Without it they silently get no gradient, so it is turned on again for the operator alone. Without
+    gradients, a few queries go at a time, so that the whole matrix is never built.
     """
-    if not torch.is_grad_enabled():
+    if torch.is_grad_enabled():
+        with torch.compiler.set_stance("default"):
+            return torch.compile(flex_operator, backend="eager", fullgraph=True)(*args)
+    query, key, value, score_mod, mask, *rest = args
+    step = max(1, _LOGITS // max(1, query.shape[:2].numel() * key.shape[2]))
+
+    def rows(start: int) -> Any:
+        scores = lambda score, b, h, i, j: score_mod(score, b, h, i + start, j)  # noqa: E731
+        seen = (*mask[:-1], lambda b, h, i, j: mask[-1](b, h, i + start, j))
+        return flex_operator(query[:, :, start : start + step], key, value, scores, seen, *rest)
+
+    if step >= query.shape[2]:
         return flex_operator(*args)
-    with torch.compiler.set_stance("default"):
-        return torch.compile(flex_operator, backend="eager", fullgraph=True)(*args)
+    output, *sums = (
+        torch.cat(parts, 2) for parts in zip(*map(rows, range(0, query.shape[2], step)), strict=True)
+    )
+    laid_out = (
+        torch.empty_like(query).copy_(output) if output.shape == query.shape else output
+    )  # as flex does
+    return laid_out, *sums
 
 
 def read(arguments: Arguments, origins: Origins) -> AttentionCall:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ class Listener:
     observe: Callable[[str, AttentionCall], None] | None = None
     miss: Callable[[str, str], None] | None = None  # (layer, why it was not measured)
     temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
+    originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
+    learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
 
 
 @dataclass(eq=False)
@@ -37,6 +40,7 @@ class Frame:
     """One running call of a module."""
 
     module: nn.Module
+    replica: nn.Module | None = None  # what runs in its place under nn.DataParallel
     calls: int = 0  # attention calls of its own so far
     attended: bool = False  # here or in a submodule
     multiplied: bool = False  # it has taken a product of two activations
@@ -62,6 +66,7 @@ class _Thread(threading.local):
 
 listeners: list[Listener] = []
 thread = _Thread()
+_reporting = threading.RLock()  # replicas run in threads
 
 
 def observers() -> list[Listener]:
@@ -95,7 +100,7 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     if not listening:
         return
     try:
-        with aside():
+        with _reporting, aside():
             call = read()
             for listener, layer in listening:
                 assert listener.observe is not None

@@ -6,7 +6,7 @@ taken meanwhile is clean. They name the running module, and keep the function mo
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ from .._torch import (
     divert_flex_operator,
     function_modes,
     global_forward_hook,
+    is_replica,
+    replica_key,
 )
 from ..patterns import Patterns
 from ..records import AttentionCall
-from . import flex
-from .listeners import Frame, Listener, aside, explain, listeners, observers, tempering, thread
+from . import flex, transformer_engine
+from .listeners import Frame, Listener, aside, explain, listeners, observers, report, tempering, thread
 from .mode import AttentionMode
 from .names import holders, looks_like_attention, module_names, unseen
 
@@ -29,7 +31,34 @@ _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _FAST_FORWARDS = [
     cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
-_attached = ExitStack()
+
+
+class Shared:
+    """A process-wide setting that overlapping blocks share. They may end in any order."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[object]]) -> None:
+        self.users = 0
+        self._setting, self._undo = setting, ExitStack()
+
+    def __enter__(self) -> None:
+        if not self.users:
+            self._undo.enter_context(self._setting())
+        self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.users -= 1
+        if not self.users:
+            self._undo.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._undo.close()
+        try:
+            yield
+        finally:
+            self._undo.close()  # another thread may have been here meanwhile
+            if self.users:
+                self._undo.enter_context(self._setting())
 
 
 @contextmanager
@@ -41,27 +70,35 @@ def intercept(
     observe: Callable[[str, AttentionCall], None] | None = None,
     miss: Callable[[str, str], None] | None = None,
     temperature: Callable[[str, int], Tensor | None] | None = None,
+    learned: dict[Any, Any] | None = None,
 ) -> Iterator[None]:
     """Watch or temper the attention that ``model`` runs inside the block.
 
     ``observe(layer, call)`` gets each call, without gradients and after any temperature, and
     ``miss(layer, reason)`` each that cannot be read. ``temperature(layer, heads)`` returns positive
     values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
+
+    Compiled code runs uncompiled, unless this is inside ``compiled.keep_compiled`` and is given ``learned``,
+    a dict to keep from one block to the next.
     """
     names = module_names(model, include, exclude)
-    modules = holders(model)
-    listener, depth = Listener(modules, names, observe, miss, temperature), len(thread.frames)
-    if not listeners:
-        _attach()
-    listeners.append(listener)
-    try:
-        yield
-    finally:
-        while len(thread.frames) > depth:  # KeyboardInterrupt skips the hooks that would close them
-            thread.frames.pop().exits.close()
-        listeners.remove(listener)
-        if not listeners:
-            _attached.close()
+    originals = {replica_key(module): module for module in model.modules()}
+    remembered = {} if learned is None else learned
+    listener = Listener(holders(model), names, observe, miss, temperature, originals, remembered)
+    depth = len(thread.frames)
+    with hooks, uncompiled if learned is None else nullcontext():
+        listeners.append(listener)
+        try:
+            yield
+        finally:
+            unwind(depth)
+            listeners.remove(listener)
+
+
+def unwind(depth: int) -> None:
+    """End the module calls that a ``BaseException`` has left open: it skips the hooks that would."""
+    while len(thread.frames) > depth:
+        thread.frames.pop().exits.close()
 
 
 @contextmanager
@@ -78,26 +115,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _attach() -> None:
-    # Compiled code would trace the hooks and the mode into its graphs, and compile again for each.
-    _attached.enter_context(torch.compiler.set_stance("force_eager"))
-    _attached.enter_context(divert_flex_operator(_flex))
+@contextmanager
+def _hooks() -> Iterator[None]:
     # Only once: each change of the filters makes Python repeat every warning that it has already shown.
     if not any(entry[1] is not None and entry[1].pattern == _HOOK_NOTICE for entry in warnings.filters):
         warnings.filterwarnings("ignore", _HOOK_NOTICE)
-    _attached.enter_context(register_module_forward_pre_hook(_enter))
-    _attached.enter_context(global_forward_hook(_exit))
+    with register_module_forward_pre_hook(_enter), global_forward_hook(_exit):
+        yield
 
 
 @contextmanager
-def detached() -> Iterator[None]:
-    """Let compiled code run as if nobody were watching."""
-    _attached.close()
-    try:
-        with mode_off():
-            yield
-    finally:
-        _attach()
+def _uncompiled() -> Iterator[None]:
+    """Compiled code would trace the hooks and the mode into its graphs, and compile again for each."""
+    with torch.compiler.set_stance("force_eager"), divert_flex_operator(_flex):
+        yield
+
+
+hooks, uncompiled = Shared(_hooks), Shared(_uncompiled)
 
 
 @contextmanager
@@ -120,51 +154,58 @@ def current_mode() -> AttentionMode | None:
 
 
 def _flex(*args: Any) -> Any:
-    mode = current_mode()
+    mode, args = current_mode(), flex.as_compiled(args)
     with mode_off():
         return flex.run(*args) if mode is None else mode.attend(flex, thread.frames[-1], flex.run, args, {})
 
 
-def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if thread.hands_off or not any(id(module) in listener.modules for listener in listeners):
+def _enter(running: nn.Module, args: tuple[Any, ...]) -> None:
+    if thread.hands_off:
         return
-    if not tempering() and not observers():
+    module = running
+    if is_replica(running):
+        key = replica_key(running)
+        module = next((each.originals[key] for each in listeners if key in each.originals), running)
+    if not any(id(module) in listener.modules for listener in listeners) or not (tempering() or observers()):
         return
-    frame = Frame(module)
+    frame = Frame(module, None if module is running else running)
     thread.frames.append(frame)
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule) or transformer_engine.is_attention(module):
         frame.exits.enter_context(mode_off())
-    elif not tempering() and not thread.replaying and _has_fast_path(module):
+    elif not tempering() and not thread.replaying and _has_fast_path(running):
         frame.replay = True
         frame.exits.enter_context(mode_off())
     elif current_mode() is None:
         frame.exits.enter_context(AttentionMode())
 
 
-def _exit(module: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
-    if not thread.frames or thread.frames[-1].module is not module:
+def _exit(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+    if not thread.frames or not (thread.frames[-1].module is running or thread.frames[-1].replica is running):
         return
     frame = thread.frames.pop()
     frame.exits.close()
     if len(rest) == 2:  # (kwargs, result); a forward that raised passes no kwargs
         if frame.replay:
             frame.attended = True
-            replay(module, args, rest[0])
-        elif not frame.attended and looks_like_attention(frame):
+            _replay(frame, running, args, rest[0])
+        elif transformer_engine.is_attention(running) and not tempering():
+            with mode_off():
+                report(frame, lambda: transformer_engine.read(running, args, rest[0]))
+        elif not frame.attended and (looks_like_attention(frame) or transformer_engine.is_attention(running)):
             frame.attended = True
-            _miss(module, unseen(module))
+            tell_missed(frame.module, unseen(frame.module))
     if thread.frames:
         thread.frames[-1].attended |= frame.attended
 
 
-def replay(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _replay(frame: Frame, running: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Measure a module by running it once more, on the side."""
     thread.replaying = True
     try:
         with aside():
-            module(*args, **kwargs)
+            running(*args, **kwargs)
     except Exception as error:
-        _miss(module, explain(error))
+        tell_missed(frame.module, explain(error))
     finally:
         thread.replaying = False
 
@@ -176,7 +217,7 @@ def _has_fast_path(module: nn.Module) -> bool:
     return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
 
 
-def _miss(module: nn.Module, reason: str) -> None:
+def tell_missed(module: nn.Module, reason: str) -> None:
     for listener in listeners:
         if listener.miss is not None and id(module) in listener.names:
             listener.miss(listener.names[id(module)], reason)

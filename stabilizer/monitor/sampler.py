@@ -8,27 +8,22 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..capture.compiled import keep_compiled, running_uncompiled
+from ..capture.compiled import keep_compiled
 from ..capture.names import module_names
 from ..capture.session import intercept
 from ..measuring import Tally
 from ..ranks import gather, is_first_rank
-from ..records import AttentionCall, Sample
+from ..records import Sample
 from ..reparam import spectral_norms
 from ..report.console import Warnings, say
 from .options import Options
 
 _MAX_QUERIES = 256  # per sequence
-_UNCOMPILED = (
-    "stabilizer runs this model's compiled code uncompiled on sampled steps, which rounds differently, "
-    "draws other dropout masks and needs more memory. To keep training bit-identical, compile a submodule "
-    "of the watched model that takes only tensors: self.net = torch.compile(self.net)."
-)
 
 
 @dataclass
@@ -50,6 +45,8 @@ class Sampler:
         self.loss_count = 0
         self._model, self._options, self._warnings = model, options, warnings
         self._tally: Tally | None = None
+        self._began = 0  # the tally
+        self._learned: dict[Any, Any] = {}
 
     def is_due(self, step: int) -> bool:
         return self.fresh or step % self._options.every_n_steps == 0
@@ -59,19 +56,22 @@ class Sampler:
         options = self._options
         if self._tally is None:
             self._tally = Tally(max_queries=_MAX_QUERIES, phase=step // options.every_n_steps)
-        observe, miss = partial(self._observe, self._tally), self._tally.miss
+            self._began = step
+        elif step > self._began + options.every_n_steps:
+            self._warnings.warn("stabilizer judges nothing unless monitor.update(step) follows every step.")
         with ExitStack() as stack:
             with self._warnings.guard("attach to the model"):
+                stack.enter_context(keep_compiled)
                 stack.enter_context(
                     intercept(
                         self._model,
                         include=options.include,
                         exclude=options.exclude,
-                        observe=observe,
-                        miss=miss,
+                        observe=self._tally.observe,
+                        miss=self._tally.miss,
+                        learned=self._learned,
                     )
                 )
-                stack.enter_context(keep_compiled(self._model))
             yield
 
     def add_loss(self, loss: Tensor | float) -> None:
@@ -97,11 +97,6 @@ class Sampler:
             lr=None if pooled.lr is None else min(float(pooled.lr), max_lr),
             spectral_norms={name: float(norm) for name, norm in pooled.norms.items()},
         )
-
-    def _observe(self, tally: Tally, layer: str, call: AttentionCall) -> None:
-        tally.observe(layer, call)
-        if self._warnings.first_time(f"compiled {layer}") and running_uncompiled():
-            self._warnings.warn(_UNCOMPILED)
 
     def _introduce(self, tally: Tally) -> None:
         measured = len(tally.totals) - len(tally.misses)

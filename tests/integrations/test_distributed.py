@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import stabilizer
 from tests.integrations.harness import Module, fit, loader, scripted, trainer
-from tests.integrations.two_ranks import loop
+from tests.integrations.two_ranks import COMPILED, loop
 from tests.models import Tiny, batches
 
 
@@ -24,6 +24,17 @@ def ranks(tmp_path_factory):
 def test_statistics_equal_those_of_one_process(ranks, wrapper):
     torch.testing.assert_close(ranks[0][wrapper], ranks[1][wrapper], atol=0, rtol=0)
     torch.testing.assert_close(ranks[0][wrapper], loop(), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("how", COMPILED)
+def test_compiled_code_is_unchanged_and_measured_as_in_one_process(ranks, how):
+    (plain, graphs, _), (watched, watched_graphs, layers) = ranks[1][how]
+    torch.testing.assert_close(watched, plain, atol=0, rtol=0)
+    assert watched_graphs == graphs > 0
+    expected = loop()[1]
+    if how == "fsdp2, function":  # nothing can be run again, so the blocks lend their names
+        expected = {name.removesuffix(".attn"): stats for name, stats in expected.items()}
+    torch.testing.assert_close(layers, expected, atol=1e-5, rtol=1e-5)
 
 
 def test_ranks_that_see_different_things_decide_alike(ranks):

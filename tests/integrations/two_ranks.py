@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -20,6 +21,8 @@ import stabilizer
 from tests.integrations.harness import Module, loader, scripted, trainer
 from tests.integrations.loops import ONSET, Run
 from tests.models import Block, Tiny, batches
+
+COMPILED = ["ddp, whole", "ddp, function", "blocks, fsdp2", "fsdp2, whole", "fsdp2, function"]
 
 
 def loop(wrap=lambda model: model, share=lambda batch: batch):
@@ -49,6 +52,32 @@ def fsdp2(model):
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh)
     return model
+
+
+def compiled(rank, how, *, watched):
+    """The weights, the graphs compiled, and the last sample."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, graphs = Tiny(), counters["stats"]["unique_graphs"]
+    model.register_buffer("something", torch.zeros(1))  # which DDP broadcasts in each forward pass
+    if how == "blocks, fsdp2":
+        for block in model.blocks:
+            block.compile(backend="aot_eager")
+        run = fsdp2(model)
+    else:
+        wrapped = fsdp2(model) if "fsdp2" in how else DistributedDataParallel(model)
+        run = torch.compile((lambda x: wrapped(x)) if "function" in how else wrapped, backend="aot_eager")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor = stabilizer.AttentionMonitor(model, every_n_steps=2) if watched else mock.MagicMock()
+    for step, batch in enumerate(batches(3, length=300)):
+        with monitor.watch(step):
+            run(batch.chunk(2)[rank]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.update(step)
+    weights = [p.full_tensor() if "fsdp2" in how else p for p in model.parameters()]
+    layers = {name: vars(stats) for name, stats in monitor.latest.layers.items()} if watched else None
+    return weights, counters["stats"]["unique_graphs"] - graphs, layers
 
 
 def uneven(rank):
@@ -129,13 +158,14 @@ def refusal():
 
 
 def work(rank, folder):
-    faulthandler.dump_traceback_later(120, exit=True)  # ranks that wait for each other for ever
+    faulthandler.dump_traceback_later(240, exit=True)  # ranks that wait for each other for ever
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     os.environ |= {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     wrappers = {"ddp": DistributedDataParallel, "fsdp1": fsdp1, "fsdp2": fsdp2}
     results = {name: loop(wrap, lambda batch: batch.chunk(2)[rank]) for name, wrap in wrappers.items()}
+    results |= {how: [compiled(rank, how, watched=w) for w in (False, True)] for how in COMPILED}
     results["uneven"] = uneven(rank)
     results |= {action: lightning_run(action, folder) for action in ("stop", "rescue")}
     results["raise"] = plain_run({"on_collapse": "raise", "snapshot_dir": folder / "raise"})
