@@ -5,6 +5,7 @@ import sys
 import typer
 
 from .commands import temperature
+from .commands.bench_architectures import architectures
 from .commands.bench_compress import compress
 from .commands.bench_detect import detect
 from .commands.bench_speed import speed
@@ -21,7 +22,7 @@ for command in (collapse, sweep, explain, report, inspect):
 app.add_typer(temperature.app, name="temperature")
 
 bench = typer.Typer(no_args_is_help=True, help="Measure the library against its peers.")
-for benchmark in (detect, speed, compress):
+for benchmark in (detect, speed, compress, architectures):
     bench.command()(benchmark)
 app.add_typer(bench, name="bench")
 

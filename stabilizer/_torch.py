@@ -328,6 +328,23 @@ def _first_argument(frame: FrameType) -> Any:
 
 # Operators
 
+# The back ends of scaled_dot_product_attention, which compiled code calls by name.
+SDPA_FLASH = "_scaled_dot_product_flash_attention"
+SDPA_KERNELS = (
+    SDPA_FLASH,
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_fused_attention_overrideable",
+)
+# What xFormers and varlen_attn call. Not every release has the last.
+OTHER_KERNELS = (
+    "_flash_attention_forward",
+    "_efficient_attention_forward",
+    "_varlen_attn",
+    "_varlen_attn_out",
+)
+
 
 def operator_schema(func: Any) -> torch.FunctionSchema | None:
     """The schema of a ``torch.ops`` overload, or of a packet's default one. None for any other function."""

@@ -10,7 +10,9 @@ from .capture.names import HAND_OVER
 from .capture.session import intercept
 from .patterns import Patterns
 from .records import AttentionCall, LayerStats
-from .stats.totals import add_totals, attention_totals, layer_stats
+from .stats.totals import QUERIES, add_totals, attention_totals, layer_stats
+
+_NO_QUERIES = "in some head, no query saw a key. Check its mask, and that the batch is not empty"
 
 
 class Tally:
@@ -40,12 +42,14 @@ class Tally:
         """What the user must be told: one message for each reason."""
         if not self.totals:
             return [
-                f"stabilizer found no attention in {type(model).__name__}. Check that the model is called "
-                "as model(...) while it is watched, and that include and exclude leave its attention "
-                f"layers in. For a custom kernel, {HAND_OVER}."
+                f"stabilizer found no attention in {type(model).__name__}. If every layer was skipped this "
+                "time (LayerDrop), nothing is wrong. Otherwise check that the model is called as model(...) "
+                "while it is watched, and that include and exclude leave its attention layers in. For a "
+                f"custom kernel, {HAND_OVER}."
             ]
         by_reason: dict[str, list[str]] = {}
-        for layer, reason in self.misses.items():
+        idle = {name: _NO_QUERIES for name, t in self.totals.items() if t is not None and not t[QUERIES].all()}
+        for layer, reason in (self.misses | idle).items():
             by_reason.setdefault(reason, []).append(layer)
         return [
             f"stabilizer cannot measure {layers[0] or type(model).__name__!r}"

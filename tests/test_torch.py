@@ -428,7 +428,16 @@ def test_it_imports_neither_dynamo_nor_the_library():
 
 
 STACK_AND_HEAP = {"_getframe", "currentframe", "walk_stack", "extract_stack", "f_back", "gc"}
-NOT_TORCH = {"_replace", "_fields", "_asdict", "_attn_implementation"}  # named tuples', and transformers'
+NOT_TORCH = {
+    *("_replace", "_fields", "_asdict"),  # named tuples
+    *(
+        "_attn_implementation",
+        "_flash_attn_forward",
+        "_flash_attn_varlen_forward",
+    ),  # transformers, flash-attn
+    *("_FabricModule", "_forward_module", "_original_module"),
+    *("_raw", "_like"),  # endings of names
+}
 
 
 def is_private(name):
@@ -463,7 +472,7 @@ def foreign_names(tree, own):
         elif isinstance(node, ast.keyword):
             names = [node.arg or ""]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in formatted:
-            names = node.value.split(".") if node.value != "_raw" else []  # a suffix of our keys
+            names = node.value.split(".")
         yield from (n for n in names if n in STACK_AND_HEAP or (is_private(n) and n not in allowed))
 
 
@@ -500,6 +509,14 @@ def test_no_other_file_uses_a_private_name_the_stack_or_the_heap():
     found = {path: set(foreign_names(tree, own)) for path, tree in trees.items()}
     found["integrations/huggingface.py"] -= STACK_AND_HEAP  # It finds its Trainer on the stack.
     assert {path: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize("name", [*_torch.SDPA_KERNELS, *_torch.OTHER_KERNELS[:-1]])
+def test_torchs_attention_kernels_have_these_names(name):
+    import torch.nn.attention.varlen
+
+    operator = getattr(torch.ops.torch_attn if "varlen" in name else torch.ops.aten, name)
+    assert [argument.name for argument in _torch.operator_schema(operator).arguments[:2]] == ["query", "key"]
 
 
 def test_an_operator_has_a_schema_as_a_packet_and_as_an_overload():

@@ -31,12 +31,12 @@ def as_compiled(args: tuple[Any, ...]) -> tuple[Any, ...]:
     if compiled is None or not compiled.inductor:
         return args
     query, key, value, score_mod, mask, *rest = args
-    *_, height, width, mask_mod = mask
-    shape = (*query.shape[:2], -1, -1)
-    partly = _listed(*mask[2:4], -(-key.shape[2] // width)).expand(shape)
-    fully = (
-        torch.zeros_like(partly) if mask[4] is None else _listed(*mask[4:6], partly.shape[3]).expand(shape)
-    )
+    _, _, counts, blocks, full_counts, full_blocks, *_, height, width, mask_mod = mask
+    shape, columns = (*query.shape[:2], -1, -1), -(-key.shape[2] // width)
+    partly = _listed(counts, blocks, columns).expand(shape)
+    fully = torch.zeros_like(partly)
+    if full_counts is not None:
+        fully = _listed(full_counts, full_blocks, columns).expand(shape)
 
     def obeyed(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         row, column = i // height, j // width

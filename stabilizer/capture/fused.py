@@ -14,13 +14,17 @@ from torch import Tensor
 
 from .._torch import is_func_transformed
 from ..records import AttentionCall
-from .origins import Fold, Origins
+from . import axes
+from .axes import Fold
+from .choices import hide_padding
+from .origins import Origins, repeats
 
 # Given a number of heads, returns what to multiply each head's logits by [heads], or None for no change.
 Factors = Callable[[int], Tensor | None]
 Arguments = dict[str, Any]
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+UNCLEAR = "it is unclear which axis holds its heads. Give the scores the axes [batch, heads, queries, keys]"
 
 
 class Unmeasurable(Exception):
@@ -30,25 +34,27 @@ class Unmeasurable(Exception):
 def read(arguments: Arguments, origins: Origins) -> AttentionCall:
     query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask")
     require_dense(query, key)
-    square = query.shape[-2] == key.shape[-2]
-    self_attention = square and mask is not None and origins.same_tokens(query, key)
-    mask_mod = None
+    fold, causal = _fold(arguments, origins), bool(arguments.get("is_causal"))
+    sequences, heads, queries = fold.sizes
+    keys, mask_mod = key.shape[-2], None
+    self_attention = queries == keys and mask is not None and origins.same_tokens(query, key)
     if mask is not None and hasattr(mask, "seq_len_kv"):  # a CausalBias, whose values mean nothing
-        shift = key.shape[-2] - query.shape[-2] if mask.variant.name == "LOWER_RIGHT" else 0
+        shift = keys - queries if mask.variant.name == "LOWER_RIGHT" else 0
         mask, mask_mod = None, lambda b, h, i, j: j <= i + shift
-    lead = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
-    if query.ndim == 3:
-        fold = origins.fold(query, query.shape[1])
-        query, key = (fold.undo(x.expand(len(query), -1, -1)) for x in (query, key))
-        if mask is not None and mask.ndim == 3 and len(mask) > 1:
-            mask = fold.undo(mask)
+    if (causal or mask_mod) and fold.features[-1]:
+        raise Unmeasurable("its causal mask runs across several heads. Give the heads an axis of their own")
+    if mask is not None:
+        given, mask = origins.choices.given([mask]), fold.undo(mask)
+        if given is not None:
+            mask = hide_padding(mask, given, lambda x: fold.undo(x.expand(*fold.shape, keys)), self_attention)
+            self_attention = False
     scale = arguments.get("scale")
     return AttentionCall(
-        query=_four_axes(query, lead),
-        key=_four_axes(key, lead),
+        query=fold.undo(query).expand(sequences, heads, -1, -1),
+        key=_keys(key, fold).expand(sequences, -1, -1, -1),
         scale=1 / math.sqrt(query.shape[-1]) if scale is None else scale,
-        causal=bool(arguments.get("is_causal")),
-        mask=None if mask is None else _four_axes(mask, lead if len(lead) > 1 else ()),
+        causal=causal,
+        mask=mask,
         mask_mod=mask_mod,
         self_attention=self_attention,
     )
@@ -57,14 +63,12 @@ def read(arguments: Arguments, origins: Origins) -> AttentionCall:
 def temper(arguments: Arguments, origins: Origins, factors: Factors) -> Arguments:
     query = arguments["query"]
     require_dense(query)
-    fold = origins.fold(query, query.shape[1]) if query.ndim == 3 else Fold()
-    factor = factors(query.shape[-3] if query.ndim > 3 else fold.heads)
+    fold = _fold(arguments, origins)
+    factor = factors(fold.heads)
     if factor is None:
         return arguments
-    if query.ndim == 3:
-        factor = fold.spread(factor, len(query))
-    tempered = scaled(query, factor.view(-1, 1, 1) if query.ndim > 2 else factor)
-    origins.record(torch.mul, (query,), tempered, None)  # still the same tokens and heads
+    tempered = scaled(query, fold.spread(factor).unsqueeze(-1))
+    origins.record("mul", (query,), {}, tempered, None)  # still the same tokens and heads
     return {**arguments, "query": tempered}
 
 
@@ -86,7 +90,27 @@ def require_dense(*tensors: Tensor) -> None:
             raise Unmeasurable("it runs under a torch.func transform. Measure a plain forward pass")
 
 
-def _four_axes(tensor: Tensor, lead: tuple[int, ...]) -> Tensor:
-    """[..., H, T, D] with the leading axes broadcast to ``lead`` and merged into one."""
-    tensor = tensor[(None,) * (4 - tensor.ndim)]
-    return tensor.expand(*lead, *tensor.shape[-3:]).flatten(0, -4) if lead else tensor
+def _fold(arguments: Arguments, origins: Origins) -> Fold:
+    query, key = arguments["query"], arguments["key"]
+    ndim = max(query.ndim, key.ndim)
+    ours, theirs = ((1,) * (ndim - x.ndim) + x.shape[:-2] for x in (query, key))
+    shape = (*(m if n == 1 else n for n, m in zip(ours, theirs, strict=True)), query.shape[-2])
+    labels = axes.spelled_out("...qd,...kd->...q", query.ndim, key.ndim, ndim - 1)
+    fold = origins.fold(query, key, labels, shape)
+    if fold is None and (ndim > 3 or (ndim == 3 and arguments.get("enable_gqa"))) and not repeats(query):
+        return Fold(shape, axes.only(-2, shape))  # where the function's own documentation has them
+    if (fold := fold or origins.presume(query, shape)) is None:
+        raise Unmeasurable(UNCLEAR)
+    return fold
+
+
+def _keys(key: Tensor, fold: Fold) -> Tensor:
+    """[B or 1, H / groups, S, D]."""
+    shape, features = (*fold.shape[:-1], key.shape[-2]), (*fold.features[:-1], ())
+    if key.ndim > 2 and key.shape[-3] not in (1, shape[-2]):  # grouped queries
+        if features == axes.only(-2, shape):
+            shape = (*shape[:-2], *key.shape[-3:-1])
+            features = axes.only(-2, shape)
+        else:
+            key = key.repeat_interleave(shape[-2] // key.shape[-3], -3)
+    return Fold(shape, features).undo(key)

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ..records import HIDDEN, AttentionCall
-from .fused import Factors, Unmeasurable, require_dense, scaled
-from .origins import Fold, Origins
+from .axes import Fold, reshaped
+from .choices import hide_padding
+from .fused import UNCLEAR, Factors, Unmeasurable, require_dense, scaled
+from .origins import Origins
 from .traces import Product, Trace
 
 
@@ -43,15 +45,30 @@ class _Layout:
     def key(self) -> Tensor:
         return self.product.operands[1 - self.operand]
 
+    @property
+    def rows(self) -> list[int]:
+        """The product's axes without the keys', and with the queries' last."""
+        last = (self.query_axis, self.key_axis)
+        return [*(axis for axis in range(len(self.product.shape)) if axis not in last), self.query_axis]
+
+    @property
+    def labels(self) -> tuple[str, str, str]:
+        """Of the query, the key and the rows."""
+        inputs, output = self.product.inputs, self.product.output
+        return inputs[self.operand], inputs[1 - self.operand], "".join(output[axis] for axis in self.rows)
+
+    def arrange(self, scores: Tensor) -> Tensor:
+        """[*rows, keys]. The scores may have been reshaped, or have gained a sink column."""
+        shape = [-1 if axis == self.key_axis else n for axis, n in enumerate(self.product.shape)]
+        return scores.reshape(shape).permute(*self.rows, self.key_axis)
+
     def queries(self) -> Tensor | None:
-        """[sequences * heads, T, D]."""
-        labels, output = self.product.inputs[self.operand], self.product.output
-        summed = [label for label in labels if label not in output]
-        lead = [label for axis, label in enumerate(output) if axis not in (self.query_axis, self.key_axis)]
-        if len(summed) != 1 or any(label not in labels for label in lead):
+        """[*rows, D]."""
+        labels, _, rows = self.labels
+        summed = [label for label in labels if label not in rows]
+        if len(summed) != 1 or any(label not in labels for label in rows):
             return None
-        order = [labels.index(label) for label in (*lead, output[self.query_axis], *summed)]
-        return self.query.permute(order).flatten(0, -3)
+        return self.query.permute([labels.index(label) for label in (*rows, *summed)])
 
 
 def read(softmax: Softmax, origins: Origins) -> AttentionCall:
@@ -59,10 +76,16 @@ def read(softmax: Softmax, origins: Origins) -> AttentionCall:
     require_dense(scores)
     layout = _layout(softmax)
     fold = _fold(softmax, layout, origins)
+    sequences, heads, queries = fold.sizes
+    keys = scores.shape[softmax.axis] if layout is None else layout.product.shape[layout.key_axis]
+
+    def arrange(tensor: Tensor) -> Tensor:
+        """[B, H, T, S]."""
+        return fold.undo(tensor if layout is None else layout.arrange(tensor))
+
     if trace is not None and "shifted" in trace.marks:
         scores = trace.replay(lambda product: product.compute())
-    scores = _arrange(scores, softmax, layout, fold)
-    sequences, heads, queries, keys = scores.shape
+    scores = arrange(scores)
 
     mask = query = None
     if trace is None:
@@ -72,18 +95,18 @@ def read(softmax: Softmax, origins: Origins) -> AttentionCall:
         bias = trace.replay(
             lambda product: product.zeros() if product is trace.product else product.compute()
         )
-        mask = ~(_arrange(bias, softmax, layout, fold) <= HIDDEN)
+        mask = ~(arrange(bias) <= HIDDEN)
 
-    self_attention: bool | Tensor = queries == keys
+    self_attention: bool | Tensor = mask is not None and queries == keys <= scores.shape[3]
     if layout is not None:
-        shape = layout.product.shape
-        # The product's shape, since the scores may have gained a sink column.
-        square = queries == shape[layout.key_axis] <= keys
-        self_attention = square and mask is not None and origins.same_tokens(layout.query, layout.key)
-        query = layout.queries()
-        if query is not None:
-            whole = query.shape[0] * query.shape[1] == sequences * heads * queries
-            query = fold.undo(query.reshape(sequences * heads, queries, -1)) if whole else None
+        self_attention = self_attention and origins.same_tokens(layout.query, layout.key)
+        if (query := layout.queries()) is not None:
+            query = fold.undo(query).expand(sequences, heads, -1, -1)
+    given = origins.choices.given([softmax.scores] if trace is None else trace.constants())
+    if mask is not None and given is not None:
+        shape = [keys if axis == softmax.axis else n for axis, n in enumerate(softmax.scores.shape)]
+        mask = hide_padding(mask, given, lambda part: arrange(part.expand(shape)), self_attention)
+        self_attention = False
     return AttentionCall(query=query, key=None, mask=mask, scores=scores, self_attention=self_attention)
 
 
@@ -96,11 +119,10 @@ def temper(softmax: Softmax, origins: Origins, factors: Factors) -> Softmax:
         return softmax
     if layout is None or softmax.trace is None:
         raise Unmeasurable("its scores cannot be followed back to a product of queries and keys")
+    if "partial" in softmax.trace.marks:
+        raise Unmeasurable("part of its scores is computed from the rest, in a way that cannot be repeated")
     main = layout.product
-    shape = [1 if axis in (layout.query_axis, layout.key_axis) else n for axis, n in enumerate(main.shape)]
-    if math.prod(shape) % fold.heads:
-        raise Unmeasurable("its heads are not a separate axis of the product of queries and keys")
-    factor = fold.spread(factor, math.prod(shape)).view(shape)
+    factor = fold.spread(factor).unsqueeze(-1).movedim((-2, -1), (layout.query_axis, layout.key_axis))
 
     def tempered(product: Product) -> Tensor:
         if product.shape != main.shape:
@@ -119,6 +141,8 @@ def _layout(softmax: Softmax) -> _Layout | None:
     last = softmax.axis == softmax.scores.ndim - 1
     if not last and softmax.scores.shape != product.shape:
         return None
+    if last and math.prod(softmax.scores.shape[:-1]) != math.prod(product.shape[:-1]):
+        return None
     key_axis = len(product.shape) - 1 if last else softmax.axis
     has_keys = [product.output[key_axis] in labels for labels in product.inputs]
     if has_keys[0] == has_keys[1]:
@@ -132,26 +156,24 @@ def _layout(softmax: Softmax) -> _Layout | None:
     return _Layout(product, operand, query_axis, key_axis)
 
 
-def _axes(softmax: Softmax, layout: _Layout | None) -> tuple[int, int]:
-    """The query and key axes of the scores."""
-    axes = softmax.scores.ndim
-    if layout is not None and axes == len(layout.product.shape):
-        return layout.query_axis, layout.key_axis
-    if softmax.axis != axes - 1 or axes < 3:
-        raise Unmeasurable(
-            "its query axis is unclear. Hand q and k to stabilizer.observe_attention, or put the keys last"
-        )
-    return axes - 2, axes - 1
-
-
 def _fold(softmax: Softmax, layout: _Layout | None, origins: Origins) -> Fold:
-    axes = _axes(softmax, layout)
-    lead = [n for axis, n in enumerate(softmax.scores.shape) if axis not in axes]
-    if len(lead) == 1 and layout is not None and layout.query.ndim == 3:
-        return origins.fold(layout.query, softmax.scores.shape[axes[0]])
-    return Fold(math.prod(lead[1:]))
-
-
-def _arrange(scores: Tensor, softmax: Softmax, layout: _Layout | None, fold: Fold) -> Tensor:
-    """[B, H, T, S]."""
-    return fold.undo(scores.movedim(_axes(softmax, layout), (-2, -1)).flatten(0, -3))
+    """Where the heads are among the rows of the product, or without one, among those of the scores."""
+    scores, fold = softmax.scores, None
+    if layout is not None:
+        shape = tuple(layout.product.shape[axis] for axis in layout.rows)
+        fold = origins.fold(layout.query, layout.key, layout.labels, shape)
+        if fold is None and scores.ndim == len(layout.product.shape):
+            fold = origins.presume(layout.query, shape)
+        elif fold is None and layout.rows == sorted(layout.rows):  # reshaped since, perhaps to show its heads
+            fold = origins.presume(layout.query, scores.shape[:-1])
+            features = fold and reshaped(fold.features, fold.shape, shape)
+            fold = Fold(shape, features) if features else None
+    else:
+        features = (origins.features(scores) or ((), ()))[:-1]
+        if softmax.axis != scores.ndim - 1 or scores.ndim < 3 or features[-1]:
+            raise Unmeasurable("its query axis is unclear. " + UNCLEAR.partition(". ")[2])
+        shape = scores.shape[:-1]
+        fold = Fold(shape, features) if any(features) else origins.presume(scores, shape)
+    if fold is None:
+        raise Unmeasurable(UNCLEAR)
+    return fold

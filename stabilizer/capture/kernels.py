@@ -13,30 +13,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch import operator_schema
+from .._torch import OTHER_KERNELS, SDPA_FLASH, SDPA_KERNELS, operator_schema
 from ..records import AttentionCall, Packing, checked_mask
 from .fused import Arguments, Unmeasurable, require_dense
 from .handover import refuse_temperature, report_kernel
 from .listeners import Frame, tempering
 from .origins import Origins
 
-# These take [B, H, T, D]. The others take [B, T, H, D], or [tokens, H, D] when packed.
-_SDPA = {
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-    "_scaled_dot_product_fused_attention_overrideable",
-}
-_NAMES = _SDPA | {
-    "_flash_attn_forward",
-    "_flash_attn_varlen_forward",
-    "_varlen_attn",
-    "_varlen_attn_out",
-    "_flash_attention_forward",
-    "_efficient_attention_forward",
-    "flash_fwd",
-}
+# SDPA's take [B, H, T, D]. The others take [B, T, H, D], or [tokens, H, D] when packed.
+_NAMES = {*SDPA_KERNELS, *OTHER_KERNELS, "_flash_attn_forward", "_flash_attn_varlen_forward", "flash_fwd"}
 _COMMON_NAMES = {"fwd", "varlen_fwd", "fwd_kvcache"}  # attention only if they take a softmax scale
 
 _SPELLINGS = {
@@ -90,7 +75,9 @@ def attend(
     """Run the operator as it is, and report it."""
     if tempering():
         query = _bind(func, args, kwargs)[0].get("query")
-        refuse_temperature(frame, 1 if query is None else query.shape[1 if _name(func) in _SDPA else -2])
+        refuse_temperature(
+            frame, 1 if query is None else query.shape[1 if _name(func) in SDPA_KERNELS else -2]
+        )
     # transformers passes the longest length as a tensor. The operator would wait for it, and so would we.
     names = [name for name, _ in _parameters(func)]
     args = (*map(_plain, names, args), *args[len(names) :])
@@ -119,7 +106,7 @@ def read(
         query, key = query[None], key[None]
     if not alike or query.ndim != 4 or (packed and (len(query) > 1 or bias is not None)):
         raise Unmeasurable(f"its kernel {name} is given a layout that is not supported. {REMEDY}")
-    if name not in _SDPA:
+    if name not in SDPA_KERNELS:
         query, key = query.transpose(1, 2), key.transpose(1, 2)
     same_tokens = bias is not None and query.shape[2] == key.shape[2]
     if same_tokens and origins is not None:
@@ -183,7 +170,7 @@ def _diagonal(name: str, given: Arguments) -> Arguments:
         return {"causal": kind > 0, "from_end": kind == 2, "window": (size - 1 if size else None, None)}
     sides = given.get("window_size") or (given.get("left"), given.get("right"))
     # SDPA's flash back end for GPUs is flash-attn, and counts from the end as that does.
-    from_end = name not in _SDPA or name == "_scaled_dot_product_flash_attention"
+    from_end = name not in SDPA_KERNELS or name == SDPA_FLASH
     return band(bool(given["causal"]), *sides) | {"from_end": from_end}
 
 

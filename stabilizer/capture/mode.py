@@ -2,9 +2,10 @@
 
 A `TorchFunctionMode` sees every torch call with its arguments, so no model needs changing. A fused kernel is
 known by its function. For attention that is written out, the mode follows products into a softmax, and the
-softmax's weights into the next product.
+softmax's weights into the next product. Attention over a graph is recognised only to say that it is left out.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -18,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import fused, handwritten, kernels, multihead
 from .fused import Unmeasurable
 from .handwritten import Softmax
-from .listeners import Frame, factors, report, tempering, thread
+from .listeners import Frame, factors, listeners, report, tempering, thread
 from .origins import Origins
 from .traces import PRODUCTS, Traces, operands
 
@@ -26,6 +27,11 @@ _KINDS: dict[Callable[..., Any], ModuleType] = {
     F.scaled_dot_product_attention: fused,
     F.multi_head_attention_forward: multihead,
 }
+_SUMS_BY_INDEX = frozenset({"scatter_add", "scatter_reduce", "index_add"})
+_GRAPH = "it takes a softmax over a graph's edges or nodes. Only attention over sequences is supported"
+_UNTRACED = (
+    "its scores are not a batched product of queries and keys, as in graph attention. That is not supported"
+)
 
 
 class AttentionMode(TorchFunctionMode):
@@ -36,6 +42,7 @@ class AttentionMode(TorchFunctionMode):
         self.origins = Origins()
         self._traces = Traces()
         self._weights = WeakIdKeyDictionary()  # softmax output -> [(Softmax, Frame)] until it is reported
+        self._exponential: Callable[[], Tensor | None] = lambda: None  # the latest, weakly
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -52,16 +59,19 @@ class AttentionMode(TorchFunctionMode):
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
         result = func(*args, **kwargs)
-        if name == "get":  # attributes: .shape, .dtype, and views such as .mT
-            if isinstance(result, Tensor):
-                self.origins.record(func, args, result, frame)
+        if name == "get" and not isinstance(result, Tensor):  # .shape and .dtype, but not .mT
             return result
-        if len(self._weights) and self._follow_weights(name, args, result):
+        if len(self._weights) and name != "get" and self._follow_weights(name, args, result):
             return result
+        if name == "exp":
+            self._exponential = weakref.ref(result)
+        elif name in _SUMS_BY_INDEX and len(args) > 3 and args[3] is self._exponential():
+            _decline(frame, _GRAPH)  # the denominator of a softmax over each node's edges
         try:
-            self.origins.record(func, args, result, frame)
+            self.origins.record(name, args, kwargs, result, frame)
+            self.origins.choices.record(name, args, result, self.origins, self._traces)
             self._traces.record(name, func, args, kwargs, result)
-            frame.multiplied |= name in PRODUCTS and self._traces.get(result) is not None
+            frame.multiplied |= name in PRODUCTS and result in self._traces
         except Exception:
             # Tensors with no ordinary shape (nested, sparse). Untraced scores are still measured.
             return result
@@ -89,7 +99,10 @@ class AttentionMode(TorchFunctionMode):
         if not isinstance(scores, Tensor) or not isinstance(axis, int):
             return func(*args, **kwargs)
         if trace is None and not (scores.ndim > 3 and frame.multiplied):
-            return func(*args, **kwargs)
+            weights = func(*args, **kwargs)
+            if scores in self.origins and scores.ndim > 1 and scores.size(-1) == scores.size(-2) > 1:
+                self._weights[weights] = [(None, frame)]  # perhaps a graph's, as a matrix
+            return weights
         softmax = Softmax(scores, axis % scores.ndim, trace)
         if tempering() and trace is not None:
             softmax = _tempered(handwritten, softmax, self.origins, frame)
@@ -109,6 +122,10 @@ class AttentionMode(TorchFunctionMode):
                 continue
             if product and self._weights[operand]:
                 softmax, frame = self._weights[operand].pop()
+                thread.frames[-1].attended = True  # the softmax may have had a submodule to itself
+                if softmax is None:
+                    _decline(frame, _UNTRACED)
+                    return False
                 if tempering() and softmax.trace is None:  # refused, if a temperature applies here
                     _tempered(handwritten, softmax, self.origins, frame)
                 report(frame, partial(handwritten.read, softmax, self.origins))
@@ -120,8 +137,20 @@ class AttentionMode(TorchFunctionMode):
         return False
 
 
+def _decline(frame: Frame, reason: str) -> None:
+    """Tell all who listen. A temperature that applies to the layer raises."""
+    frame.attended = True
+    for listener in listeners:
+        if listener.miss is not None and (layer := frame.layer(listener)) is not None:
+            listener.miss(layer, reason)
+
+
 def _tempered(kind: ModuleType, attention: Any, origins: Origins, frame: Frame) -> Any:
     try:
         return kind.temper(attention, origins, partial(factors, frame))
     except Unmeasurable as error:
-        raise ValueError(f"No temperature can be set on {type(frame.module).__name__}: {error}.") from None
+        reason = str(error)
+    for listener in listeners:
+        if listener.temperature and listener.miss and (layer := frame.layer(listener)) is not None:
+            listener.miss(layer, reason)  # raises, unless the layer is left out
+    return attention

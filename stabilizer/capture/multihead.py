@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import AttentionCall
+from .choices import hide_padding
 from .fused import Arguments, Factors, require_dense, scaled
 from .origins import Origins, same_values
 
@@ -41,13 +42,17 @@ def read(arguments: Arguments, origins: Origins) -> AttentionCall:
     if padding is not None:
         masks.append(_additive(padding).reshape(sequences, 1, 1, given))
     mask = F.pad(sum(masks[1:], masks[0]), (0, key.shape[2] - given)) if masks else None
+    self_attention = mask is not None and same_values(arguments["query"], arguments["key"])
+    if mask is not None and pattern is not None and origins.choices.given([pattern]) is not None:
+        mask = hide_padding(mask, masks[-1:] if padding is not None else [], lambda x: x, self_attention)
+        self_attention = False
     return AttentionCall(
         query=query,
         key=key,
         scale=1 / math.sqrt(size),
         causal=causal,
         mask=mask,
-        self_attention=mask is not None and same_values(arguments["query"], arguments["key"]),
+        self_attention=self_attention,
     )
 
 

@@ -6,22 +6,51 @@ import torch
 from torch import nn
 
 from .._torch import WRAPPER_NAMES, is_compile_wrapper
-from ..patterns import Patterns, select
+from ..patterns import Aliases, Patterns, select
 from .listeners import Frame
 
 HAND_OVER = "call stabilizer.observe_attention(q, k) beside the kernel"
+# By class, since a user's own attribute may be called `module` too. Accelerate wraps with these.
+_WRAPPED = {
+    "module": ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine"),
+    "_forward_module": ("_FabricModule",),
+    "_original_module": ("_FabricModule",),
+}
 
 
 def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[int, str]:
-    """The chosen modules' names by id, as they are without compile, FSDP and checkpoint wrappers."""
+    """The chosen modules' names by id, as they are without any wrapper."""
+    names, aliases = all_names(model)
+    chosen = set(select(names.values(), include, exclude, aliases=aliases))
+    return {key: name for key, name in names.items() if name in chosen}
+
+
+def all_names(model: nn.Module) -> tuple[dict[int, str], Aliases]:
+    """Every module's name by id, and by name how it is also called, with DDP's and Fabric's attributes."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
-    names = {
-        id(module): ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
-        for name, module in model.named_modules()
-    }
-    chosen = set(select(names.values(), include, exclude))
-    return {key: name for key, name in names.items() if name in chosen}
+    names: dict[int, str] = {}
+    aliases: dict[str, list[str]] = {}
+
+    def visit(module: nn.Module, name: str, alias: str) -> None:
+        names[id(module)] = name
+        if alias != name:
+            aliases.setdefault(name, []).append(alias)
+        for part, child in module.named_children():
+            if id(child) not in names:
+                kept = "" if part in WRAPPER_NAMES else part
+                visit(child, name if _wraps(module, part) else _join(name, kept), _join(alias, kept))
+
+    visit(model, "", "")
+    return names, aliases
+
+
+def _wraps(module: nn.Module, attribute: str) -> bool:
+    return attribute in _WRAPPED and any(cls.__name__ in _WRAPPED[attribute] for cls in type(module).__mro__)
+
+
+def _join(name: str, part: str) -> str:
+    return f"{name}.{part}" if name and part else name or part
 
 
 def holders(model: nn.Module) -> frozenset[int]:
@@ -47,4 +76,8 @@ def looks_like_attention(frame: Frame) -> bool:
 def unseen(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript hides its operations. Pass the model from before scripting"
-    return f"no softmax attention was seen in this {type(module).__name__}. For a custom kernel, {HAND_OVER}"
+    return (
+        f"no softmax attention was recognised in this {type(module).__name__}. It skipped its attention, or "
+        "has another kind (linear, deformable, in sliding chunks), or runs a custom kernel. For a kernel, "
+        f"{HAND_OVER}"
+    )

@@ -1,85 +1,72 @@
-"""Which input each projected tensor came from.
+"""Which input each projected tensor came from, and where its features have gone since.
 
-A fused kernel is given only q and k. Whether they belong to the same tokens decides whether a hidden key
-marks a padded query, and equal lengths do not settle that: cross-attention is often square.
+Attention is given only q and k, and their shapes settle neither of two questions. Which axis holds the heads?
+It may hold blocks or tokens instead, so the features are followed from the projection that made them. And are
+q and k the same tokens, so that a hidden key marks a padded query? Cross-attention is often square too.
 """
 
+import math
 import weakref
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-# The argument that holds a projection's input.
-_PROJECTIONS: dict[Callable[..., Any], int] = {
-    torch.nn.functional.linear: 0,
-    torch.addmm: 1,
-    torch.mm: 0,
-    torch.matmul: 0,
-    Tensor.matmul: 0,
-    Tensor.__matmul__: 0,
-}
+from . import axes
+from .axes import Features, Fold, Shape
+from .choices import Choices
+from .traces import PRODUCTS, labelled
+
+# The argument that holds a projection's input, and the axis of its features.
+_PROJECTIONS = {"linear": (0, -1), "addmm": (1, -1), "mm": (0, -1), "matmul": (0, -1)}
+_PROJECTIONS |= {f"conv{n}d": (0, -1 - n) for n in (1, 2, 3)}
+_RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_VIEWS = {"transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "get"}
+_VIEWS |= {"getitem", "select", "unbind", "unfold", "as_strided"}
+_JOINS = {"cat", "concat", "concatenate", "stack"}
+_FIRST_ONLY = _RESHAPES | _VIEWS | {"to", "type_as", "expand_as"}  # other arguments only lend a form
 
 
-@dataclass(frozen=True)
-class _Origin:
+class _Origin(NamedTuple):
     source: weakref.ref[Tensor]  # weak, or checkpointed activations would outlive their block
     tokens: int
     scope: object
-    heads_first: bool = False
-
-
-@dataclass(frozen=True)
-class Fold:
-    """How heads were folded into the batch axis of a [B * H, T, ...] tensor."""
-
-    heads: int = 1
-    heads_first: bool = False
-
-    def undo(self, tensor: Tensor) -> Tensor:
-        """[B * H, ...] as [B, H, ...]."""
-        if self.heads_first:
-            return tensor.unflatten(0, (self.heads, -1)).transpose(0, 1)
-        return tensor.unflatten(0, (-1, self.heads))
-
-    def spread(self, values: Tensor, size: int) -> Tensor:
-        """One value per head as one per entry of the folded axis."""
-        sequences = size // self.heads
-        return values.repeat_interleave(sequences) if self.heads_first else values.repeat(sequences)
+    features: Features | None  # None once they are lost
+    part: object  # the same for tensors with the same features of one projection
+    complete: bool  # False if heads may have been split off before the projection
 
 
 class Origins:
-    """Follows tensors from the linear layers that made them."""
+    """Follows tensors from the layers that projected them."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Tensor], _Origin]] = {}
+        self.choices = Choices()
+        self._known: dict[int, tuple[weakref.ref[Tensor], _Origin, Shape]] = {}
         self._recent: deque[Tensor] = deque(maxlen=4)  # keeps the inputs of q, k and v comparable
 
-    def record(self, func: Callable[..., Any], args: tuple[Any, ...], result: Any, scope: object) -> None:
+    def __contains__(self, tensor: Any) -> bool:
+        return self._get(tensor) is not None
+
+    def record(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Any, scope: object) -> None:
         """Note an operation that ran in the module call ``scope``."""
         results = result if isinstance(result, (tuple, list)) else (result,)
         if not args or not results or not isinstance(results[0], Tensor):
             return
-        index = _PROJECTIONS.get(func)
-        if index is not None and len(args) > index + 1 and args[index + 1].ndim == 2:
-            source = args[index]
-            origin = self._get(source)
-            # Chained projections inside one module (adapters, latent attention) keep their first input.
-            if origin is None or origin.scope is not scope:
-                origin = _Origin(weakref.ref(source), source.numel() // max(source.size(-1), 1), scope)
-                self._recent.append(source)
+        index, axis = _PROJECTIONS.get(name, (len(args), 0))
+        if len(args) > index + 1 and (name != "matmul" or args[1].ndim == 2):
+            self._project(args[index], axis, result, scope)
+        elif name in PRODUCTS:
+            self._multiply(name, args, kwargs, result, scope)
+        elif name in _JOINS:
+            self._join(name, args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0), result)
         else:
             operands = args[0] if isinstance(args[0], (tuple, list)) else args
-            origin = next(filter(None, map(self._get, operands)), None)
-            if origin is not None and _puts_heads_first(func, args, results[0]):
-                origin = replace(origin, heads_first=True)
-        if origin is not None:
-            for tensor in results:
-                if isinstance(tensor, Tensor):
-                    self._known[id(tensor)] = (weakref.ref(tensor), origin)
+            known = [x for x in (args[:1] if name in _FIRST_ONLY else operands) if x in self]
+            if known:
+                for tensor in results:
+                    if isinstance(tensor, Tensor):
+                        self._derive(name, args, max(known, key=Tensor.numel), tensor)
 
     def same_tokens(self, query: Tensor, key: Tensor) -> bool | Tensor:
         """Whether both were projected from one input. Without evidence, they were."""
@@ -88,25 +75,145 @@ class Origins:
             return True
         return same_values(first.source(), second.source())
 
-    def fold(self, query: Tensor, length: int) -> Fold:
-        """Whether queries with three axes are one head or several: their input tells how many sequences."""
+    def features(self, tensor: Tensor) -> Features | None:
+        origin = self._get(tensor)
+        return None if origin is None else origin.features
+
+    def fold(self, query: Tensor, key: Tensor, labels: Sequence[str], shape: Shape) -> Fold | None:
+        """The heads of a product, if its operands show them.
+
+        ``labels`` name the axes of the query, of the key, and of the product's rows, which have ``shape``.
+        """
+        origin, rows = self._get(query), dict(zip(labels[2], shape, strict=True))
+        ours, theirs = (self._along(x, own, rows) for x, own in zip((query, key), labels, strict=False))
+        if origin is None:  # learned queries. The keys' heads may be shared, so an axis of heads says more.
+            keys_tell = len(shape) == 2 or repeats(query)
+            return Fold(shape, theirs) if theirs and any(theirs) and keys_tell else None
+        if ours is None or origin.features is None:
+            return None
+        if not any(digits for x, digits in zip(labels[0], origin.features, strict=True) if x not in rows):
+            ours = (*ours[:-1], ())  # it sums over tokens, so features attend to features
+        heads = tuple(a or b for a, b in zip(ours, theirs or ours, strict=True))
+        if not any(heads[:-1]) and math.prod(shape[1:-1]) > 1 and (heads[-1] or theirs is None):
+            return None  # an axis that looks like heads, and that nothing explains
+        if any(heads[n] not in ((), axes.whole(shape[n])) for n in range(1, len(shape) - 1)):
+            return None  # or that the features explain only in part
+        return Fold(shape, heads) if any(heads) or origin.complete else None
+
+    def presume(self, query: Tensor, shape: Shape) -> Fold | None:
+        """Rows [B, T] or [B, H, T], unless the query's tokens fail to fill the first axis and the last."""
         origin = self._get(query)
-        if origin is None or not origin.tokens or origin.tokens % length:
-            return Fold()
-        heads, rest = divmod(len(query), origin.tokens // length)
-        return Fold() if rest else Fold(heads, origin.heads_first)
+        if math.prod(shape[:-1]) > 1:
+            if len(shape) > 3 or (origin is not None and origin.tokens != shape[0] * shape[-1]):
+                return None
+            if len(shape) == 3:
+                return None if repeats(query) else Fold(shape, axes.only(1, shape))
+            if origin is not None and not origin.complete:
+                return None
+        return Fold(shape, ((),) * len(shape))
 
     def _get(self, tensor: Any) -> _Origin | None:
         entry = self._known.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
+    def _set(self, tensor: Tensor, origin: _Origin) -> None:
+        self._known[id(tensor)] = (weakref.ref(tensor), origin, tensor.shape)
 
-def _puts_heads_first(func: Callable[..., Any], args: tuple[Any, ...], result: Tensor) -> bool:
-    if func is torch.cat:  # heads split off the last axis, and stacked along the first
-        return result.ndim == 3 and result.shape[1:] == args[0][0].shape[1:] and len(args[0]) > 1
-    if func in (Tensor.permute, torch.permute) and result.ndim == 4 and len(args) > 1:  # from [B, T, H, D]
-        return (args[1] if isinstance(args[1], int) else args[1][0]) == 2
-    return False
+    def _along(self, tensor: Tensor, labels: str, sizes: dict[str, int]) -> Features | None:
+        """Its features, on the axes of a product that it is an operand of."""
+        features = self.features(tensor)
+        if features is None:
+            return None
+        own = dict(zip(zip(labels, tensor.shape, strict=True), features, strict=True))
+        return tuple(own.get(axis, ()) for axis in sizes.items())
+
+    def _start(self, source: Tensor, tokens: int, scope: object) -> _Origin:
+        origin = self._get(source)
+        # Chained projections inside one module (adapters, latent attention) keep their first input.
+        if origin is not None and origin.scope is scope:
+            return origin._replace(part=object())
+        self._recent.append(source)
+        return _Origin(weakref.ref(source), tokens, scope, None, object(), True)
+
+    def _project(self, source: Tensor, axis: int, result: Tensor, scope: object) -> None:
+        earlier, features = self._get(source), axes.only(axis, result.shape)
+        origin = self._start(source, result.numel() // max(result.shape[axis], 1), scope)
+        if earlier is not None and earlier.features is not None:
+            others = list(earlier.features)
+            others[axis] = ()
+            if any(others) and earlier.scope is scope and earlier.features[axis]:  # applied to each head
+                features = (*others[:axis], *features[axis:])
+            elif any(others):
+                origin = origin._replace(complete=False)
+        elif earlier is not None and earlier.scope is scope:
+            origin = origin._replace(complete=False)
+        self._set(result, origin._replace(features=features))
+
+    def _multiply(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Tensor, scope: object) -> None:
+        pair, labels = labelled(name, args, kwargs, result)
+        origin = next(filter(None, map(self._get, pair)), None)
+        features = None
+        if labels:
+            sizes = dict(zip(labels[2], result.shape, strict=True))
+            left, right = (self._along(x, own, sizes) for x, own in zip(pair, labels, strict=False))
+            if isinstance(pair[1], nn.Parameter):  # a projection with several axes of features
+                given = {*zip(labels[0], pair[0].shape, strict=True)}
+                right = tuple(() if axis in given else axes.whole(axis[1]) for axis in sizes.items())
+                origin = self._start(pair[0], result.numel() // axes.count(right), scope)
+                left = left or right
+            if left is not None and right is not None:
+                features = tuple(a or b for a, b in zip(left, right, strict=True))
+        if origin is not None:
+            self._set(result, origin._replace(features=features))
+
+    def _join(self, name: str, tensors: Sequence[Tensor], axis: int, result: Tensor) -> None:
+        known = [(x, origin) for x in tensors if (origin := self._get(x)) is not None]
+        if not known:
+            return
+        (first, origin), axis = known[0], axis % result.ndim
+        features, shape = origin.features, tuple(first.shape)
+        if features is not None and name == "stack":
+            features, shape = (*features[:axis], (), *features[axis:]), (*shape[:axis], 1, *shape[axis:])
+        alike = all(x.shape == first.shape and other.source is origin.source for x, other in known)
+        if features is not None and alike and len({other.part for _, other in known}) == len(tensors) > 1:
+            # Different features of the same tokens: heads that were split off, or projected one by one.
+            digits = (*features[axis], (shape[axis], len(tensors)))
+            features = axes.reshaped((*features[:axis], digits, *features[axis + 1 :]), *[result.shape] * 2)
+        elif features is not None:
+            features = axes.resized(features, shape, result.shape)
+        self._set(result, origin._replace(features=features))
+
+    def _derive(self, name: str, args: tuple[Any, ...], operand: Tensor, result: Tensor) -> None:
+        _, origin, old = self._known[id(operand)]
+        before, new = origin.features, result.shape
+        if before is None or (old == new and name not in _VIEWS):
+            features = before
+        elif name in _RESHAPES:
+            features = axes.reshaped(before, old, new)
+        elif name in _VIEWS and not (name == "getitem" and _copies(args[1])):
+            strides = operand.stride(), result.stride()
+            features = (
+                None if result is operand and name != "get" else axes.viewed(before, old, new, *strides)
+            )
+        elif name in ("view_as_complex", "view_as_real"):
+            features = before[:-1] if len(new) < len(old) else (*before, axes.whole(2))
+        else:
+            features = axes.resized(before, old, new)
+        if features != before:
+            cut = features is not None and before is not None and axes.count(features) < axes.count(before)
+            origin = origin._replace(features=features, part=object() if cut else origin.part)
+            if features is None and before is not None and before[0]:  # heads were lost among the sequences
+                origin = origin._replace(complete=False)
+        self._set(result, origin)
+
+
+def repeats(query: Tensor) -> bool:
+    """Whether it was merely expanded along the axis that usually holds the heads."""
+    return query.ndim > 3 and query.shape[-3] > 1 and query.stride(-3) == 0
+
+
+def _copies(index: Any) -> bool:
+    return any(isinstance(x, (Tensor, list)) for x in (index if isinstance(index, tuple) else (index,)))
 
 
 def same_values(first: Tensor | None, second: Tensor | None) -> bool | Tensor:

@@ -23,7 +23,8 @@ from .._torch import (
 from ..patterns import Patterns
 from ..records import AttentionCall
 from . import flex, transformer_engine
-from .listeners import Frame, Listener, aside, explain, listeners, observers, report, tempering, thread
+from .handover import refuse_temperature, report_kernel
+from .listeners import Frame, Listener, aside, explain, listeners, observers, tempering, thread
 from .mode import AttentionMode
 from .names import holders, looks_like_attention, module_names, unseen
 
@@ -170,7 +171,11 @@ def _enter(running: nn.Module, args: tuple[Any, ...]) -> None:
         return
     frame = Frame(module, None if module is running else running)
     thread.frames.append(frame)
-    if isinstance(module, torch.jit.ScriptModule) or transformer_engine.is_attention(module):
+    if transformer_engine.is_attention(module):
+        frame.exits.enter_context(mode_off())
+        if tempering():
+            refuse_temperature(frame, transformer_engine.heads(module))
+    elif isinstance(module, torch.jit.ScriptModule):
         frame.exits.enter_context(mode_off())
     elif not tempering() and not thread.replaying and _has_fast_path(running):
         frame.replay = True
@@ -188,10 +193,10 @@ def _exit(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         if frame.replay:
             frame.attended = True
             _replay(frame, running, args, rest[0])
-        elif transformer_engine.is_attention(running) and not tempering():
+        elif transformer_engine.is_attention(running):
             with mode_off():
-                report(frame, lambda: transformer_engine.read(running, args, rest[0]))
-        elif not frame.attended and (looks_like_attention(frame) or transformer_engine.is_attention(running)):
+                report_kernel(frame, lambda: transformer_engine.read(running, args, rest[0]))
+        elif not frame.attended and looks_like_attention(frame):
             frame.attended = True
             tell_missed(frame.module, unseen(frame.module))
     if thread.frames:

@@ -135,7 +135,8 @@ class _ReadOnly:
         if (generator := kwargs.get("generator")) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
         result = func(*args, **kwargs)
-        old = set() if func is torch.ops.aten.lift_fresh.default else _storages((args, kwargs))
+        fresh = schema is not None and schema.name == "aten::lift_fresh"  # torch.tensor(...)
+        old = set() if fresh else _storages((args, kwargs))
         self._made |= _storages(result) - old
         return result
 

@@ -4,7 +4,7 @@ Keeping the operations lets them be run again on another product. On zeros they 
 whatever form it took; on a scaled product they yield tempered logits.
 """
 
-import string
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import tree_leaves, tree_map, version
+from .axes import spelled_out
 
 PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
 _REORDERING = frozenset({"permute", "transpose", "movedim", "swapaxes"})
@@ -23,6 +24,7 @@ _STEPS = _REORDERING | {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
 }
+_LENDING = frozenset({"type_as", "view_as", "expand_as", "to"})
 _MAX_DEPTH = 24  # scores meet their softmax well within this; a residual stream would go on for ever
 
 
@@ -50,7 +52,7 @@ class Trace:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     depth: int = 0
-    marks: frozenset[str] = frozenset()  # "masked", "reordered", "shifted"
+    marks: frozenset[str] = frozenset()  # "masked", "reordered", "shifted", "partial"
 
     def replay(self, leaf: Callable[[Product], Tensor]) -> Tensor:
         if self.func is None:
@@ -61,12 +63,24 @@ class Trace:
         result: Tensor | None = self.func(*args, **kwargs)
         return args[0] if result is None else result
 
+    def constants(self) -> Iterator[Tensor]:
+        """The masks, biases and other tensors that a replay takes as they were."""
+        for leaf in tree_leaves((self.args, self.kwargs)):
+            if isinstance(leaf, Trace):
+                yield from leaf.constants()
+            elif isinstance(leaf, Tensor):
+                yield leaf
+
 
 class Traces:
     """The trace of each living tensor that could become attention scores."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
+        self._escaped = WeakIdKeyDictionary()  # computed from scores, in a way that cannot be replayed
+
+    def __contains__(self, tensor: Any) -> bool:
+        return self.get(tensor) is not None
 
     def get(self, tensor: Any) -> Trace | None:
         if not isinstance(tensor, Tensor) or tensor not in self._known:
@@ -80,15 +94,29 @@ class Traces:
     ) -> None:
         if name == "setitem":
             result = args[0]
-        if not isinstance(result, Tensor) or "out" in kwargs:
+        results = result if isinstance(result, tuple) and result else (result,)
+        if not isinstance(results[0], Tensor) or "out" in kwargs:
             return
         trace = None
         if name in PRODUCTS:
             trace = _start(name, func, args, kwargs, result)
-        elif name in _STEPS and len(self._known):
+        elif name in _STEPS and len(self._known) and results[0] is result:
             trace = self._extend(name, func, args, kwargs, result)
         if trace is not None:
             self._known[result] = (trace, version(result))
+        elif (len(self._known) or len(self._escaped)) and not name.startswith("new_") and "_like" not in name:
+            used = args[:1] if name in _LENDING else _flat(args, kwargs)
+            product = next(filter(None, map(self._product, used)), None)
+            for tensor in results if product is not None else ():
+                self._escaped[tensor] = weakref.ref(product)
+
+    def _product(self, value: Any) -> Product | None:
+        """The product that this was computed from, as long as any trace of that lives."""
+        if not isinstance(value, Tensor):
+            return None
+        known, escaped = self._known.get(value), self._escaped.get(value)
+        product: Product | None = known[0].product if known else escaped and escaped()
+        return product
 
     def _extend(
         self,
@@ -105,7 +133,7 @@ class Traces:
 
         if not any(isinstance(swap(value), Trace) for value in _flat(args, kwargs)):
             return None
-        if name in ("type_as", "view_as", "to") and not isinstance(swap(args[0]), Trace):
+        if name in _LENDING and not isinstance(swap(args[0]), Trace):
             return None  # the traced tensor only lends its dtype or shape
         traced_args, traced_kwargs = tree_map(swap, (args, kwargs))
         leaves = tree_leaves((traced_args, traced_kwargs))
@@ -123,6 +151,8 @@ class Traces:
             marks |= {"reordered"}
         if name == "setitem" or any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
             marks |= {"masked"}
+        if any(self._product(leaf) is parent.product for leaf in leaves for parent in parents):
+            marks |= {"partial"}  # a replay on another product would leave this share as it is
         return Trace(parents[0].product, func, traced_args, traced_kwargs, depth, marks)
 
 
@@ -133,22 +163,25 @@ def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args[1:] if name in ("einsum", "baddbmm") else args
 
 
+def labelled(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
+) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    """What a product multiplies, and if that is two matrices, the labels of their axes and the result's."""
+    named = [kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in kwargs]
+    pair = (*operands(name, args), *named)
+    equation = args[0] if name == "einsum" else "...qd,...dk->...qk"
+    if len(pair) != 2 or not all(isinstance(x, Tensor) and x.ndim > 1 for x in pair) or "->" not in equation:
+        return pair, ()
+    return pair, spelled_out(equation, pair[0].ndim, pair[1].ndim, result.ndim)
+
+
 def _start(
     name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
 ) -> Trace | None:
-    named = [kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in kwargs]
-    pair = (*operands(name, args), *named)
-    if len(pair) != 2 or result.ndim < 3 or not all(isinstance(x, Tensor) and x.ndim > 2 for x in pair):
+    pair, labels = labelled(name, args, kwargs, result)
+    if not labels or min(map(len, labels)) < 3:
         return None
-    equation = args[0] if name == "einsum" else "...qd,...dk->...qk"
-    if "->" not in equation:
-        return None
-    left, right, output = equation.replace(" ", "").replace("->", ",").split(",")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    left, right, output = (
-        labels.replace("...", spare[len(spare) - (x.ndim - len(labels) + 3) :])
-        for labels, x in zip((left, right, output), (*pair, result), strict=True)
-    )
+    left, right, output = labels
     compute = (lambda: pair[0] @ pair[1]) if name == "baddbmm" else (lambda: func(*args, **kwargs))
     trace = Trace(Product((pair[0], pair[1]), (left, right), output, result.shape, result.dtype, compute))
     if name != "baddbmm":
@@ -156,7 +189,8 @@ def _start(
     alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
     if beta == 0:  # the added tensor is then ignored, and often uninitialised
         return Trace(trace.product, torch.mul, (trace, alpha), depth=1)
-    return Trace(trace.product, lambda x: beta * args[0] + alpha * x, (trace,), {}, 1, frozenset({"masked"}))
+    step = (lambda x, bias: beta * bias + alpha * x), (trace, args[0])
+    return Trace(trace.product, *step, depth=1, marks=frozenset({"masked"}))
 
 
 def _flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

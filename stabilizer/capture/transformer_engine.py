@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from ..records import AttentionCall, checked_mask
 from .fused import Arguments, Unmeasurable, require_dense
-from .handover import refuse_temperature, report_kernel
 from .kernels import REMEDY, Offsets, band, in_use, packings, same_view
-from .listeners import Frame, tempering
 
 _PACKED = (
     "qkv_format cu_seqlens_q cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded max_seqlen_q "
@@ -34,11 +32,9 @@ def is_attention(module: nn.Module) -> bool:
     return any(_is(cls, "transformer_engine", "DotProductAttention") for cls in type(module).__mro__)
 
 
-def attend(frame: Frame, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Report a call of the module, or refuse if a temperature applies to it."""
-    if tempering():
-        refuse_temperature(frame, module.num_attention_heads // module.tp_size)
-    report_kernel(frame, lambda: read(module, args, kwargs))
+def heads(module: Any) -> int:
+    """Those on this rank."""
+    return int(module.num_attention_heads // module.tp_size)
 
 
 def read(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AttentionCall:

@@ -22,14 +22,13 @@ def describe(kind: str, sign: Sign, sample: Sample, history: History) -> Event:
         "normalised entropy there", _mean(before.entropies, sign.layers), _mean(now.entropies, sign.layers)
     )
     if sign.cause == "saturation":
-        where = _list([name + _sharp_heads(sample, name) for name in sign.layers])
+        where = _list([_name(name) + _sharp_heads(sample, name) for name in sign.layers])
         verb = "has collapsed" if kind == "collapse" else "is saturating"
         text = _sentences(f"attention {verb} in {where}", sample, [entropy, logit, loss], _LOWER)
     elif sign.cause == "alike":
         verb = "have become" if kind == "uniform" else "are becoming"
-        what = (
-            f"all tokens {verb} alike in {_list(sign.layers)}, so every query there attends in the same way"
-        )
+        where = _list([_name(name) for name in sign.layers])
+        what = f"all tokens {verb} alike in {where}, so every query there attends in the same way"
         earlier, latest = (_mean(level.similarities, sign.layers) for level in (before, now))
         changes = [_change("query similarity", earlier, latest), entropy, loss]
         text = _sentences(what, sample, changes, _LOWER_OR_PRE_NORM)
@@ -49,7 +48,7 @@ def describe(kind: str, sign: Sign, sample: Sample, history: History) -> Event:
 def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event:
     first, stats = layers[0], sample.layers[layers[0]]
     total = next(len(x) for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None)
-    what = f"attention is NaN or infinite, first in {first}{_heads(non_finite_heads(stats), total)}"
+    what = f"attention is NaN or infinite, first in {_name(first)}{_heads(non_finite_heads(stats), total)}"
     if len(layers) > 1:
         what += f", and in {len(layers) - 1} later layer{'s' * (len(layers) > 2)}"
     earlier = history.usual.logits.get(first)
@@ -88,6 +87,11 @@ def _number(value: float) -> str:
 def _mean(values: dict[str, float], layers: Sequence[str]) -> float | None:
     known = [values[name] for name in layers if name in values]
     return fmean(known) if known else None
+
+
+def _name(layer: str) -> str:
+    """The model itself is named "", and its second attention "/2"."""
+    return layer if layer.partition("/")[0] else f"model{layer}"
 
 
 def _sharp_heads(sample: Sample, layer: str) -> str:

@@ -76,6 +76,7 @@ def add_totals(first: Tensor, second: Tensor) -> Tensor:
     """The totals of two calls together."""
     if first.shape != second.shape:
         raise ValueError(f"calls with {first.shape[1]} and {second.shape[1]} heads cannot be pooled")
+    second = second.to(first.device)  # DataParallel's replicas run on several
     total = first + second
     total[MAX_LOGIT] = torch.maximum(first[MAX_LOGIT], second[MAX_LOGIT])
     return total

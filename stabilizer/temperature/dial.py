@@ -9,15 +9,15 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from ..capture.names import module_names
+from ..capture.names import all_names
 from ..capture.session import intercept
+from ..patterns import matches
 from .recomputation import RecomputeGuard
 
 Value = float | Sequence[float] | Tensor
@@ -48,8 +48,9 @@ def attention_temperature(model: nn.Module, tau: Temperature) -> Iterator[None]:
     dial.check_used()
     if idle := [entry.label for entry in dial.entries if not entry.used]:
         warnings.warn(
-            f"{', '.join(idle)} had no effect: that part of {type(model).__name__} was not called inside "
-            "the block. Call it as model(...), not model.forward(...), and on this copy of the model.",
+            f"{', '.join(idle)} had no effect: no attention ran in that part of {type(model).__name__} "
+            "inside the block. Unless it was skipped (LayerDrop), call it as model(...), not "
+            "model.forward(...), and on this copy of the model.",
             stacklevel=3,
         )
 
@@ -65,7 +66,7 @@ class _Entry:
 
 class _Dial:
     def __init__(self, model: nn.Module, tau: Temperature) -> None:
-        names = module_names(model)
+        names, self._aliases = all_names(model)
         self.guard = RecomputeGuard()
         self._model = model
         self._by_layer: dict[str, Tensor | None] = {}
@@ -74,14 +75,15 @@ class _Dial:
         if not isinstance(tau, Mapping):
             self.entries = [_Entry("tau", "*", _values("tau", tau, device))]
         elif tau:
-            self.entries = [_entry(key, value, list(names.values()), device) for key, value in tau.items()]
+            self.entries = [self._entry(key, value, [*names.values()], device) for key, value in tau.items()]
         else:
             raise ValueError("tau is an empty mapping. Pass a number, or map layer names to temperatures.")
         self._by_module = {
-            key: [entry for entry in self.entries if _matches(name, _LATER_CALL.sub("", entry.pattern))]
+            key: [entry for entry in self.entries if self._covers(entry.pattern, name)]
             for key, name in names.items()
         }
-        if all(_is_plain(module) for module in model.modules()):
+        self._waiting = {id(module): module for module in model.modules() if not _is_plain(module)}
+        if not self._waiting:
             raise ValueError(f"{type(model).__name__} has no attention, so no temperature can be set on it.")
 
     def temperature(self, layer: str, heads: int) -> Tensor | None:
@@ -106,12 +108,13 @@ class _Dial:
     def after_call(self, module: nn.Module, *_: Any) -> None:
         for entry in self._by_module.get(id(module), ()):
             entry.ran = True
+        self._waiting.pop(id(module), None)
         if module is self._model:  # fail on the first step of a long run, not when it ends
             self.check_used()
 
     def check_used(self) -> None:
         for entry in self.entries:
-            if entry.ran and not entry.used:
+            if entry.ran and not entry.used and not self._perhaps_dropped(entry):
                 found = list(self._by_layer)
                 raise ValueError(
                     f"{entry.label} matches no attention layer. Those that ran have names such as "
@@ -123,26 +126,41 @@ class _Dial:
                     "called as model(...), not model.forward(...)."
                 )
 
+    def _perhaps_dropped(self, entry: _Entry) -> bool:
+        """Whether a part that it matches has yet to run. In training, LayerDrop skips layers at random."""
+        waiting = (key for key, module in self._waiting.items() if module.training)
+        return any(entry in self._by_module[key] for key in waiting if key != id(self._model))
+
     def _look_up(self, layer: str) -> Tensor | None:
         if layer not in self._by_layer:
             self._by_layer[layer] = None
-            for entry in sorted(self.entries, key=lambda entry: entry.pattern == layer):
-                if _matches(layer, entry.pattern) or _matches(_LATER_CALL.sub("", layer), entry.pattern):
+            module = _LATER_CALL.sub("", layer)
+            modules = self._spellings(module)
+            layers = [name + layer.removeprefix(module) for name in modules]
+            for entry in sorted(self.entries, key=lambda entry: entry.pattern in layers):
+                if matches(entry.pattern, *layers, *modules):
                     entry.used = True
                     self._by_layer[layer] = entry.values
         return self._by_layer[layer]
 
+    def _spellings(self, module: str) -> list[str]:
+        return [module, *self._aliases.get(module, ())]
+
+    def _covers(self, pattern: str, module: str) -> bool:
+        return matches(_LATER_CALL.sub("", pattern), *self._spellings(module))
+
     def _name(self, layer: str) -> str:
         return repr(layer) if layer else type(self._model).__name__
 
-
-def _entry(key: Any, value: Value, names: list[str], device: torch.device) -> _Entry:
-    example = next((name for name in names if re.search(r"(attn|attention)$", name, re.I)), names[-1])
-    if not isinstance(key, str):
-        raise TypeError(f"tau's keys are layer names or globs, such as {example!r}, not {key!r}.")
-    if not any(_matches(name, _LATER_CALL.sub("", key)) for name in names):
-        raise ValueError(f"tau names an unknown layer, {key!r}. Keys match module names, like {example!r}.")
-    return _Entry(f"tau[{key!r}]", key, _values(f"tau[{key!r}]", value, device))
+    def _entry(self, key: Any, value: Value, names: list[str], device: torch.device) -> _Entry:
+        example = next((name for name in names if re.search(r"(attn|attention)$", name, re.I)), names[-1])
+        if not isinstance(key, str):
+            raise TypeError(f"tau's keys are layer names or globs, such as {example!r}, not {key!r}.")
+        if not any(self._covers(key, name) for name in names):
+            raise ValueError(
+                f"tau names an unknown layer, {key!r}. Keys match module names, like {example!r}."
+            )
+        return _Entry(f"tau[{key!r}]", key, _values(f"tau[{key!r}]", value, device))
 
 
 def _values(label: str, value: Any, device: torch.device) -> Tensor | None:
@@ -161,10 +179,6 @@ def _values(label: str, value: Any, device: torch.device) -> Tensor | None:
     if isinstance(value, Tensor) and value.requires_grad:
         return value.view(-1)  # a view, so that it follows an optimizer's steps
     return None if (numbers == 1).all() else numbers.to(device).view(-1)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def _is_plain(module: nn.Module) -> bool:

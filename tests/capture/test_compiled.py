@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import stabilizer
 from stabilizer.capture import compiled
+from tests.capture import stand_ins  # noqa: F401  (defines the operators)
 from tests.integrations import harness
 from tests.integrations.loops import Run
 from tests.models import Attention, Tiny, batches, nothing_attached
@@ -374,3 +375,32 @@ class Mixed(Tiny):
 def test_other_ways_to_build_a_model(build, how, side_runs):
     assert len(assert_measured(build, how)) == 2
     assert side_runs.call_count <= 2
+
+
+class Flash(Tiny):
+    """flash-attn's operator, with a backward that the compiler can trace."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            options = (0.0, 0.3, True, 2, -1, 5.0, None, False)
+            return torch.ops.flash_attn._flash_attn_forward(q, k, v, *options)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, gradient, gradient
+
+    class Layer(Attention):
+        def forward(self, x, mask):
+            return self.out(Flash.Kernel.apply(*self.split(x).transpose(2, 3)).flatten(2))
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            block.attn = self.Layer()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_flash_attn_is_measured_in_the_compiled_run(backend, side_runs):
+    assert assert_measured(Flash, whole, backend=backend, fullgraph=True) == NAMES
+    assert side_runs.call_count == 1

@@ -13,6 +13,7 @@ from stabilizer.capture import transformer_engine
 from stabilizer.capture.fused import Unmeasurable
 from stabilizer.stats.totals import attention_totals, layer_stats
 from tests.capture.stand_ins import assert_stats, expected, maps
+from tests.models import Attention
 
 H, T, S, SCALE = 6, 9, 14, 0.3
 
@@ -165,3 +166,25 @@ def test_the_module_is_a_layer(q):
         model.core(q, q, q)
     assert_stats(layers["core"], wanted(q, q, causal=True))
     assert not transformer_engine.is_attention(type("DotProductAttention", (nn.Module,), {})())
+
+
+def test_a_temperature_is_refused_unless_it_is_for_another_layer(q):
+    model = nn.ModuleDict({"core": DotProductAttention(qkv_format="bshd"), "other": Attention()})
+    with pytest.raises(ValueError, match="opaque"), stabilizer.attention_temperature(model, 2.0):
+        model.core(q, q, q)
+    with stabilizer.attention_temperature(model, {"other": 2.0}), stabilizer.measure(model) as layers:
+        model.core(q, q, q), model.other(torch.randn(1, 4, 16))
+    assert_stats(layers["core"], wanted(q, q, causal=True))
+
+
+def test_a_handover_before_the_module_makes_no_second_layer(q):
+    class Outer(nn.Sequential):
+        def forward(self, q):
+            stabilizer.observe_attention(q, q, causal=True, scale=SCALE)
+            return self[0](q, q, q)
+
+    model = Outer(DotProductAttention(qkv_format="bshd"))
+    with stabilizer.measure(model) as layers:
+        model(q)
+    assert list(layers) == [""]
+    assert_stats(layers[""], wanted(q, q, causal=True))

@@ -125,19 +125,14 @@ class Stopwatch(TorchFunctionMode, lightning.Callback):
         self.stop()
 
 
-class _Idle(stabilizer.EntropyCallback):
-    """Never samples. A Trainer refuses two callbacks with the same key."""
-
-    @property
-    def state_key(self) -> str:
-        return "idle"
-
-
 class Director(lightning.Callback):
     """The last callback: it times each step, and sets the Trainer up for the next arm."""
 
     def __init__(self, plan: Plan, schedule: Iterator[tuple[str, bool]]) -> None:
-        self.monitors = {"sampled": stabilizer.EntropyCallback(1), "unsampled": _Idle(_NEVER)}
+        self.monitors = {
+            "sampled": stabilizer.EntropyCallback(1),
+            "unsampled": stabilizer.EntropyCallback(_NEVER),
+        }
         self.whole: dict[str, list[float]] = defaultdict(list)  # seconds of each step, by arm
         self.rest: dict[str, list[float]] = defaultdict(list)  # the same, less the model's own
         self._plan, self._schedule, self._stopwatch, self._forward = plan, schedule, Stopwatch(), ExitStack()
