@@ -346,6 +346,13 @@ OTHER_KERNELS = (
 )
 
 
+def inner_call(func: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:
+    """The operator that is really run. Compiled checkpointing wraps each that may draw random numbers."""
+    if getattr(func, "__name__", "") in ("run_and_save_rng_state", "graphsafe_run_with_rng_state"):
+        return args[0], args[1:], {name: value for name, value in kwargs.items() if name != "rng_state"}
+    return func, args, kwargs
+
+
 def operator_schema(func: Any) -> torch.FunctionSchema | None:
     """The schema of a ``torch.ops`` overload, or of a packet's default one. None for any other function."""
     if isinstance(func, torch._ops.OpOverloadPacket):

@@ -48,7 +48,9 @@ class Tally:
                 f"custom kernel, {HAND_OVER}."
             ]
         by_reason: dict[str, list[str]] = {}
-        idle = {name: _NO_QUERIES for name, t in self.totals.items() if t is not None and not t[QUERIES].all()}
+        idle = {
+            name: _NO_QUERIES for name, t in self.totals.items() if t is not None and not t[QUERIES].all()
+        }
         for layer, reason in (self.misses | idle).items():
             by_reason.setdefault(reason, []).append(layer)
         return [

@@ -525,3 +525,14 @@ def test_an_operator_has_a_schema_as_a_packet_and_as_an_overload():
         assert schema.name == "aten::tril"
         assert [(a.name, a.default_value) for a in schema.arguments] == [("self", None), ("diagonal", 0)]
     assert _torch.operator_schema(torch.tril) is None
+
+
+def test_operators_are_found_inside_the_wrappers_of_random_state():
+    ops, sine, x = torch._prims.rng_prims, torch.ops.aten.sin.default, torch.ones(1)
+    assert _torch.inner_call(sine, (x,), {}) == (sine, (x,), {})
+    assert _torch.inner_call(ops.run_and_save_rng_state, (sine, x), {}) == (sine, (x,), {})
+    assert _torch.inner_call(ops.graphsafe_run_with_rng_state, (sine, x), {"rng_state": 0}) == (
+        sine,
+        (x,),
+        {},
+    )

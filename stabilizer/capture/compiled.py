@@ -27,6 +27,7 @@ from .._torch import (
     compiled_call_site,
     divert_flex_operator,
     global_forward_hook,
+    inner_call,
     tree_leaves,
     version,
 )
@@ -159,9 +160,10 @@ class _Region:
         return bool(self._tensors and (self._counts or self._models or named))
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kernels.is_kernel(func) and observers():
+        call = inner_call(func, args, kwargs)
+        if kernels.is_kernel(call[0]) and observers():
             with _excused():  # now, since Inductor reuses its buffers
-                self._meet(partial(kernels.read, func, args, kwargs))
+                self._meet(partial(kernels.read, *call))
         return func(*args, **kwargs)
 
     def _meet(self, read: Callable[[], AttentionCall]) -> None:

@@ -97,7 +97,8 @@ def _fold(arguments: Arguments, origins: Origins) -> Fold:
     shape = (*(m if n == 1 else n for n, m in zip(ours, theirs, strict=True)), query.shape[-2])
     labels = axes.spelled_out("...qd,...kd->...q", query.ndim, key.ndim, ndim - 1)
     fold = origins.fold(query, key, labels, shape)
-    if fold is None and (ndim > 3 or (ndim == 3 and arguments.get("enable_gqa"))) and not repeats(query):
+    usual = math.prod(shape[1:-2]) == 1 if ndim > 3 else ndim == 3 and arguments.get("enable_gqa")
+    if fold is None and usual and not repeats(query):
         return Fold(shape, axes.only(-2, shape))  # where the function's own documentation has them
     if (fold := fold or origins.presume(query, shape)) is None:
         raise Unmeasurable(UNCLEAR)

@@ -32,6 +32,7 @@ _GRAPH = "it takes a softmax over a graph's edges or nodes. Only attention over 
 _UNTRACED = (
     "its scores are not a batched product of queries and keys, as in graph attention. That is not supported"
 )
+_LINEAR = "it takes a softmax before it multiplies queries and keys. Linear attention is not supported"
 
 
 class AttentionMode(TorchFunctionMode):
@@ -41,7 +42,7 @@ class AttentionMode(TorchFunctionMode):
         super().__init__()
         self.origins = Origins()
         self._traces = Traces()
-        self._weights = WeakIdKeyDictionary()  # softmax output -> [(Softmax, Frame)] until it is reported
+        self._weights = WeakIdKeyDictionary()  # softmax output -> [(Softmax or why it is declined, Frame)]
         self._exponential: Callable[[], Tensor | None] = lambda: None  # the latest, weakly
 
     def __torch_function__(
@@ -61,7 +62,7 @@ class AttentionMode(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "get" and not isinstance(result, Tensor):  # .shape and .dtype, but not .mT
             return result
-        if len(self._weights) and name != "get" and self._follow_weights(name, args, result):
+        if len(self._weights) and self._follow_weights(name, args, result):
             return result
         if name == "exp":
             self._exponential = weakref.ref(result)
@@ -101,7 +102,9 @@ class AttentionMode(TorchFunctionMode):
         if trace is None and not (scores.ndim > 3 and frame.multiplied):
             weights = func(*args, **kwargs)
             if scores in self.origins and scores.ndim > 1 and scores.size(-1) == scores.size(-2) > 1:
-                self._weights[weights] = [(None, frame)]  # perhaps a graph's, as a matrix
+                self._weights[weights] = [(_UNTRACED, frame)]  # perhaps a graph's, as a matrix
+            elif scores.ndim > 3 and sum(map(bool, self.origins.features(scores) or ())) > 1:
+                self._weights[weights] = [(_LINEAR, frame)]  # of queries or keys, split into heads
             return weights
         softmax = Softmax(scores, axis % scores.ndim, trace)
         if tempering() and trace is not None:
@@ -123,8 +126,8 @@ class AttentionMode(TorchFunctionMode):
             if product and self._weights[operand]:
                 softmax, frame = self._weights[operand].pop()
                 thread.frames[-1].attended = True  # the softmax may have had a submodule to itself
-                if softmax is None:
-                    _decline(frame, _UNTRACED)
+                if isinstance(softmax, str):
+                    _decline(frame, softmax)
                     return False
                 if tempering() and softmax.trace is None:  # refused, if a temperature applies here
                     _tempered(handwritten, softmax, self.origins, frame)

@@ -25,6 +25,7 @@ _RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten",
 _VIEWS = {"transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t", "get"}
 _VIEWS |= {"getitem", "select", "unbind", "unfold", "as_strided"}
 _JOINS = {"cat", "concat", "concatenate", "stack"}
+_POOLS = {"amax", "amin", "max", "min", "mean", "sum"}
 _FIRST_ONLY = _RESHAPES | _VIEWS | {"to", "type_as", "expand_as"}  # other arguments only lend a form
 
 
@@ -66,7 +67,7 @@ class Origins:
             if known:
                 for tensor in results:
                     if isinstance(tensor, Tensor):
-                        self._derive(name, args, max(known, key=Tensor.numel), tensor)
+                        self._derive(name, args, kwargs, max(known, key=Tensor.numel), tensor)
 
     def same_tokens(self, query: Tensor, key: Tensor) -> bool | Tensor:
         """Whether both were projected from one input. Without evidence, they were."""
@@ -183,7 +184,7 @@ class Origins:
             features = axes.resized(features, shape, result.shape)
         self._set(result, origin._replace(features=features))
 
-    def _derive(self, name: str, args: tuple[Any, ...], operand: Tensor, result: Tensor) -> None:
+    def _derive(self, name: str, args: tuple[Any, ...], kwargs: Any, operand: Tensor, result: Tensor) -> None:
         _, origin, old = self._known[id(operand)]
         before, new = origin.features, result.shape
         if before is None or (old == new and name not in _VIEWS):
@@ -195,6 +196,10 @@ class Origins:
             features = (
                 None if result is operand and name != "get" else axes.viewed(before, old, new, *strides)
             )
+        elif name in _POOLS and len(new) == len(old) - 1:
+            axis = args[1] if len(args) > 1 else kwargs.get("dim")
+            pooled = isinstance(axis, int) and not before[axis]  # over tokens
+            features = (*before[: axis % len(old)], *before[axis % len(old) + 1 :]) if pooled else None
         elif name in ("view_as_complex", "view_as_real"):
             features = before[:-1] if len(new) < len(old) else (*before, axes.whole(2))
         else:

@@ -356,6 +356,11 @@ class Selective(Tiny):
         return checkpoint(block, x, use_reentrant=False, context_fn=saving)
 
 
+class Checkpointed(Tiny):
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=False)
+
+
 class Disabled(Tiny):
     def __init__(self):
         super().__init__()
@@ -370,7 +375,14 @@ class Mixed(Tiny):
 
 @pytest.mark.parametrize(
     ("build", "how"),
-    [(Encoder, whole), (Encoder, by_block), (Selective, whole), (Disabled, whole), (Mixed, by_block)],
+    [
+        (Encoder, whole),
+        (Encoder, by_block),
+        (Selective, whole),
+        (Checkpointed, whole),
+        (Disabled, whole),
+        (Mixed, by_block),
+    ],
 )
 def test_other_ways_to_build_a_model(build, how, side_runs):
     assert len(assert_measured(build, how)) == 2

@@ -159,7 +159,12 @@ def test_graph_attention_is_declined(attend, x):
 def test_one_learned_query_for_every_token_is_not_many_heads(attend, x):
     query = torch.randn(1, D).expand(B, T, 1, D)  # as in attention over depth
     with pytest.warns(match="unclear which axis"):
-        assert measured(Layer(lambda q, k: attend(query, k.flatten(2).view(B, T, 1, -1)[..., :D])), x)[""].entropy is None
+        assert (
+            measured(Layer(lambda q, k: attend(query, k.flatten(2).view(B, T, 1, -1)[..., :D])), x)[
+                ""
+            ].entropy
+            is None
+        )
 
 
 def test_experts_that_share_the_head_axis_are_heads(x):
@@ -172,6 +177,35 @@ def test_experts_that_share_the_head_axis_are_heads(x):
 
 
 def test_a_layer_whose_queries_see_no_key_says_so(x):
-    layer = Layer(lambda q, k: F.scaled_dot_product_attention(q.transpose(1, 2), *[k.transpose(1, 2)] * 2, torch.zeros(T, T).bool()))
+    layer = Layer(
+        lambda q, k: F.scaled_dot_product_attention(
+            q.transpose(1, 2), *[k.transpose(1, 2)] * 2, torch.zeros(T, T).bool()
+        )
+    )
     with pytest.warns(match="no query saw a key"):
         assert measured(layer, x)[""].entropy is None
+
+
+def windows(x):
+    """[B, H, 5 windows, 2 tokens, D]."""
+    return x.transpose(1, 2).unflatten(2, (5, 2))
+
+
+@pytest.mark.parametrize("attend", [written_out, fused])
+def test_queries_pooled_within_windows_keep_their_heads(attend, x):
+    model = Layer(lambda q, k: attend(windows(q).unsqueeze(4).amax(dim=3), windows(k)))
+    q, k = (windows(part).transpose(1, 2).flatten(0, 1) for part in model.project(x))
+    expected = torch.special.entr((q.amax(2, keepdim=True) @ k.mT / math.sqrt(D)).softmax(-1)).sum(-1)
+    torch.testing.assert_close(measured(model, x)[""].entropy, expected.mean((0, 2)))
+
+
+def test_windows_of_unknown_origin_are_not_taken_for_heads(x):
+    model = Layer(lambda q, k: fused(*(torch.from_numpy(windows(part).detach().numpy()) for part in (q, k))))
+    with pytest.warns(match="unclear which axis holds its heads"):
+        assert measured(model, x)[""].entropy is None
+
+
+def test_linear_attention_is_declined_in_a_class_of_any_name(x):
+    model = Layer(lambda q, k: q.transpose(1, 2) @ (k.transpose(1, 2).softmax(2).mT @ k.transpose(1, 2)))
+    with pytest.warns(match="Linear attention is not supported"):
+        assert measured(model, x)[""].entropy is None

@@ -121,6 +121,10 @@ def _random(make: Callable[[], nn.Module]) -> nn.Module:
         if parameter.ndim > 1 and parameter.numel() and parameter.is_floating_point():
             bound = (3 / min(parameter[0].numel(), parameter.numel() // parameter.shape[1] * 9)) ** 0.5
             parameter.data.uniform_(-bound, bound)
+    for module in model.modules():
+        # With no statistics yet it would not normalise, and at logits of 1e5 two runs differ by rounding.
+        if isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d)):
+            module.train()
     return model
 
 

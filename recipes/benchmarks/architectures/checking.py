@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...._torch import tree_leaves
 from ....measuring import measure
-from .building import SEQUENCES, TOKENS, Subject, subjects
+from .building import TOKENS, Subject, subjects
 
 TOLERANCE = 1e-4  # nats
 CHECKS = ("maps", "maps, with padding", "heads")  # the strongest first
@@ -131,7 +131,9 @@ class _OwnMaps(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.__name__ in ("_softmax.default", "_safe_softmax.default") and result.ndim > 2:
-            self._running[-1].append((result.movedim(args[1], -1).clone(), args[0].movedim(args[1], -1) < -9000))
+            self._running[-1].append(
+                (result.movedim(args[1], -1).clone(), args[0].movedim(args[1], -1) < -9000)
+            )
         return result
 
 
@@ -152,12 +154,16 @@ def compare(model: nn.Module, inputs: Inputs, own: _OwnMaps, plain: list[Tensor]
         name = layer.partition("/")[0]
         if stats.entropy is not None:
             heads = _declared_heads(modules, name)
+            if len(stats.entropy) == 1 and sum(other.partition("/")[0] == name for other in layers) == heads:
+                heads = 1  # the module runs its heads one after another
             kind, why = _judge(stats.entropy, heads, own.calls[name], "attention_mask" in inputs)
             findings.append((kind, f"{layer}: {why}"))
         elif not reasons:
             findings.append(("wrong", f"{layer}: no entropy, and no reason"))
     for name, calls in own.calls.items():
-        reported = any(all(map(str.__eq__, name.split("."), layer.split("."))) or not layer for layer in layers)
+        reported = any(
+            all(map(str.__eq__, name.split("."), layer.split("."))) or not layer for layer in layers
+        )
         if any(calls) and not reported and _own_heads(modules[name]):
             findings.append(("wrong", f"{name}: has heads and a softmax, and was passed over in silence"))
     return findings
