@@ -85,7 +85,7 @@ def test_causal_bias(bias, diagonal):
     assert_matches(layers[""], reference(q, k, torch.ones(3, 7, dtype=torch.bool).tril(diagonal)))
 
 
-@pytest.mark.parametrize("lead", [(), (3,), (2, 3, 2)])
+@pytest.mark.parametrize("lead", [(), (3,), (3, 1, 2)])
 def test_fused_attention_with_any_number_of_axes(lead):
     q, k = torch.randn(2, *lead, 5, 4)
     heads = lead[-1] if len(lead) > 1 else 1
