@@ -5,6 +5,7 @@ run = train(GPT(Architecture()), NextToken(python_manual()), lr=0.016, steps=600
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -51,15 +52,16 @@ class Run:
     samples: list[Sample]
     events: list["stabilizer.Event"]
     accuracy: float | None = None  # if the task has held-out data
+    held_out_loss: float | None = None
 
     @property
     def final_loss(self) -> float:
-        return final_loss(self.losses)
+        return final_loss(self.losses, self.held_out_loss)
 
 
-def final_loss(losses: Sequence[float]) -> float:
-    """Mean training loss of the last 40 steps; infinite if the run diverged, so that it sorts last."""
-    loss = fmean(losses[-FINAL_STEPS:])
+def final_loss(losses: Sequence[float], held_out: float | None = None) -> float:
+    """The held-out loss, else the mean of the last 40 steps. Infinite if the run diverged, to sort last."""
+    loss = fmean(losses[-FINAL_STEPS:]) if held_out is None else held_out
     return loss if math.isfinite(loss) else math.inf
 
 
@@ -77,6 +79,7 @@ def train(
     seed: int,
     schedule: Schedule | None = None,
     weight_decay: float = 0.0,
+    muon: bool = False,
     monitor: "stabilizer.EntropyCallback | None" = None,
     callbacks: Sequence[lightning.Callback] = (),
     logdir: Path | None = None,
@@ -87,16 +90,18 @@ def train(
 
     ``model(inputs)`` returns logits, or an object with ``.logits``. ``seed`` fixes the batches; seed torch
     yourself before building the model. ``schedule`` defaults to ``warmup_cosine(steps)``. ``logdir`` turns on
-    event files, and ``progress`` a bar with that title, with the monitor's warnings.
+    event files, and ``progress`` a bar with that title, with the monitor's warnings. ``muon`` gives the
+    blocks' matrices to Muon, scaled so that the same rate suits both optimizers.
     """
-    module = _Training(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
+    kind = _MuonTraining if muon else _Training
+    module = kind(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
     recorder = _Recorder(monitor)
     watchers = [monitor, recorder] if monitor else []
     with console(messages=progress is not None), cpu_settings():
         trainer = lightning.Trainer(
             **(hardware or Hardware()).trainer_arguments(),
             max_epochs=1,
-            max_steps=steps,
+            max_steps=steps * (1 + muon),  # Lightning counts each optimizer's
             callbacks=[*watchers, *callbacks, *([_Bar(progress)] if progress else [])],
             logger=TensorBoardLogger(logdir, name="", version="", default_hp_metric=False)
             if logdir
@@ -149,6 +154,32 @@ class _Training(lightning.LightningModule):
         optimizer = torch.optim.AdamW(self.groups, self.lr, betas=(0.9, 0.95), fused=True)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class _MuonTraining(_Training):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        loss = super().training_step(batch)
+        self.manual_backward(loss)
+        optimizers: Any = self.optimizers()
+        for optimizer, scheduler in zip(optimizers, self.trainer.lr_scheduler_configs, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.scheduler.step()
+        return loss.detach()
+
+    def configure_optimizers(self) -> Any:
+        hidden = {p: None for name, p in self.named_parameters() if p.ndim == 2 and re.search(r"\.\d", name)}
+        rest = [group | {"params": [p for p in group["params"] if p not in hidden]} for group in self.groups]
+        decay = max(group["weight_decay"] for group in self.groups)
+        optimizers = [
+            torch.optim.AdamW(rest, self.lr, betas=(0.9, 0.95), fused=True),
+            torch.optim.Muon(list(hidden), self.lr, decay, adjust_lr_fn="match_rms_adamw"),
+        ]
+        return optimizers, [torch.optim.lr_scheduler.LambdaLR(each, self.schedule) for each in optimizers]
 
 
 class _Recorder(lightning.Callback):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from stabilizer.records import ALARMS
 
 from ..errors import InputError
 from ..runner import Run
-from .harm import HARMED, share_lost
+from .harm import label
 
 MAX_RUNS = 12
 
@@ -37,9 +38,5 @@ def _failed(run: Run) -> bool:
 
 def _harmful(runs: dict[float, Run]) -> list[float]:
     best_rate, best = min(runs.items(), key=lambda item: item[1].final_loss)
-    return [
-        lr
-        for lr, run in runs.items()
-        if lr > best_rate
-        and (share_lost(run.final_loss, best=best.final_loss, initial=best.losses[0]) or 0) > HARMED
-    ]
+    judge = partial(label, best=best.final_loss, best_lr=best_rate)
+    return [lr for lr, run in runs.items() if judge(run.final_loss, lr) == "harmed"]

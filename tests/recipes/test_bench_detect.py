@@ -11,8 +11,9 @@ from lightning.pytorch.callbacks import SpikeDetection
 
 import stabilizer
 from stabilizer.recipes.benchmarks.detection import families, rules
-from stabilizer.recipes.benchmarks.detection.scores import label, won_back
+from stabilizer.recipes.benchmarks.detection.scores import won_back
 from stabilizer.recipes.benchmarks.detection.traces import INTERVAL, Trace
+from stabilizer.recipes.experiments.harm import label
 from stabilizer.records import ALARMS
 from tests.integrations.harness import loader, trainer
 from tests.recipes.command import refusal, run, summary_in
@@ -55,17 +56,25 @@ def test_a_replayed_trace_gives_the_events_of_a_live_monitor(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("final", "lr", "expected"),
+    ("best", "final", "lr", "expected"),
     [
-        (2.1, 2, "fine"),
-        (2.3, 2, "between"),
-        (2.7, 2, "harmed"),
-        (2.7, 0.5, "between"),
-        (math.nan, 2, "harmed"),
+        (2.0, 2.03, 2, "fine"),
+        (2.0, 2.05, 2, "between"),
+        (2.0, 2.19, 2, "between"),
+        (2.0, 2.21, 2, "harmed"),
+        (2.0, 2.7, 0.5, "fine"),
+        (2.0, math.nan, 2, "harmed"),
+        (0.01, 0.025, 2, "fine"),
+        (0.01, 0.1, 2, "between"),
+        (0.01, 0.12, 2, "harmed"),
     ],
 )
-def test_labels_come_from_the_final_loss(final, lr, expected):
-    assert label(trace([6.0] + [final] * 40, lr), trace([6.0] + [2.0] * 40))[0] == expected
+def test_labels_come_from_the_final_loss(best, final, lr, expected):
+    assert label(trace([6.0] + [final] * 40).final_loss, lr, best=best, best_lr=1) == expected
+
+
+def test_a_held_out_loss_is_the_final_one():
+    assert replace(trace([1.0] * 40), held_out_loss=3.0).final_loss == 3.0
 
 
 def test_won_back_is_the_share_of_the_gap_that_closed():
@@ -114,8 +123,8 @@ def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, m
     monkeypatch.setattr("stabilizer.recipes.benchmarks.detection.run._rescue_version", lambda: "changed")
     with pytest.raises(RuntimeError, match="trained again"):
         run(*options, tmp_path / "stale")
-    (tmp_path / "traces" / "vit_0.2_0.json").write_text("{")
-    assert "vit_0.2_0.json" in refusal(*options, tmp_path / "third")
+    (tmp_path / "traces" / "vit_0.2_0.format-2.json").write_text("{")
+    assert "vit_0.2_0.format-2.json" in refusal(*options, tmp_path / "third")
 
 
 def test_an_unknown_family_is_refused():

@@ -1,10 +1,13 @@
 """The benchmark's runs. A family is one model, task and schedule, trained at several rates and seeds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 import stabilizer
 
@@ -12,7 +15,19 @@ from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, python_manual
 from ...runner import Run, Schedule, Task, train, warmup_cosine
 from ...setups import build_model
-from .models import Encoder, bert, gpt, gpt1, gpt2, llama, manual_tokens, pretrained, vit
+from .models import (
+    Encoder,
+    bert,
+    decoder,
+    experts,
+    gpt,
+    gpt1,
+    gpt2,
+    manual_tokens,
+    pretrained,
+    soft_capped,
+    vit,
+)
 
 
 def _doublings(lowest: float, count: int = 6) -> tuple[float, ...]:
@@ -28,24 +43,33 @@ class Family:
     steps: int = 400
     warmup: int = 40
     reparam: bool = False
-    raised_from: float | None = None  # the rate of the first half; the run's own rate holds from there on
+    muon: bool = False
+    raised_from: float | None = None  # the rate at first; the run's own rate holds after that
+    raised_share: float = 0.5  # of the steps, before the rate changes
+    held_out: Callable[[], Tensor] | None = None  # [sequences, tokens], whose loss is then the final one
     needs: str | None = None  # an optional package
 
     @property
     def raised_at(self) -> int | None:
-        return None if self.raised_from is None else self.steps // 2
+        return None if self.raised_from is None else round(self.raised_share * self.steps)
 
     def schedule(self, lr: float) -> Schedule:
-        if self.raised_from is None:
+        if self.raised_from is None or (turn := self.raised_at) is None:
             return warmup_cosine(self.steps, warmup=self.warmup)
-        half, early = self.steps // 2, self.raised_from / lr
-        late = warmup_cosine(self.steps - half, warmup=0)
-        return lambda step: early * min(1, (step + 1) / self.warmup) if step < half else late(step - half)
+        early, late = self.raised_from / lr, warmup_cosine(max(self.steps - turn, 1), warmup=0)
+        return lambda step: early * min(1, (step + 1) / self.warmup) if step < turn else late(step - turn)
 
     def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> Run:
         model, task = build_model(self.model, seed, reparam=self.reparam), self.task()
-        schedule = self.schedule(lr)
-        return train(model, task, lr=lr, steps=self.steps, seed=seed, schedule=schedule, monitor=monitor)
+        options: dict[str, Any] = {"schedule": self.schedule(lr), "muon": self.muon, "monitor": monitor}
+        run = train(model, task, lr=lr, steps=self.steps, seed=seed, **options)
+        return run if self.held_out is None else replace(run, held_out_loss=_loss(model, self.held_out()))
+
+
+@torch.no_grad()
+def _loss(model: nn.Module, tokens: Tensor) -> float:
+    tokens = tokens.to(next(model.parameters()).device)
+    return float(F.cross_entropy(model.eval()(tokens[:, :-1]).logits.mT, tokens[:, 1:]))
 
 
 def _text(length: int = 32, batch_size: int = 16) -> Task:
@@ -61,9 +85,14 @@ def _digits() -> Task:
 
 
 def _fine_tuning(name: str, seed: int) -> Family:
+    def stretches() -> Tensor:
+        """[n, 10, 1024]. The first of each ten is held out."""
+        return manual_tokens(name)[1].unfold(0, 10240, 10240).unflatten(1, (10, -1))
+
     return Family(
         model=partial(pretrained, name),
-        task=lambda: NextToken(manual_tokens(name)[1], 64, 2),
+        task=lambda: NextToken(stretches()[:, 1:].flatten(), 64, 2),
+        held_out=lambda: stretches()[:, 0].unfold(1, 65, 192).flatten(0, 1),
         rates=(1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3),
         seeds=(seed,),
         steps=80,
@@ -76,6 +105,8 @@ _copy, _reverse = partial(Copy, length=16), partial(Reverse, length=16)
 _toy = partial(gpt, vocab=32, length=16, layers=2)
 _pre, _post = partial(Encoder, pre_norm=True), partial(Encoder, pre_norm=False)
 _LOW, _HIGH = _doublings(0.002), _doublings(0.008)
+_LATE: dict[str, Any] = {"steps": 2000, "raised_from": 0.008, "raised_share": 0.8}
+_LATE["rates"] = 0.008, 0.032, 0.064, 0.128, 0.512
 
 TUNING = {
     "gpt": Family(model=gpt, task=_text),
@@ -105,23 +136,35 @@ TUNING = {
     "vit-post": Family(model=partial(vit, norm="post"), task=_digits, rates=_LOW, steps=300, needs="sklearn"),
     "encoder-post": Family(model=_post, task=_text, rates=_LOW, seeds=(11, 12)),
     "bert": Family(model=bert, task=_text, rates=_doublings(0.004, 5), seeds=(11, 12), needs="transformers"),
+    "gpt-muon": Family(model=gpt, task=_text, muon=True),
+    "gpt-qk-norm": Family(model=partial(gpt, qk_norm=True), task=_text, rates=_HIGH),
+    "vault-gemma": Family(model=partial(soft_capped, "vaultgemma"), task=_text, needs="transformers"),
+    "granite-moe": Family(model=partial(experts, "granitemoe"), task=_text, seeds=(0,), needs="transformers"),
+    "gpt-12-layers": Family(model=partial(gpt, layers=12), task=_text, seeds=(0,)),
+    "gpt-late": Family(model=partial(gpt, layers=2), task=_text, seeds=(0,), **_LATE),
     "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
 }
 
 _held = partial(Family, task=_text, seeds=(11, 12))
-_llama = partial(_held, model=llama, needs="transformers")
+_llama = partial(_held, model=decoder, needs="transformers")
 HELD_OUT = {
     "encoder": _held(model=_pre),
     "encoder-reparam": _held(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
     "encoder-raised": _held(model=_pre, rates=_HIGH, raised_from=0.008),
     "gpt-reverse": _held(model=_toy, task=_reverse),
     "llama": _llama(),
-    "llama-copy": _llama(model=partial(llama, vocab=32, layers=2), task=_copy),
+    "llama-copy": _llama(model=partial(decoder, vocab=32, layers=2), task=_copy),
     "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
-    "llama-long": _llama(model=partial(llama, layers=2), seeds=(11,), steps=4000, warmup=400),
+    "llama-long": _llama(model=partial(decoder, layers=2), seeds=(11,), steps=4000, warmup=400),
     "gpt1": _held(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
     "encoder-dropout": _held(model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)),
     "gpt2": _held(model=gpt2, task=_prose, needs="transformers"),
+    "llama-muon": _llama(muon=True),
+    "qwen3": _llama(model=partial(decoder, "qwen3"), rates=_HIGH),
+    "gemma2": _llama(model=partial(soft_capped, "gemma2"), rates=_HIGH),
+    "mixtral": _llama(model=partial(experts, "mixtral"), seeds=(11,)),
+    "llama-12-layers": _llama(model=partial(decoder, layers=12), seeds=(11,)),
+    "llama-late": _llama(model=partial(decoder, layers=2), seeds=(11,), **_LATE),
     "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
 }
 FAMILIES = TUNING | HELD_OUT

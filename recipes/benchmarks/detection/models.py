@@ -48,14 +48,24 @@ class Encoder(nn.Module):
         return self.head(self.encoder(x, mask, is_causal=True))
 
 
-def llama(*, vocab: int = 256, layers: int = 3) -> nn.Module:
-    """Rotary positions, RMSNorm, a gated MLP and grouped keys, at width 32."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+def decoder(kind: str = "llama", *, vocab: int = 256, layers: int = 3, **changes: Any) -> nn.Module:
+    """Llama or a relative: rotary positions, RMSNorm, a gated MLP and grouped keys, at width 32."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaForCausalLM(
-        LlamaConfig.from_dict({**sizes, "vocab_size": vocab, "num_hidden_layers": layers, "use_cache": False})
-    )
+    sizes |= {"head_dim": 8, "vocab_size": vocab, "num_hidden_layers": layers}
+    config = AutoConfig.for_model(kind, **_BYTES | sizes | changes, pad_token_id=None)
+    model: nn.Module = AutoModelForCausalLM.from_config(config)
+    return model
+
+
+def soft_capped(kind: str) -> nn.Module:
+    """Logits capped at 50, which only transformers' eager attention does."""
+    return decoder(kind, query_pre_attn_scalar=8, attn_logit_softcapping=50.0, attn_implementation="eager")
+
+
+def experts(kind: str) -> nn.Module:
+    return decoder(kind, num_local_experts=4, num_experts_per_tok=2, intermediate_size=48)
 
 
 def bert() -> nn.Module:

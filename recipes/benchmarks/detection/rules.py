@@ -1,4 +1,4 @@
-"""Our rule and six others. Each gives the step of its first alarm on a trace, or None."""
+"""Our rule and seven others. Each gives the step of its first alarm on a trace, or None."""
 
 import math
 from collections.abc import Callable
@@ -58,6 +58,7 @@ RULES: dict[str, Rule] = {
     "stabilizer": ours,
     "Lightning's SpikeDetection": lightning_spike,
     "Loss 6σ above its window": six_sigma,
+    "Any logit above 100": _threshold(lambda s: max(s.layer_means("max_logit").values()) > 100),
     "Max logit above 10,000": _threshold(lambda s: max(s.layer_means("max_logit").values()) > 10_000),
     "Any head below 0.1": _threshold(lambda s: _lowest_head(s) < 0.1),
     "Any layer below 0.1": _threshold(lambda s: min(s.layer_means("normalized_entropy").values()) < 0.1),

@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...output import write_summary
 from .families import FAMILIES, HELD_OUT
 from .scores import Row, first_alarm, score, totals
-from .traces import INTERVAL, Trace
+from .traces import FORMAT, INTERVAL, Trace
 
 
 def run(names: Sequence[str], store: Path, *, rescue: bool) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def run(names: Sequence[str], store: Path, *, rescue: bool) -> dict[str, Any]:
 
 
 def _trace(name: str, lr: float, seed: int, store: Path) -> Trace:
-    path = store / f"{name}_{lr:g}_{seed}.json"
+    path = store / f"{name}_{lr:g}_{seed}.format-{FORMAT}.json"
     if not path.exists():
         trained = FAMILIES[name].train(lr, seed, stabilizer.EntropyCallback(INTERVAL))
         Trace.of(trained, family=name, lr=lr, seed=seed).save(path)

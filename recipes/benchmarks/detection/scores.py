@@ -7,7 +7,7 @@ from typing import Any
 
 from stabilizer.records import ALARMS
 
-from ...experiments.harm import FINE, HARMED, share_lost
+from ...experiments.harm import label
 from .rules import RULES, ours
 from .traces import Trace
 
@@ -15,20 +15,11 @@ INTERVALS = (5, 10, 20, 50)
 Row = dict[str, Any]
 
 
-def label(trace: Trace, best: Trace) -> tuple[str, float | None]:
-    """A run's label, and the share of the best run's loss reduction that it gave up."""
-    lost = share_lost(trace.final_loss, best=best.final_loss, initial=best.losses[0])
-    if lost is None:
-        return "between", None
-    return "fine" if lost < FINE else "harmed" if lost > HARMED and trace.lr > best.lr else "between", lost
-
-
 def score(traces: Sequence[Trace]) -> list[Row]:
     """A row for each run of one family and seed."""
     best = min(traces, key=lambda trace: trace.final_loss)
     rows = []
     for trace in traces:
-        name, lost = label(trace, best)
         rows.append(
             {
                 "family": trace.family,
@@ -37,8 +28,7 @@ def score(traces: Sequence[Trace]) -> list[Row]:
                 "steps": len(trace.losses),
                 "final_loss": round(trace.final_loss, 5),
                 "best_loss": round(best.final_loss, 5),
-                "lost": None if lost is None else round(lost, 3),
-                "label": name,
+                "label": label(trace.final_loss, trace.lr, best=best.final_loss, best_lr=best.lr),
                 "events": [[event.step, event.kind] for event in trace.events()],
                 "alarms": {rule: step for rule, first in RULES.items() if (step := first(trace)) is not None},
                 "alarm_by_interval": [ours(trace, every=every) for every in INTERVALS],

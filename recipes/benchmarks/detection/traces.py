@@ -15,7 +15,7 @@ from stabilizer.records import Event, LayerStats, Sample
 from ...errors import InputError
 from ...runner import Run, final_loss
 
-FORMAT = 1
+FORMAT = 2  # which added `signals` and `held_out_loss`
 INTERVAL = 5  # steps between stored samples
 _STATISTICS = ("entropy", "normalized_entropy", "max_logit", "q_similarity")
 
@@ -26,7 +26,8 @@ class Trace:
     lr: float
     seed: int
     losses: list[float]  # of every step
-    samples: list[dict[str, Any]]  # step, lr, and layer -> statistic -> one value for each head
+    samples: list[dict[str, Any]]  # step, lr, signals, and layer -> statistic -> one value for each head
+    held_out_loss: float | None = None
 
     @classmethod
     def of(cls, run: Run, *, family: str, lr: float, seed: int) -> Self:
@@ -38,14 +39,17 @@ class Trace:
             }
             for sample in run.samples
         ]
-        return cls(family=family, lr=lr, seed=seed, losses=[_rounded(x) for x in run.losses], samples=samples)
+        losses = [_rounded(loss) for loss in run.losses]
+        return cls(
+            family=family, lr=lr, seed=seed, losses=losses, samples=samples, held_out_loss=run.held_out_loss
+        )
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
             stored = json.loads(path.read_bytes())
-            if stored.pop("format") != FORMAT:
-                raise ValueError(f"its format is not {FORMAT}")
+            if stored.pop("format") not in (1, FORMAT):
+                raise ValueError(f"its format is newer than {FORMAT}")
             return cls(**stored)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
@@ -60,7 +64,7 @@ class Trace:
 
     @property
     def final_loss(self) -> float:
-        return final_loss(self.losses)
+        return final_loss(self.losses, self.held_out_loss)
 
     def replay(self, *, every: int = 10) -> Iterator[Sample]:
         """The samples of a monitor with ``every_n_steps=every``, a multiple of ``INTERVAL``."""
