@@ -24,6 +24,7 @@ from .building import TOKENS, Subject, subjects
 TOLERANCE = 1e-4  # nats
 CHECKS = ("maps", "maps, with padding", "heads")  # the strongest first
 _REAL = torch.arange(TOKENS) < torch.tensor([[TOKENS], [TOKENS - 7]])
+_EVERY = torch.ones_like(_REAL)  # counts padded queries too
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads", "nhead", "num_attn_heads")
 
 Result = dict[str, Any]
@@ -177,7 +178,7 @@ def _judge(entropy: Tensor, heads: int | None, calls: list[list[Map]], padded: b
         return ("heads", "") if heads is not None else ("wrong", "the model has nothing to confirm it by")
     if error <= TOLERANCE:
         return "maps", ""
-    if (error_over_all := _error(entropy, heads, calls, torch.ones_like(_REAL))) is not None:
+    if (error_over_all := _error(entropy, heads, calls, _EVERY)) is not None:
         error = min(error, error_over_all)
     return ("maps, with padding", "") if error <= TOLERANCE else ("wrong", f"entropy is off by {error:.2g}")
 
@@ -198,6 +199,8 @@ def _row_entropies(weights: Tensor, masked: Tensor, heads: int | None, real: Ten
     """[heads, real queries], or None if the map's shape does not tell its heads or its padding."""
     heads = heads or (weights.shape[1] if weights.ndim == 4 else 1)
     places = [n for n in (weights.ndim - 3, *range(1, weights.ndim - 1)) if n and weights.shape[n] == heads]
+    if weights.ndim > 4 and len({*places}) > 1:
+        return None  # as many windows as heads
     if places:
         weights, masked = (x.movedim(places[0], 0) for x in (weights, masked))
     elif len(weights) % heads == 0:
@@ -206,6 +209,8 @@ def _row_entropies(weights: Tensor, masked: Tensor, heads: int | None, real: Ten
         return None
     entropy, masked = torch.special.entr(weights).sum(-1).double(), masked.all(0)
     counted = ~masked.all(-1)
+    if real is _EVERY:
+        return entropy[:, counted]
     if real is not None and counted.shape == real.shape and weights.shape[-1] >= TOKENS:
         if not weights[:, 1, :, :TOKENS][:, _REAL[1]][..., ~_REAL[1]].any():  # the model obeys the padding
             counted &= real
