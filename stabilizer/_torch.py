@@ -185,7 +185,8 @@ def compiled_call_site() -> tuple[list[tuple[CodeType, int]], list[nn.Module]]:
             places.append((code, frame.f_lasti))
         # Reading the variables of generated code would keep its buffers alive.
         if code.co_name.startswith(("forward", "torch_dynamo_resume")) and code.co_filename[0] != "<":
-            modules += [found] if isinstance(found := frame.f_locals.get("self"), nn.Module) else []
+            found = frame.f_locals.get("self", _first_argument(frame))
+            modules += [found] if isinstance(found, nn.Module) else []
     return places, modules
 
 

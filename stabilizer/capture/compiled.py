@@ -279,7 +279,9 @@ def _match(sites: list[_Queries], layers: list[_Queries]) -> dict[int, int]:
     for likeness, i, j in sorted(scores, key=lambda score: -score[0]):
         if likeness > _ALIKE and i not in pairs and j not in pairs.values():
             pairs[i] = j
-    return pairs
+    # A copy of the model, as in DPO or under a moving average, has the same queries only for now.
+    doubtful = {j for likeness, i, j in scores if likeness > _ALIKE and i not in pairs}
+    return {i: j for i, j in pairs.items() if j not in doubtful}
 
 
 def _is_watched(module: nn.Module) -> bool:
@@ -287,8 +289,13 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 def _captured(function: Any) -> list[Any]:
-    """The variables from outside that a function names."""
+    """The variables from outside that a function names, and the attributes and items that it names."""
+    owner, function = getattr(function, "__self__", None), getattr(function, "__func__", function)
     if not inspect.isfunction(function):
         return []
+    code = function.__code__
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
-    return [*cells, *map(function.__globals__.get, function.__code__.co_names)]
+    found = [*cells, *map(function.__globals__.get, code.co_names)]
+    holders = [x if type(x) is dict else getattr(x, "__dict__", {}) for x in (owner, *found)]
+    names = [name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)]
+    return [*found, *(holder[name] for holder in holders for name in names if name in holder)]

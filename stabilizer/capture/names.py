@@ -26,22 +26,23 @@ def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns =
 
 
 def all_names(model: nn.Module) -> tuple[dict[int, str], Aliases]:
-    """Every module's name by id, and by name how it is also called, with DDP's and Fabric's attributes."""
+    """Every module's name by id, and by name how it is also called, with the wrappers' attributes."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
     names: dict[int, str] = {}
     aliases: dict[str, list[str]] = {}
 
-    def visit(module: nn.Module, name: str, alias: str) -> None:
+    def visit(module: nn.Module, name: str, alias: str, full: str) -> None:
         names[id(module)] = name
-        if alias != name:
-            aliases.setdefault(name, []).append(alias)
+        if others := {alias, full} - {name}:
+            aliases.setdefault(name, []).extend(others)
         for part, child in module.named_children():
             if id(child) not in names:
                 kept = "" if part in WRAPPER_NAMES else part
-                visit(child, name if _wraps(module, part) else _join(name, kept), _join(alias, kept))
+                own = name if _wraps(module, part) else _join(name, kept)
+                visit(child, own, _join(alias, kept), _join(full, part))
 
-    visit(model, "", "")
+    visit(model, "", "", "")
     return names, aliases
 
 

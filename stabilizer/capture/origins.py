@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import axes
 from .axes import Features, Fold, Shape
@@ -44,6 +45,7 @@ class Origins:
     def __init__(self) -> None:
         self.choices = Choices()
         self._known: dict[int, tuple[weakref.ref[Tensor], _Origin, Shape]] = {}
+        self._weights = WeakIdKeyDictionary()  # views and casts of parameters
         self._recent: deque[Tensor] = deque(maxlen=4)  # keeps the inputs of q, k and v comparable
 
     def __contains__(self, tensor: Any) -> bool:
@@ -54,6 +56,9 @@ class Origins:
         results = result if isinstance(result, (tuple, list)) else (result,)
         if not args or not results or not isinstance(results[0], Tensor):
             return
+        if name in _FIRST_ONLY and self._is_weight(args[0]):
+            for view in results:
+                self._weights[view] = None
         index, axis = _PROJECTIONS.get(name, (len(args), 0))
         if len(args) > index + 1 and (name != "matmul" or args[1].ndim == 2):
             self._project(args[index], axis, result, scope)
@@ -113,6 +118,9 @@ class Origins:
                 return None
         return Fold(shape, ((),) * len(shape))
 
+    def _is_weight(self, tensor: Any) -> bool:
+        return isinstance(tensor, nn.Parameter) or (isinstance(tensor, Tensor) and tensor in self._weights)
+
     def _get(self, tensor: Any) -> _Origin | None:
         entry = self._known.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
@@ -157,7 +165,7 @@ class Origins:
         if labels:
             sizes = dict(zip(labels[2], result.shape, strict=True))
             left, right = (self._along(x, own, sizes) for x, own in zip(pair, labels, strict=False))
-            if isinstance(pair[1], nn.Parameter):  # a projection with several axes of features
+            if self._is_weight(pair[1]):  # a projection with several axes of features
                 given = {*zip(labels[0], pair[0].shape, strict=True)}
                 right = tuple(() if axis in given else axes.whole(axis[1]) for axis in sizes.items())
                 origin = self._start(pair[0], result.numel() // axes.count(right), scope)

@@ -2,13 +2,14 @@
 
 The run has no gradients. Random state, and each module's buffers and attributes, are put back afterwards.
 What cannot be put back is refused before it happens: a write to a tensor that was there before, and a
-collective, for which other ranks may not be waiting. Only plain Python objects outside the modules are not
-protected.
+collective, for which other ranks may not be waiting. Python objects other than the modules and their plain
+containers are not protected.
 """
 
 import copy
 import random
 import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -22,6 +23,9 @@ from .._torch import DispatchMode, operator_schema, tree_leaves, tree_map
 from .fused import Unmeasurable
 from .listeners import aside, thread
 from .session import uncompiled, unwind
+
+_CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
+_DEPTH, _LONG = 3, 1000
 
 
 class Enough(BaseException):
@@ -101,11 +105,10 @@ def side_run(modules: Iterable[nn.Module], devices: set[torch.device], *, sharde
 
 
 def _protect(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
-    """Give the module copies of its buffers to work on, and have ``undo`` put back its lists and dicts."""
+    """Give the module copies of its buffers to work on, and have ``undo`` put back its containers."""
     state = vars(module)
-    own = [state, *(value for value in state.values() if type(value) in (list, dict))]
-    for holder in own if attributes else [module._buffers]:
-        undo.callback(holder.extend if isinstance(holder, list) else holder.update, holder.copy())
+    for holder in _containers(state, _DEPTH) if attributes else [module._buffers]:
+        undo.callback(holder.extend if isinstance(holder, list | deque) else holder.update, holder.copy())
         undo.callback(holder.clear)
     module._buffers.update({name: b.clone() for name, b in module._buffers.items() if b is not None})
     if attributes:
@@ -115,6 +118,15 @@ def _protect(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
                 undo.callback(setattr, parameter, "grad", parameter.grad)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             module.require_forward_param_sync = False  # or it would broadcast the buffers
+
+
+def _containers(holder: Any, depth: int) -> Iterator[Any]:
+    """It and those inside it. A long one is taken for data, and is not searched."""
+    yield holder
+    if depth and len(holder) <= _LONG:
+        for value in holder.values() if isinstance(holder, dict) else holder:
+            if type(value) in _CONTAINERS:
+                yield from _containers(value, depth - 1)
 
 
 class _ReadOnly:

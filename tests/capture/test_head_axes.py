@@ -209,3 +209,19 @@ def test_linear_attention_is_declined_in_a_class_of_any_name(x):
     model = Layer(lambda q, k: q.transpose(1, 2) @ (k.transpose(1, 2).softmax(2).mT @ k.transpose(1, 2)))
     with pytest.warns(match="Linear attention is not supported"):
         assert measured(model, x)[""].entropy is None
+
+
+def test_weights_for_each_head_may_put_the_heads_first(x):
+    class PerHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qk = nn.Parameter(torch.randn(2, H, 8, D) / 4)
+
+        def forward(self, x):
+            q, k = (x @ weight[:, None] for weight in self.qk.unbind())
+            self.weights = (q @ k.mT).softmax(-1)
+            return self.weights @ k
+
+    model = PerHead()
+    entropy = measured(model, x)[""].entropy
+    torch.testing.assert_close(entropy, torch.special.entr(model.weights).sum(-1).mean((1, 2)))

@@ -15,7 +15,7 @@ from tests.models import Attention, Tiny, assert_matches, batches, causal, refer
 pytestmark = pytest.mark.filterwarnings("error:stabilizer", "ignore:FSDP")
 NAMES = ["blocks.0.attn", "blocks.1.attn"]
 WRAPPERS = {  # and what the wrapper puts before each name
-    "compile": (lambda model: torch.compile(model, backend="eager"), ""),
+    "compile": (lambda model: torch.compile(model, backend="eager"), "_orig_mod."),
     "Fabric": (lambda model: lightning.Fabric(accelerator="cpu").setup(model), "_forward_module."),
     "DDP": (nn.parallel.DistributedDataParallel, "module."),
     "DataParallel": (nn.DataParallel, "module."),
