@@ -165,10 +165,11 @@ class _MuonTraining(_Training):
         loss = super().training_step(batch)
         self.manual_backward(loss)
         optimizers: Any = self.optimizers()
-        for optimizer, scheduler in zip(optimizers, self.trainer.lr_scheduler_configs, strict=True):
+        schedulers: Any = self.lr_schedulers()
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.step()
             optimizer.zero_grad()
-            scheduler.scheduler.step()
+            scheduler.step()
         return loss.detach()
 
     def configure_optimizers(self) -> Any:

@@ -1,12 +1,13 @@
 """The values that pass between capture, statistics, detection and reporting."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-ALARMS = ("collapse", "uniform", "non_finite")
+ALARMS = ("collapse", "uniform", "non_finite", "diverged")
 
 # An additive mask hides a key at or below this value. It takes in -inf, every dtype's minimum, and the
 # -1e9 and -10,000 (-9,984 in bf16) of older code, and leaves position biases visible.
@@ -97,6 +98,9 @@ class Sample:
     loss: float | None = None  # mean since the previous sample
     lr: float | None = None
     spectral_norms: Mapping[str, float] = field(default_factory=dict)
+    signals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by name, then by block
+    loss_noise: float | None = None  # how far the loss moved from step to step, on average
+    reparametrized: bool = False  # the model has σReparam, so that advice need not suggest it
 
     def layer_means(self, statistic: str) -> dict[str, float]:
         """A ``LayerStats`` field by layer, where measured: the heads' mean, or their largest max logit."""
@@ -105,12 +109,17 @@ class Sample:
         return {name: float(reduce(values)) for name, values in heads.items() if values is not None}
 
 
+def loss_noise(losses: Sequence[float]) -> float | None:
+    """``Sample.loss_noise``, from the loss of each step. Unlike a standard deviation, a trend adds little."""
+    return sum(abs(b - a) for a, b in pairwise(losses)) / (len(losses) - 1) if len(losses) > 1 else None
+
+
 @dataclass(frozen=True)
 class Event:
     """Something the monitor has to say.
 
-    The alarms are "collapse", "uniform" and "non_finite"; the other kinds are "warning", "recovered"
-    and "rescued".
+    The alarms are "collapse", "uniform", "non_finite" and "diverged"; the other kinds are "warning",
+    "recovered" and "rescued".
     """
 
     step: int

@@ -90,7 +90,7 @@ def test_a_failure_inside_the_monitor_is_reported_and_training_is_unchanged(brok
 
 
 def test_an_unmeasured_layer_logs_nothing_rather_than_zero():
-    model, writer = nn.Linear(2, 2), mock.Mock()
+    model, writer = nn.Linear(2, 2).requires_grad_(False), mock.Mock()
     monitor = stabilizer.AttentionMonitor(model, writer=writer)
     with monitor.watch(0):
         model(torch.ones(2))

@@ -18,6 +18,7 @@ _HEADLINES = {
     "collapse": "Attention collapsed",
     "uniform": "Attention went uniform",
     "non_finite": "The run went NaN or infinite",
+    "diverged": "Training diverged",
 }
 
 
@@ -126,7 +127,7 @@ def _gaps(run: Run, measured: list[int]) -> list[str]:
         gaps.append(f"Attention was sampled only {len(measured)} time{'s' * (len(measured) > 1)}.")
     elif measured[0] > run.interval:
         gaps.append(
-            f"The log begins at step {measured[0]}, and a resumed monitor does not repeat an earlier alarm. "
+            f"The log begins at step {measured[0]}, and an alarm may have come before that. "
             "Pass the folder that also holds the earlier part."
         )
     end = max([run.steps[-1], *run.loss])

@@ -5,18 +5,23 @@ from typing import Any
 
 from ..records import Event, Sample
 from . import messages, rule
-from .history import History, Level
+from .history import History
 
-_FORMAT = 1
+_FORMAT = 2
+_ALARMS = ("diverged", "uniform", "collapse", "non_finite")  # each may follow those before it
 
 
 @dataclass
 class _Incident:
     step: int
     layers: list[str] = field(default_factory=list)
-    said: list[str] = field(default_factory=list)  # the causes warned of, "alarm" and "non_finite"
+    said: list[str] = field(default_factory=list)  # the causes warned of, and the kinds of alarm
     clear_samples: int = 0
     last_seen: int = 0
+
+    @property
+    def alarm(self) -> str | None:
+        return max(set(self.said) & set(_ALARMS), key=_ALARMS.index, default=None)
 
 
 class Detector:
@@ -28,11 +33,22 @@ class Detector:
         self._grave: list[str] = []  # the causes that were grave at the sample before
         self._incident: _Incident | None = None
         self._safe = True
+        self._resumed = False  # with an alarm that has not been said again
 
     @property
     def safe(self) -> bool:
         """Whether the latest sample shows no sign of an onset, and so is a good state to roll back to."""
         return self._safe
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether attention was saturated at the latest sample, even if that has raised no alarm yet."""
+        return "saturation" in self._grave
+
+    @property
+    def sick(self) -> bool:
+        """Whether attention has collapsed or an alarm stands, so that going back to here would not help."""
+        return self.collapsed or bool(self._incident and self._incident.alarm)
 
     def update(self, sample: Sample) -> list[Event]:
         history = self._history
@@ -43,7 +59,9 @@ class Detector:
         event = self._report_non_finite(broken, sample) if broken else self._report(signs, sample)
         self._grave = [sign.cause for sign in signs if sign.grave]
         if self._incident is not None:
-            event = self._follow(self._incident, not broken and rule.is_clear(history), sample) or event
+            clear = not broken and rule.is_clear(history)
+            event = self._repeat(self._incident, event, clear, sample) if self._resumed else event
+            event = self._follow(self._incident, clear, sample) or event
         self._safe = self._incident is None and not signs and rule.is_steady(history)
         if self._safe:
             history.mark_safe()
@@ -61,15 +79,16 @@ class Detector:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
+        if state.get("format") not in (1, _FORMAT):
             raise ValueError(
                 f"This detector state has format {state.get('format')!r}, and this version of stabilizer "
-                f"reads format {_FORMAT}. Resume with the version that wrote it."
+                f"reads formats 1 and {_FORMAT}. Resume with the version that wrote it."
             )
-        levels = {name: Level(**state["history"][name]) for name in ("now", "usual", "before")}
-        self._history = History(**state["history"] | levels)
+        state = _from_format_1(state) if state["format"] == 1 else state
+        self._history = History.load(state["history"])
         self._incident = state["incident"] and _Incident(**state["incident"])
         self._seen_since, self._grave, self._safe = state["seen_since"], state["grave"], state["safe"]
+        self._resumed = self._incident is not None and self._incident.alarm is not None
 
     def _report_non_finite(self, layers: list[str], sample: Sample) -> Event | None:
         if not self._first_time("non_finite", sample, layers):
@@ -77,20 +96,28 @@ class Detector:
         return messages.non_finite(layers, sample, self._history)
 
     def _report(self, signs: list[rule.Sign], sample: Sample) -> Event | None:
-        history, said = self._history, [] if self._incident is None else self._incident.said
-        if not signs or "alarm" in said:
-            return None
-        # Only the first sign is told. Saturating queries grow alike too, and that is a collapse; and
-        # beside a sign of attention, the loss's "attention looks healthy" would be false.
-        sign = signs[0]
-        if rule.is_alarm(signs, history, self._seen_since, self._grave):
-            what, kind = "alarm", "collapse" if sign.cause == "saturation" else "uniform"
-        elif "non_finite" not in said and rule.is_warning(sign, history, self._seen_since):
-            what, kind = sign.cause, "warning"
+        history, standing = self._history, self._incident and self._incident.alarm
+        alarms = [sign for sign in signs if rule.is_alarm(sign, history, self._seen_since, self._grave)]
+        if alarms:
+            # Saturating queries grow alike too, and make the loss rise. That is a collapse.
+            sign = signs[0] if signs[0].grave else alarms[0]
+            what = kind = rule.KINDS[sign.cause]
+            if standing in _ALARMS[_ALARMS.index(kind) : -1]:
+                return None
         else:
-            return None
+            warnings = [sign for sign in signs if rule.is_warning(sign, history, self._seen_since)]
+            if standing or not warnings:
+                return None
+            sign, what, kind = warnings[0], warnings[0].cause, "warning"
         is_new = self._first_time(what, sample, sign.layers)
-        return messages.describe(kind, sign, sample, history) if is_new else None
+        return messages.describe(kind, sign, sample, history, alone=sign is signs[0]) if is_new else None
+
+    def _repeat(self, incident: _Incident, event: Event | None, clear: bool, sample: Sample) -> Event | None:
+        """Whoever resumed the run may not know of its alarm, and ``on_collapse`` has not acted on it."""
+        self._resumed = clear
+        if clear or event is not None or incident.alarm is None:
+            return event
+        return messages.standing(incident.alarm, incident.step, incident.layers, sample, self._history)
 
     def _first_time(self, what: str, sample: Sample, layers: list[str] | tuple[str, ...]) -> bool:
         incident = self._incident = self._incident or _Incident(sample.step)
@@ -107,5 +134,31 @@ class Detector:
         lasted, clear_for = incident.last_seen - incident.step, sample.step - incident.last_seen
         if not rule.has_recovered(incident.clear_samples, clear_steps=clear_for, troubled_steps=lasted):
             return None
-        self._incident = None
+        self._incident, self._resumed = None, False
         return messages.recovered(incident.step, incident.layers, sample, self._history)
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had the start of a run in three numbers and not by layer, and one word for both of its alarms."""
+    history, incident = dict(state["history"]), state["incident"]
+    loss, entropy = history.pop("first_loss"), history.pop("highest_entropy")
+    del history["lowest_saturation"]
+    first = history["before"] if history["before"]["entropies"] else history["usual"]
+    if (entropy or 0) > rule.FRESH:
+        first = {
+            "entropies": dict.fromkeys(first["entropies"], entropy),
+            "logits": dict.fromkeys(first["logits"], 1.0),
+        }
+    history["first"] = first | {"loss": loss}
+    if history["before"]["entropies"] or history["before"]["loss"] is not None:
+        history["safe_age"] = (
+            history["age"] if incident is None else max(incident["step"] - history["first_step"] - 1, 0)
+        )
+    if incident is not None:
+        kind = (
+            "uniform"
+            if "alike" in state["seen_since"] and "saturation" not in state["seen_since"]
+            else "collapse"
+        )
+        incident = incident | {"said": [kind if what == "alarm" else what for what in incident["said"]]}
+    return state | {"history": history, "incident": incident}

@@ -1,30 +1,35 @@
-"""What the detector remembers of a run: a fixed number of values for each layer."""
+"""What the detector remembers of a run: a few levels, each with a few numbers for every layer."""
 
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
-from typing import Self
+from typing import Any, Self
 
 from ..records import Sample
 
 
 @dataclass(frozen=True)
 class Level:
-    """One sample, or an average of samples: finite values by layer, where measured, and the loss."""
+    """One sample or an average of several, by layer. Only finite values are kept."""
 
     entropies: dict[str, float] = field(default_factory=dict)  # normalised
     logits: dict[str, float] = field(default_factory=dict)  # the largest
     similarities: dict[str, float] = field(default_factory=dict)  # between queries
     loss: float | None = None
     noise: float | None = None  # how far the loss moves from one reading to the next
+    step_noise: float | None = None  # and from one step to the next
+    lr: float | None = None
+    signals: dict[str, dict[str, float]] = field(default_factory=dict)  # by name, then by block
 
     @classmethod
     def of(cls, sample: Sample, *, loss: float | None, noise: float | None) -> Self:
         entropies, logits, similarities = (
-            {name: value for name, value in sample.layer_means(statistic).items() if math.isfinite(value)}
+            _finite(sample.layer_means(statistic))
             for statistic in ("normalized_entropy", "max_logit", "q_similarity")
         )
-        return cls(entropies, logits, similarities, loss, noise)
+        signals = {name: _finite(blocks) for name, blocks in sample.signals.items()}
+        step_noise = sample.loss_noise if math.isfinite(sample.loss_noise or 0) else None
+        return cls(entropies, logits, similarities, loss, noise, step_noise, sample.lr, signals)
 
     @property
     def entropy(self) -> float | None:
@@ -39,44 +44,53 @@ class Level:
     def similarity(self) -> float | None:
         return fmean(self.similarities.values()) if self.similarities else None
 
+    def blocks(self, signal: str) -> dict[str, float]:
+        """A signal in the numbered blocks, if there are any: embeddings and heads have ways of their own."""
+        values = self.signals.get(signal, {})
+        return {block: value for block, value in values.items() if block[-1:].isdigit()} or values
+
+    def factors(self, signal: str, earlier: "Level") -> dict[str, float]:
+        """By block, how many times its earlier value a signal is."""
+        old = earlier.signals.get(signal, {})
+        return {block: value / old[block] for block, value in self.blocks(signal).items() if old.get(block)}
+
     def towards(self, other: Self, weight: float) -> Self:
         """The weighted mean with ``other``. What only one of them has is kept."""
 
-        def layers(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
-            return old | {name: x + (1 - weight) * (old.get(name, x) - x) for name, x in new.items()}
-
-        def number(old: float | None, new: float | None) -> float | None:
+        def mean(old: Any, new: Any) -> Any:
+            if isinstance(new, dict):
+                return (old or {}) | {name: mean((old or {}).get(name), x) for name, x in new.items()}
             return new if old is None else old if new is None else old + weight * (new - old)
 
-        return type(self)(
-            layers(self.entropies, other.entropies),
-            layers(self.logits, other.logits),
-            layers(self.similarities, other.similarities),
-            number(self.loss, other.loss),
-            number(self.noise, other.noise),
-        )
+        return type(self)(**mean(vars(self), vars(other)))
 
 
 @dataclass
 class History:
     first_step: int | None = None
     age: int = 0  # steps since then
+    interval: int = 0  # steps since the sample before
+    safe_age: int | None = None  # at the last safe sample
+    first: Level = field(default_factory=Level)  # the first value of everything
     now: Level = field(default_factory=Level)  # with the last known loss, if this sample had none
     usual: Level = field(default_factory=Level)  # the running average, up to the sample before
     before: Level = field(default_factory=Level)  # the running average at the last safe sample
     weight: float = 1.0  # of ``now`` in the running average
-    first_loss: float | None = None
-    highest_entropy: float | None = None
-    lowest_saturation: float | None = None  # kept by ``rule.remember``, like ``rises``
     lowest_similarities: dict[str, float] = field(default_factory=dict)
-    rises: int = 0  # loss readings in a row that were far above ``before``
     non_finite_losses: int = 0  # in a row
+    # Kept by ``rule.remember``
+    plateau: Level = field(default_factory=Level)  # the sample at which the loss last made progress
+    rises: int = 0  # loss readings in a row that were well above ``before``
+    rise_cause: str | None = None  # what says that training, and not the data, made it rise
+
+    @classmethod
+    def load(cls, state: dict[str, Any]) -> Self:
+        names = ("first", "now", "usual", "before", "plateau")
+        levels: dict[str, Any] = {name: Level(**state[name]) for name in names if name in state}
+        return cls(**state | levels)
 
     def add(self, sample: Sample) -> None:
         self.usual = self.usual.towards(self.now, self.weight)
-        entropy, highest = self.usual.entropy, self.highest_entropy
-        if entropy is not None:
-            self.highest_entropy = max(entropy, entropy if highest is None else highest)
         lowest = self.lowest_similarities
         self.lowest_similarities = {n: min(x, lowest.get(n, x)) for n, x in self.usual.similarities.items()}
 
@@ -85,15 +99,22 @@ class History:
         # Each step counts in proportion to its age, so the average looks back a third of the run so far,
         # whatever the run's length and the sampling interval.
         age = max(sample.step - self.first_step, self.age)
-        self.weight, self.age = 1 - ((self.age + 1) / (age + 1)) ** 2 if age else 1.0, age
+        self.weight = 1 - ((self.age + 1) / (age + 1)) ** 2 if age else 1.0
+        self.interval, self.age = age - self.age, age
 
         loss, noise = self.now.loss, self.now.noise
         if sample.loss is not None:
             self.non_finite_losses = 0 if math.isfinite(sample.loss) else self.non_finite_losses + 1
             if not self.non_finite_losses:
-                loss, noise = sample.loss, None if loss is None else abs(sample.loss - loss)
-                self.first_loss = loss if self.first_loss is None else self.first_loss
+                # The first reading is of one step, and the others of many.
+                noise = None if loss is None or self.interval == age else abs(sample.loss - loss)
+                loss = sample.loss
         self.now = Level.of(sample, loss=loss, noise=noise)
+        self.first = self.first.towards(self.now, 0)
 
     def mark_safe(self) -> None:
-        self.before = self.usual.towards(self.now, self.weight)
+        self.before, self.safe_age = self.usual.towards(self.now, self.weight), self.age
+
+
+def _finite(values: Any) -> dict[str, float]:
+    return {name: value for name, value in values.items() if math.isfinite(value)}

@@ -1,48 +1,93 @@
 """One message for each event: where, how far from the earlier level, at what rate, and what to try."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ..records import Event, Sample
-from .history import History
-from .rule import NAMED_ENTROPY, Sign, non_finite_heads
+from .history import History, Level
+from .rule import NAMED_ENTROPY, Sign, is_fresh, non_finite_heads
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
-_LOWER = "Lower the learning rate, warm up for longer, or apply stabilizer.sigma_reparam if you have not."
-_LOWER_OR_PRE_NORM = (
-    "Lower the learning rate, warm up for longer, or normalise before each block instead of after it."
-)
+_LOWER = 8  # the suggested rate is this many times lower, as after a rescue
 
 
-def describe(kind: str, sign: Sign, sample: Sample, history: History) -> Event:
-    now, before = history.now, history.before
+def describe(kind: str, sign: Sign, sample: Sample, history: History, *, alone: bool) -> Event:
+    """``alone`` is whether attention shows no sign beside this one."""
+    now, before, alarm = history.now, history.before, kind != "warning"
     loss = _change("loss", before.loss, now.loss)
     logit = _change("the median layer's max logit", before.logit, now.logit)
-    entropy = _change(
-        "normalised entropy there", _mean(before.entropies, sign.layers), _mean(now.entropies, sign.layers)
+    overall = _change("mean normalised entropy", before.entropy, now.entropy)
+    where = _list([_name(name) for name in sign.layers])
+
+    def there(name: str, earlier: Mapping[str, float], latest: Mapping[str, float]) -> str:
+        return _change(name, _mean(earlier, sign.layers), _mean(latest, sign.layers))
+
+    def signal(name: str, key: str, earlier: Level) -> str:
+        return there(name, earlier.signals.get(key, {}), now.signals.get(key, {}))
+
+    entropy = there("normalised entropy there", before.entropies, now.entropies)
+    updates = signal("the update ratio there", "update_ratio", before)
+    advice = (
+        _advice(sample, history) if alarm else "Keep a checkpoint from before now, in case an alarm follows."
     )
     if sign.cause == "saturation":
         where = _list([_name(name) + _sharp_heads(sample, name) for name in sign.layers])
-        verb = "has collapsed" if kind == "collapse" else "is saturating"
-        text = _sentences(f"attention {verb} in {where}", sample, [entropy, logit, loss], _LOWER)
+        what = f"attention {'has collapsed' if alarm else 'is saturating'} in {where}"
+        facts = [entropy, there("max logit there", before.logits, now.logits), loss]
     elif sign.cause == "alike":
-        verb = "have become" if kind == "uniform" else "are becoming"
-        where = _list([_name(name) for name in sign.layers])
+        verb = "have become" if alarm else "are becoming"
         what = f"all tokens {verb} alike in {where}, so every query there attends in the same way"
-        earlier, latest = (_mean(level.similarities, sign.layers) for level in (before, now))
-        changes = [_change("query similarity", earlier, latest), entropy, loss]
-        text = _sentences(what, sample, changes, _LOWER_OR_PRE_NORM)
+        facts = [there("query similarity", before.similarities, now.similarities), entropy, loss]
+    elif sign.cause == "growth":
+        what = f"the weights keep growing while the loss does not fall, most of all in {where}"
+        facts = [signal("the weight RMS there", "weight_rms", history.first), loss]
+    elif sign.cause == "stall":
+        what = f"training has stalled: the loss is level, and the updates have vanished in {where}"
+        facts = [signal("the update ratio there", "update_ratio", history.usual), loss]
+    elif sign.cause == "loss" and history.rise_cause == "updates":
+        what = "the loss has risen since the weights began to move faster"
+        what, facts = what + f", most of all in {where}" * bool(where), [loss, updates, overall]
+    elif sign.cause == "loss" and history.rise_cause == "start":
+        what = "the first steps have made the model worse than it was"
+        what, facts = (
+            what + f", and the weights move fastest in {where}" * bool(where),
+            [loss, updates, overall],
+        )
     else:
         what = "the loss is diverging" if sign.cause == "loss" else "the loss keeps being NaN or infinite"
-        what += ", but attention looks healthy" if now.entropies else ", and attention was not measured"
+        what += (
+            ", but attention looks healthy" * alone if now.entropies else ", and attention was not measured"
+        )
+        facts = [loss] * (sign.cause == "loss") + [overall, logit]
         advice = (
-            "Check the latest batches and the gradient norm, or lower the learning rate."
+            "Check the latest batches and the gradient norm, and keep a checkpoint from before now."
             if sign.cause == "loss"
             else "Check the targets, the loss function and the precision: bf16 overflows less than fp16."
         )
-        changes = [_change("mean normalised entropy", before.entropy, now.entropy), logit]
-        text = _sentences(what, sample, [loss] * (sign.cause == "loss") + changes, advice)
-    return Event(sample.step, kind, sign.layers, text)
+    return Event(sample.step, kind, sign.layers, _sentences(what, sample, facts, advice))
+
+
+def standing(kind: str, since: int, layers: Sequence[str], sample: Sample, history: History) -> Event:
+    now, before = history.now, history.before
+    what = f'this run has resumed with its "{kind}" alarm still standing. The trouble began at step {since}'
+    what += f" in {_list([_name(name) for name in layers])}" * bool(layers)
+    facts = [
+        _change("mean normalised entropy", before.entropy, now.entropy),
+        _change("loss", before.loss, now.loss),
+    ]
+    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _advice(sample, history)))
+
+
+def _advice(sample: Sample, history: History) -> str:
+    """The weights are damaged by now, so every remedy begins with earlier ones."""
+    if history.safe_age is None or history.first_step is None:
+        return "It was so at the first sample. Go back to an earlier checkpoint, and resume at a lower rate."
+    lower = f"with max_lr={sample.lr / _LOWER:.2g}" if sample.lr else "at a much lower rate"
+    advice = f"Go back to step {history.first_step + history.safe_age} or earlier, and resume {lower}."
+    advice += " A lower rate alone will not undo this."
+    if is_fresh(history) and not sample.reparametrized:
+        advice += " Or start again with stabilizer.sigma_reparam(model, gamma=1.0)."
+    return advice
 
 
 def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event:
@@ -53,7 +98,7 @@ def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event
         what += f", and in {len(layers) - 1} later layer{'s' * (len(layers) > 2)}"
     earlier = history.usual.logits.get(first)
     facts = [] if earlier is None else [f"its max logit had been {_number(earlier)}"]
-    advice = "Check that layer's inputs, use bf16 rather than fp16, or lower the learning rate."
+    advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
     return Event(sample.step, "non_finite", tuple(layers), _sentences(what, sample, facts, advice))
 
 
@@ -84,7 +129,7 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def _mean(values: dict[str, float], layers: Sequence[str]) -> float | None:
+def _mean(values: Mapping[str, float], layers: Sequence[str]) -> float | None:
     known = [values[name] for name in layers if name in values]
     return fmean(known) if known else None
 

@@ -1,38 +1,46 @@
 """The rule, with every threshold: what counts as trouble, when to say so, and when it is over.
 
-Each sample is compared with the run's own history, so the rule counts no steps. It looks for four signs:
-attention that saturates (logits grow while entropy falls), tokens that become alike, a loss that diverges,
-and a loss that stays NaN. A sign earns a warning. The first two can also be grave, and then earn an alarm
-if they last for two samples. NaN attention is an alarm at once. Entropy here is always normalised.
+Each sample is compared with the run's own history, so the rule counts no steps. It looks for the signs in
+``KINDS``. A sign earns a warning. A grave one earns its alarm if it lasts for two samples. NaN attention is
+an alarm at once. Entropy here is always normalised.
 """
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from statistics import median
 
 from ..records import LayerStats, Sample
-from .history import History, Level
+from .history import History
+
+# Each sign's alarm. Only the first sign is told, and an incident's alarms only go up this list.
+KINDS = {"saturation": "collapse", "alike": "uniform", "loss": "diverged", "growth": "diverged"}
+KINDS |= {"stall": "diverged", "non_finite_loss": "warning"}
 
 # The loss
-_RISE, _RISE_OF_FIRST, _RISE_OVER_NOISE = 0.25, 0.1, 2  # a rise exceeds all three; see `remember`
-_DIVERGED_READINGS, _NON_FINITE_READINGS = 2, 3  # in a row
-_SOLVED, _UNTRAINED = 0.15, 0.9  # of the first loss
-_FALLING, _STALLED = 0.95, 0.97  # of the loss's recent mean
-# Saturation: the median layer's max logit / mean entropy
+_RISE, _NATS, _LARGE_RISE = 0.1, 0.1, 0.25  # a rise exceeds the first two, and the noise; see `_rise_limit`
+_READING_NOISES, _STEP_NOISES = 2, 3
+_RISEN, _NON_FINITE = 2, 3  # readings in a row
+_SOLVED, _UNTRAINED = 0.15, 0.5  # of the first loss
+_RACING, _FALLING = 0.75, 0.97  # of the loss's recent mean
+_PROGRESS = 0.9  # of the loss when it last made progress
+FRESH = 0.8  # mean entropy at initialisation
+# Saturation: max logit / entropy
 _LOGIT_FLOOR, _ENTROPY_FLOOR = 1.0, 0.1  # lower values no longer move it
-_SATURATED, _SATURATING = 1000, 600  # grave, and a warning
-_WHILE_LEARNING, _NEVER_LEARNED = 2, 0.2  # factors on those two
-_FRESH = 5  # saturation at initialisation
-_GROWTH, _ENTROPY_KEPT = 4, 0.75  # of the lowest saturation and highest entropy: a model may start sharp
-_SHARP, _SHARPENING = 0.12, 0.16  # mean entropy: grave, and a warning, where no logit is measured
-_FALL_FACTOR, _FALL = 3, 0.1  # of one layer's entropy: grave, if the loss diverges too
+_ONE_LAYER, _ALL_LAYERS, _SHARP = 1000, 350, 0.3  # its limits, which hold below this entropy
+_GROWN, _SICK = 4, 0.2  # times its first value, unless mean entropy is this low
+_ONE_HOT = 0.05  # mean entropy that is a collapse whatever the logits
+_NEAR = 0.75  # of a limit, for a warning
+_FALL_FACTOR, _FALL = 3, 0.1  # of one layer's entropy: grave, if the loss has risen too
 NAMED_ENTROPY = 0.2  # a layer or head is named if its entropy is at most this, or at most the mean
 # Alike tokens
 _IDENTICAL, _DIVERGED, _ALIKE, _DISTINCT = 0.9995, 0.99, 0.97, 0.9  # q-similarity; dropout keeps it from 1
 _FLAT, _UNIFORM, _SELECTIVE = 0.8, 0.99, 0.8  # entropy
 _IDLE, _MOST = 3, 0.5  # a max logit, and a share of the layers
 _ALARM_AGE, _WARNING_AGE = 2, 1.5  # times the run's age when the sign appeared
+# The weights, in the median block
+_FASTER, _VANISHED, _RATE_KEPT = 2, 0.15, 0.5  # times the earlier update ratio, and learning rate
+_GROWTH, _GROWTH_IN_VAIN, _CHURN = 8, 2, 0.005  # since the start, since the last progress; an update ratio
 # Recovery, and safe states
 _SLACK = 2  # lowers the bar for a warning during an incident, so that a run hovering at it has only one
 _CLEAR_SAMPLES, _CLEAR_SHARE = 3, 0.25  # without a sign, and as a share of the trouble's length
@@ -41,21 +49,27 @@ _DRIFT, _JUMP_FACTOR, _JUMP = 0.1, 2, 5  # from the recent mean: of entropy or q
 
 @dataclass(frozen=True)
 class Sign:
-    cause: Literal["saturation", "alike", "loss", "non_finite_loss"]
+    cause: str  # one of KINDS
     layers: tuple[str, ...] = ()
     grave: bool = False  # worth an alarm if it lasts, and not only a warning
 
 
 def remember(history: History, sample: Sample) -> None:
-    """Add a sample to the history, with the two entries that depend on a threshold."""
+    """Add a sample to the history, with the entries that depend on a threshold."""
     history.add(sample)
-    if (usual := _saturation(history.usual)) is not None:
-        history.lowest_saturation = min(usual, history.lowest_saturation or usual)
-    before, first = history.before, history.first_loss
-    if sample.loss is not None and math.isfinite(sample.loss) and first is not None:
-        earlier = first if before.loss is None else before.loss
-        rise = max(_RISE * abs(earlier), _RISE_OF_FIRST * abs(first), _RISE_OVER_NOISE * (before.noise or 0))
-        history.rises = history.rises + 1 if sample.loss - earlier > rise else 0
+    if sample.loss is None or not math.isfinite(sample.loss):
+        return
+    if history.plateau.loss is None or sample.loss < _PROGRESS * history.plateau.loss:
+        history.plateau = history.now
+    history.rises = history.rises + 1 if _rise(history) > _rise_limit(history) else 0
+    if not history.rises:
+        history.rise_cause = None
+    elif history.rises <= _RISEN and _rise(history) > _NATS:
+        # Harder data raises the loss too. It does not speed up the weights, nor come with the first steps.
+        if _median(history.now.factors("update_ratio", history.before)) > _FASTER:
+            history.rise_cause = "updates"
+        elif history.first.entropies and not is_fresh(history) and 2 * (history.safe_age or 0) <= history.age:
+            history.rise_cause = history.rise_cause or "start"
 
 
 def non_finite_heads(stats: LayerStats) -> list[int]:
@@ -65,21 +79,22 @@ def non_finite_heads(stats: LayerStats) -> list[int]:
 
 
 def read_signs(history: History, *, slack: float = 1) -> list[Sign]:
-    """What the latest sample shows, with the signs of attention first."""
-    diverged = history.rises >= _DIVERGED_READINGS
+    """What the latest sample shows, in the order of ``KINDS``."""
+    risen = history.rises >= _RISEN
     signs = [
-        _saturated(history, diverged, slack),
-        _alike(history, diverged, slack),
-        Sign("loss") if diverged else None,
-        Sign("non_finite_loss") if history.non_finite_losses >= _NON_FINITE_READINGS else None,
+        _saturated(history, risen, slack),
+        _alike(history, risen, slack),
+        _diverging(history) if risen else None,
+        _stuck(history),
+        Sign("non_finite_loss") if history.non_finite_losses >= _NON_FINITE else None,
     ]
     return [sign for sign in signs if sign is not None]
 
 
-def is_alarm(signs: list[Sign], history: History, since: Mapping[str, int], grave: Collection[str]) -> bool:
+def is_alarm(sign: Sign, history: History, since: Mapping[str, int], grave: Collection[str]) -> bool:
     """``since`` has the run's age when each cause appeared, and ``grave`` the sample before's grave ones."""
-    lasting = {sign.cause for sign in signs if sign.grave and sign.cause in grave}
-    return "saturation" in lasting or ("alike" in lasting and _outlasted(history, since, _ALARM_AGE))
+    lasting = sign.grave and sign.cause in grave
+    return lasting and (sign.cause != "alike" or _outlasted(history, since, _ALARM_AGE))
 
 
 def is_warning(sign: Sign, history: History, since: Mapping[str, int]) -> bool:
@@ -99,54 +114,63 @@ def has_recovered(clear_samples: int, *, clear_steps: int, troubled_steps: int) 
 def is_steady(history: History) -> bool:
     """Whether the sample is close to the recent past. Trouble begins as a drift, well before a sign."""
     now, usual = history.now, history.usual
+    saturations = (_saturation(level.logit, level.entropy) for level in (now, usual))
     return not (
-        history.rises
+        0 < history.rises <= _RISEN  # a rise that goes on with no sign is the data's new level
         or history.non_finite_losses
         or _exceeds(usual.entropy, now.entropy, plus=_DRIFT)
         or _exceeds(now.similarity, usual.similarity, plus=_DRIFT)
-        or _exceeds(_saturation(now), _saturation(usual), times=_JUMP_FACTOR, plus=_JUMP)
+        or _exceeds(*saturations, times=_JUMP_FACTOR, plus=_JUMP)
     )
 
 
-def _saturation(level: Level) -> float | None:
-    """Logit over entropy. A head that is sharp by design gets there with small logits."""
-    if level.entropy is None or level.logit is None:
+def is_fresh(history: History) -> bool:
+    """Whether the run has been watched from initialisation, where attention is nearly uniform."""
+    return _exceeds(history.first.entropy, FRESH)
+
+
+def _saturation(logit: float | None, entropy: float | None) -> float | None:
+    """A head that is sharp by design gets there with small logits."""
+    if entropy is None or logit is None:
         return None
-    return max(level.logit, _LOGIT_FLOOR) / max(level.entropy, _ENTROPY_FLOOR)
+    return max(logit, _LOGIT_FLOOR) / max(entropy, _ENTROPY_FLOOR)
 
 
-def _saturated(history: History, diverged: bool, slack: float) -> Sign | None:
-    now, before = history.now, history.before.entropies
-    limits = {name: min(value / _FALL_FACTOR, value - _FALL) for name, value in before.items()}
+def _saturated(history: History, risen: bool, slack: float) -> Sign | None:
+    now, first, mean = history.now, history.first, history.now.entropy
+    limits = {name: min(x / _FALL_FACTOR, x - _FALL) for name, x in history.before.entropies.items()}
     fallen = tuple(name for name, value in now.entropies.items() if _exceeds(limits.get(name), value))
-    if diverged and fallen:
+    if risen and fallen:
         return Sign("saturation", fallen, grave=True)
-    entropy, highest, saturation = now.entropy, history.highest_entropy, _saturation(now)
-    if entropy is None or _solved(history) or not _exceeds(highest, entropy / _ENTROPY_KEPT / slack):
+    if mean is None or _solved(history):
         return None
-    if slack > 1 and entropy < _SHARPENING:  # the logits swing widely in a collapsed model
-        seen, grave = True, False
-    elif saturation is None:
-        seen, grave = entropy < _SHARPENING * slack, entropy < _SHARP
-    else:
-        grown = _exceeds(saturation * slack, history.lowest_saturation, times=_GROWTH)
-        judged = saturation / _tolerance(history, slack)
-        seen, grave = grown and judged * slack > _SATURATING, judged > _SATURATED
-    layers = tuple(name for name, value in now.entropies.items() if value <= max(entropy, NAMED_ENTROPY))
-    return Sign("saturation", layers, grave) if seen else None
+
+    def sharpened(logit: float | None, entropy: float, first_logit: float | None, began: float) -> float:
+        """The saturation, if it is new. A pretrained model may have started that sharp."""
+        saturation = _saturation(logit, entropy) or 0
+        grown = saturation * slack > _GROWN * (_saturation(first_logit, began) or 0)
+        return saturation if grown and entropy < min(_SHARP * slack, began - _FALL) else 0
+
+    layers = {  # here and below, as shares of the limit
+        name: sharpened(now.logits.get(name), x, first.logits.get(name), first.entropies[name]) / _ONE_LAYER
+        for name, x in now.entropies.items()
+    }
+    whole = max(
+        sharpened(now.logit, mean, first.logit, first.entropy or 0) / _ALL_LAYERS,
+        (_saturation(now.logit, mean) or 0) / _ALL_LAYERS if mean < _SICK * slack else 0,
+        _ONE_HOT / max(mean, 1e-9),
+    )
+    near = _NEAR / slack
+    named = [
+        name
+        for name, entropy in now.entropies.items()
+        if layers[name] > near or (whole > near and entropy <= max(mean, NAMED_ENTROPY))
+    ]
+    grave = max(whole, *layers.values()) > 1 and not _falling(history, _RACING)
+    return Sign("saturation", tuple(named), grave) if named else None
 
 
-def _tolerance(history: History, slack: float) -> float:
-    """The factor on the thresholds: a run that still learns may saturate more, one that never did less."""
-    if _falling(history, _FALLING):
-        return _WHILE_LEARNING if slack == 1 else 1
-    loss, first = history.now.loss, history.first_loss
-    fresh = _exceeds(_FRESH, history.lowest_saturation)
-    untrained = loss is not None and first is not None and loss > _UNTRAINED * first > 0
-    return _NEVER_LEARNED if fresh and untrained and not _falling(history, _STALLED) else 1
-
-
-def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
+def _alike(history: History, risen: bool, slack: float) -> Sign | None:
     now = history.now
     differed = [name for name in now.similarities if history.lowest_similarities.get(name, 1) < _DISTINCT]
     if not differed or _solved(history):
@@ -160,12 +184,12 @@ def _alike(history: History, diverged: bool, slack: float) -> Sign | None:
         return abs(now.logits.get(name, 0)) > _IDLE
 
     def identical(name: str, *, entropy: float) -> bool:
-        return above(name, _DIVERGED if diverged else _IDENTICAL) and now.entropies.get(name, 1) > entropy
+        return above(name, _DIVERGED if risen else _IDENTICAL) and now.entropies.get(name, 1) > entropy
 
     layers = tuple(n for n in differed if identical(n, entropy=_FLAT) or (above(n, _ALIKE) and active(n)))
     last = next(reversed(now.similarities))  # tokens merge with depth, so this layer alone can tell
     if len(layers) > _MOST * len(now.similarities) or (identical(last, entropy=_UNIFORM) and active(last)):
-        return Sign("alike", layers, grave=not _falling(history, _STALLED))
+        return Sign("alike", layers, grave=not _falling(history, _FALLING))
     return None
 
 
@@ -179,14 +203,67 @@ def _outlasted(history: History, since: Mapping[str, int], factor: float) -> boo
     return undoes or history.age >= factor * since["alike"]
 
 
+def _diverging(history: History) -> Sign | None:
+    if history.rise_cause is None:
+        return Sign("loss") if _rise(history) > _LARGE_RISE * abs(_earlier_loss(history)) else None
+    blocks = history.now.factors("update_ratio", history.before) or history.now.blocks("update_ratio")
+    return Sign("loss", _leading(blocks), grave=True)
+
+
+def _stuck(history: History) -> Sign | None:
+    """A new model that has learned little, whose weights grow in vain or have stopped moving."""
+    now, first, usual = history.now, history.first, history.usual
+    if not is_fresh(history) or not _exceeds(now.loss, first.loss, times=_UNTRAINED):
+        return None
+    growth = now.factors("weight_rms", first)
+    in_vain = _median(now.factors("weight_rms", history.plateau)) > _GROWTH_IN_VAIN
+    if in_vain and _median(growth) > _GROWTH and _median(now.blocks("update_ratio")) > _CHURN:
+        return Sign("growth", _leading(growth), grave=True)
+    slowing = usual.factors("update_ratio", now)
+    at_speed = _exceeds(now.lr, usual.lr, times=_RATE_KEPT)
+    if at_speed and _median(slowing) > 1 / _VANISHED and not _falling(history, _FALLING):
+        return Sign("stall", _leading(slowing), grave=True)
+    return None
+
+
+def _earlier_loss(history: History) -> float:
+    return (history.first.loss if history.before.loss is None else history.before.loss) or 0
+
+
+def _rise(history: History) -> float:
+    return (history.now.loss or 0) - _earlier_loss(history)
+
+
+def _rise_limit(history: History) -> float:
+    """Early on, the earlier level is the mean of a few batches, or of one, which may have been easy."""
+    noise = history.usual.towards(history.now, history.weight)
+    error = math.sqrt(1 / max(history.safe_age or 0, 1) + 1 / max(history.interval, 1))
+    return max(
+        _RISE * abs(_earlier_loss(history)),
+        min(_NATS, _RISE * abs(history.first.loss or 0)),  # less for a loss that is not in nats
+        _READING_NOISES * (history.before.noise or 0),
+        _STEP_NOISES * (noise.step_noise or 0) * error,
+    )
+
+
 def _falling(history: History, share: float) -> bool:
     loss, usual = history.now.loss, history.usual.loss
     return loss is not None and usual is not None and 0 <= loss < share * usual
 
 
 def _solved(history: History) -> bool:
-    loss, first = history.now.loss, history.first_loss
+    loss, first = history.now.loss, history.first.loss
     return loss is not None and first is not None and not history.rises and 0 <= loss < _SOLVED * first
+
+
+def _median(blocks: Mapping[str, float]) -> float:
+    """NaN, which passes no threshold, if nothing was measured."""
+    return median(blocks.values()) if blocks else math.nan
+
+
+def _leading(blocks: Mapping[str, float]) -> tuple[str, ...]:
+    middle = _median(blocks)
+    return tuple(block for block, value in blocks.items() if value >= middle)
 
 
 def _exceeds(value: float | None, other: float | None, *, times: float = 1, plus: float = 0) -> bool:

@@ -124,7 +124,7 @@ class AttentionMonitor:
 
     def start(self, step: int) -> None:
         """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
-        if not self._started and self._remedy is not None:
+        if not self._started and self._remedy is not None and not self._detector.sick:
             with self._warnings.guard("keep a snapshot or checkpoint"):
                 self._remedy.start(int(step))
         self._started = True
@@ -152,13 +152,16 @@ class AttentionMonitor:
             self._sampler.add_loss(loss)
         if not self._sampler.is_due(step := int(step)):
             return []
-        events, sample = [], None
+        events, sample, first = [], None, self._sampler.fresh
         with self._warnings.guard("judge the statistics"):
             self.latest = self._sampler.take(step, self._lr if lr is None else lr, max_lr=self._ceiling.lr)
             events, sample = self._detector.update(self.latest), self.latest
         if sample is None:
             return []
         self._report(step, events, sample)
+        if first and self._detector.collapsed and self._remedy is not None:
+            with self._warnings.guard("remove its files"):
+                self._remedy.forget()  # what `start` kept is collapsed too
         return events + self._act(sample, events)
 
     def close(self, *, failed: bool = False) -> None:
@@ -201,6 +204,7 @@ class AttentionMonitor:
             "detector": self._detector.state_dict(),
             "events": [asdict(event) for event in self.events],
             "loss": [float(self._sampler.loss_sum), self._sampler.loss_count],
+            "losses": [float(loss) for loss in self._sampler.losses],
         }
         if self._options.max_lr is not None:
             state["max_lr"] = float(self._options.max_lr)
@@ -221,6 +225,8 @@ class AttentionMonitor:
         self._detector.load_state_dict(state["detector"])
         self.events[:] = events
         self._sampler.loss_sum, self._sampler.loss_count, self._sampler.fresh = loss_sum, loss_count, False
+        self._sampler.losses.clear()
+        self._sampler.losses.extend(state.get("losses", []))
         own = state.get("stop" if self._options.stops else self._options.on_collapse)
         if own and self._remedy is not None:
             with self._warnings.guard("keep the checkpoint's snapshot"):
@@ -275,6 +281,7 @@ class AttentionMonitor:
         if alarm is None or answer is None:
             return []
         self._report(sample.step, [answer])
+        self._sampler.losses.clear()  # the fall back to the snapshot's loss is not noise
         if self._options.stops:
             self.close()
         if self._options.on_collapse == "raise":

@@ -1,10 +1,11 @@
 """A running model to one ``Sample`` every few steps.
 
 A sampled step's numbers stay on the device until it ends. They then reach the host in one transfer, and are
-pooled over the ranks, so that every rank judges the same sample. Other steps only add up their loss.
+pooled over the ranks, so that every rank judges the same sample. Other steps only keep their loss.
 """
 
 import logging
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,16 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.compiled import keep_compiled
-from ..capture.names import module_names
+from ..capture.names import all_names, module_names
 from ..capture.session import intercept
 from ..measuring import Tally
 from ..ranks import gather, is_first_rank
-from ..records import Sample
+from ..records import Sample, loss_noise
 from ..reparam import spectral_norms
+from ..reparam.layer import Wrapped
 from ..report.console import Warnings, say
+from ..stats.signals import Probe, by_block, probe, signal_totals
 from .options import Options
 
 _MAX_QUERIES = 256  # per sequence
+_MAX_LOSSES = 64  # of single steps, from which the loss's noise is read
 
 
 @dataclass
@@ -33,8 +37,10 @@ class _Readings:
     tally: Tally = field(default_factory=Tally)
     loss_sum: Tensor | float = 0.0
     loss_count: int = 0
+    losses: list[Any] = field(default_factory=list)  # of the latest steps
     lr: Tensor | float | None = None
     norms: dict[str, Tensor] = field(default_factory=dict)
+    signals: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # sums, by module and parameter
 
 
 class Sampler:
@@ -43,9 +49,11 @@ class Sampler:
         self.fresh = True  # a run's first step is sampled, whatever its number
         self.loss_sum: Tensor | float = 0.0  # since the last sample
         self.loss_count = 0
+        self.losses: deque[Tensor | float] = deque(maxlen=_MAX_LOSSES)  # from the last sampled step on
         self._model, self._options, self._warnings = model, options, warnings
         self._tally: Tally | None = None
         self._began = 0  # the tally
+        self._weights: Probe | None = None  # as they were then
         self._learned: dict[Any, Any] = {}
 
     def is_due(self, step: int) -> bool:
@@ -56,7 +64,7 @@ class Sampler:
         options = self._options
         if self._tally is None:
             self._tally = Tally(max_queries=_MAX_QUERIES, phase=step // options.every_n_steps)
-            self._began = step
+            self._began, self._weights = step, self._probe()
         elif step > self._began + options.every_n_steps:
             self._warnings.warn("stabilizer judges nothing unless monitor.update(step) follows every step.")
         with ExitStack() as stack:
@@ -78,11 +86,18 @@ class Sampler:
         with self._warnings.guard("read the loss"):
             value = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
             self.loss_sum, self.loss_count = self.loss_sum + value, self.loss_count + 1
+            self.losses.append(value)
 
     def take(self, step: int, lr: Tensor | float | None, *, max_lr: float) -> Sample:
         """End a sampled step. Every rank must call it, whatever it saw."""
-        readings, own = _Readings(self._tally or Tally(), self.loss_sum, self.loss_count, lr), _Readings()
+        readings = _Readings(self._tally or Tally(), self.loss_sum, self.loss_count, list(self.losses), lr)
         self.fresh, self._tally, self.loss_sum, self.loss_count = False, None, 0.0, 0
+        self.losses = deque(readings.losses[-1:], maxlen=_MAX_LOSSES)
+        own = _Readings()
+        with self._warnings.guard("measure the weights' update"):
+            before, self._weights = self._weights, None
+            if (totals := signal_totals(before, before and self._probe())) is not None:
+                readings.signals = {matrix[:2]: sums for matrix, sums in zip(*totals, strict=True)}
         if self._options.log_spectral_norms:
             with self._warnings.guard("measure spectral norms"):
                 readings.norms = spectral_norms(self._model)
@@ -96,7 +111,15 @@ class Sampler:
             loss=float(pooled.loss_sum) / pooled.loss_count if pooled.loss_count else None,
             lr=None if pooled.lr is None else min(float(pooled.lr), max_lr),
             spectral_norms={name: float(norm) for name, norm in pooled.norms.items()},
+            signals=by_block(pooled.signals),
+            loss_noise=loss_noise(pooled.losses),
+            reparametrized=any(isinstance(module, Wrapped) for module in self._model.modules()),
         )
+
+    def _probe(self) -> Probe | None:
+        with self._warnings.guard("measure the weights' update"):
+            return probe(self._model, all_names(self._model)[0])
+        return None
 
     def _introduce(self, tally: Tally) -> None:
         measured = len(tally.totals) - len(tally.misses)
@@ -108,15 +131,16 @@ class Sampler:
 
 def _to_host(readings: _Readings) -> _Readings:
     totals = {name: t for name, t in readings.tally.totals.items() if t is not None}
-    numbers = [readings.loss_sum, readings.lr]
-    tensors = [*totals.values(), *readings.norms.values(), *(n for n in numbers if isinstance(n, Tensor))]
-    fetched = iter(_fetch(tensors))
+    numbers = [readings.loss_sum, readings.lr, *readings.losses]
+    tensors = [*totals.values(), *readings.norms.values(), *readings.signals.values()]
+    fetched = iter(_fetch([*tensors, *(n for n in numbers if isinstance(n, Tensor))]))
     tally = Tally()
     tally.totals = readings.tally.totals | {name: next(fetched) for name in totals}
     tally.misses = readings.tally.misses
     norms = {name: next(fetched) for name in readings.norms}
-    loss_sum, lr = (float(next(fetched)) if isinstance(n, Tensor) else n for n in numbers)
-    return _Readings(tally, loss_sum or 0.0, readings.loss_count, lr, norms)
+    signals = {name: next(fetched) for name in readings.signals}
+    loss_sum, lr, *losses = (float(next(fetched)) if isinstance(n, Tensor) else n for n in numbers)
+    return _Readings(tally, loss_sum or 0.0, readings.loss_count, losses, lr, norms, signals)
 
 
 def _fetch(tensors: list[Tensor]) -> list[Tensor]:
@@ -129,11 +153,13 @@ def _fetch(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _pool(parts: list[_Readings]) -> _Readings:
-    pooled = _Readings(lr=parts[0].lr)
+    latest_first = zip(*(reversed(part.losses) for part in parts if part.losses), strict=False)
+    pooled = _Readings(losses=[sum(step) / len(step) for step in latest_first][::-1], lr=parts[0].lr)
     for part in parts:
         pooled.loss_sum += part.loss_sum
         pooled.loss_count += part.loss_count
         pooled.norms = part.norms | pooled.norms
+        pooled.signals |= {name: sums + pooled.signals.get(name, 0) for name, sums in part.signals.items()}
         for layer, totals in part.tally.totals.items():
             if totals is None:
                 pooled.tally.miss(layer, part.tally.misses[layer])

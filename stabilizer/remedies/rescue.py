@@ -42,6 +42,9 @@ class Rescue:
         if not self._snapshots.kept:
             self._snapshots.add(step, self._run.state)
 
+    def forget(self) -> None:
+        self._snapshots.keep_only(None)
+
     def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
         # A cyclic schedule may be in a trough by the time its peak raises the alarm.
         self._highest = max(sample.lr or 0.0, 0.0 if safe else self._highest)
@@ -100,7 +103,7 @@ class Rescue:
 
     def _roll_back(self) -> int:
         """Restore the oldest snapshot that can be restored, and return its step."""
-        problem = "no snapshot could be taken"
+        problem = "there is no snapshot of a healthy state"
         for step in list(self._snapshots.kept):
             try:
                 with together():

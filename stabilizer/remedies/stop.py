@@ -28,11 +28,16 @@ class Stop:
         self._prefix = None if folder is None else os.path.join(folder, gather(unique_name())[0])
         self._kept: dict[int, str] = {}  # by the step that follows it, oldest first
         self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
+        self._tried = False  # to keep a healthy state
 
     def start(self, step: int) -> None:
         self._kept = self._existing()
         if not self._kept:
             self._save(step)
+
+    def forget(self) -> None:
+        self._tried = False
+        self._remove(*self._kept)
 
     def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
         if self.should_stop:  # and the loop has gone on
@@ -43,7 +48,7 @@ class Stop:
             return None
         self.should_stop = True
         advice = "Go on at a lower rate from a checkpoint of your own, saved before the trouble began."
-        if self._prefix is not None:
+        if self._prefix is not None and self._tried:
             advice = f"The checkpoints could not be written, or are gone. {advice}"
         if kept := self._existing():
             step, self.checkpoint_path = min(kept.items())
@@ -59,6 +64,7 @@ class Stop:
 
     def load_state_dict(self, state: State) -> None:
         self._kept = {int(step): path for step, path in state["checkpoints"].items()}  # JSON's keys are text
+        self._tried = bool(self._kept)
 
     def close(self, *, failed: bool) -> None:
         if self.should_stop or not failed:  # else a resumed run may need them
@@ -67,6 +73,7 @@ class Stop:
     def _save(self, step: int) -> None:
         if self._prefix is None:
             return
+        self._tried = True
         path = self._own[step] = f"{self._prefix}-step={step}.ckpt"
         try:
             self.saving = step

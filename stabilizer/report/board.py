@@ -18,6 +18,7 @@ _LAYOUT = {
         "Normalised entropy, all layers": ["Multiline", ["^attention_normalized_entropy/"]],
         "Entropy in nats, all layers": ["Multiline", ["^attention_entropy/"]],
         "Max logit, all layers": ["Multiline", ["^attention_max_logit/"]],
+        "Update ratio, all blocks": ["Multiline", ["^update_ratio/"]],
     }
 }
 _STEPS_BETWEEN_MAPS = 100

@@ -17,7 +17,7 @@ def label(layer: str) -> str:
 
 
 def is_by_layer(tag: str) -> bool:
-    return tag.startswith(("attention_", "spectral_norm/"))
+    return "/" in tag and not tag.startswith("stabilizer/")
 
 
 def event_marks(events: Sequence[Event]) -> dict[str, float]:
@@ -43,6 +43,8 @@ def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
         for layer, value in sample.layer_means(statistic).items():
             values[f"attention_{statistic}/{label(layer)}"] = value
     values.update({f"spectral_norm/{label(layer)}": norm for layer, norm in sample.spectral_norms.items()})
+    for signal, blocks in sample.signals.items():
+        values.update({f"{signal}/{label(block)}": value for block, value in blocks.items()})
     if per_head:
         for layer, stats in sample.layers.items():
             for head, value in enumerate([] if stats.entropy is None else stats.entropy.tolist()):

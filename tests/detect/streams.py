@@ -4,6 +4,7 @@ import torch
 
 from stabilizer.detect import Detector
 from stabilizer.records import LayerStats, Sample
+from stabilizer.stats.signals import SIGNALS
 
 
 def ramp(step, start, end, first, last):
@@ -11,8 +12,8 @@ def ramp(step, start, end, first, last):
     return first * (last / first) ** min(max((step - start) / (end - start), 0), 1)
 
 
-def sample(step, *, entropy=0.6, logit=20.0, similarity=0.3, loss=3.0, lr=0.001, layers=4):
-    """Each statistic is None, a number, or a list by layer of numbers or of lists by head."""
+def sample(step, *, entropy=0.6, logit=20.0, similarity=0.3, loss=3.0, lr=0.001, layers=4, **more):
+    """Each statistic or signal is None, a number, or a list by layer of numbers or of lists by head."""
 
     def heads(value, layer):
         value = value[layer] if isinstance(value, list) else value
@@ -26,7 +27,12 @@ def sample(step, *, entropy=0.6, logit=20.0, similarity=0.3, loss=3.0, lr=0.001,
         )
         for i in range(layers)
     }
-    return Sample(step, stats, loss, lr)
+    signals = {
+        name: {block: value[i] if isinstance(value, list) else value for i, block in enumerate(stats)}
+        for name in SIGNALS
+        if (value := more.pop(name, None)) is not None
+    }
+    return Sample(step, stats, loss, lr, signals=signals, **more)
 
 
 def healthy(step):
@@ -42,7 +48,7 @@ def collapsing(step):
     if step < 1000:
         return healthy(step)
     return {
-        "entropy": ramp(step, 1000, 1400, 0.5, 0.05),
+        "entropy": ramp(step, 1000, 1400, 0.5, 0.04),
         "logit": ramp(step, 1000, 1400, 30, 2000),
         "loss": 2.6,
     }

@@ -26,9 +26,15 @@ def test_the_message_says_where_how_far_at_what_rate_and_what_to_try():
         "from 0.6 to 0.17",
         "from 20 to 5,000",
         "learning rate is 0.003",
-        "sigma_reparam",
+        "Go back to step 490 or earlier, and resume with max_lr=0.00038",
     ):
         assert part in alarm.message
+
+
+def test_sigma_reparam_is_advised_only_for_a_new_model_that_lacks_it():
+    assert "start again with stabilizer.sigma_reparam" in play(collapsing)[-1].message
+    assert "sigma_reparam" not in play(collapsing, reparametrized=True)[-1].message
+    assert "sigma_reparam" not in play(collapsing, range(900, 2000, 10))[-1].message
 
 
 def test_the_message_stays_short_for_a_deep_model():
@@ -41,7 +47,7 @@ def test_the_message_stays_short_for_a_deep_model():
 def test_the_alarm_comes_at_the_same_point_at_any_length_and_interval(stretch, every):
     events = play(lambda step: collapsing(step / stretch), range(0, 1400 * stretch, every))
     assert kinds(events) == ["warning", "collapse"]
-    assert 1160 <= events[-1].step / stretch <= 1250
+    assert 1100 <= events[-1].step / stretch <= 1200
 
 
 @pytest.mark.parametrize("missing", ["loss", "lr", "logit", "similarity"])
@@ -74,15 +80,21 @@ QUIET = {
         "logit": ramp(step, 0, 400, 0.1, 900),
         "loss": ramp(step, 0, 100, 3.5, 0.001),
     },
-    "attention sinks": lambda step: healthy(step) | {"entropy": ramp(step, 0, 900, 1, 0.08)},
+    "attention sinks": lambda step: healthy(step) | {"entropy": ramp(step, 0, 900, 1, 0.15)},
     "one layer with huge logits": lambda step: (
         healthy(step) | {"logit": [ramp(step, 0, 900, 1, 1e5), 20, 20, 20]}
     ),
-    "one layer that dips and recovers": lambda step: (
-        healthy(step)
-        | ({"entropy": [0.001, 0.5, 0.5, 0.5], "logit": [3000, 30, 30, 30]} if 500 < step < 900 else {})
+    "one layer that is sharp with small logits": lambda step: (
+        healthy(step) | ({"entropy": [0.001, 0.5, 0.5, 0.5]} if step > 500 else {})
     ),
-    "a sharp pretrained model": lambda step: {"entropy": 0.1 - step * 1e-5, "logit": 148_000 + 50 * step},
+    "a sharp pretrained model": lambda step: {
+        "entropy": [0.7, 0.6, 0.2, 0.05],
+        "logit": [20, 50, 9e3, 1.5e5],
+    },
+    "a sharp pretrained model whose first batch was short": lambda step: {
+        "entropy": [0.6, 0.3, 0.18, 0.16] if step else [0.6, 0.3, 0.2, 0.18],
+        "logit": [20, 1.5e4, 5e4, 1e5] if step else [9, 2e3, 1e4, 2e4],
+    },
     "one bad batch": lambda step: healthy(step) | ({"loss": 30} if step == 700 else {}),
     "isolated overflows": lambda step: healthy(step) | ({"loss": math.inf} if step % 70 < 20 else {}),
     "a negative loss": lambda step: healthy(step) | {"loss": -1 - step / 100},
@@ -96,10 +108,13 @@ def test_stays_quiet_on(name):
     assert play(QUIET[name]) == []
 
 
-def test_a_noisy_loss_around_zero_raises_no_alarm_and_few_warnings():
+def test_a_noisy_loss_around_zero_raises_nothing():
+    """The mean of ten steps has a deviation of 1, so one step is 3.6 from the next on average."""
     noise = random.Random(0)
-    events = play(lambda step: healthy(step) | {"loss": noise.gauss(0, 1)}, range(0, 10_000, 10))
-    assert set(kinds(events)) <= {"warning", "recovered"} and len(events) <= 4
+    events = play(
+        lambda step: healthy(step) | {"loss": noise.gauss(0, 1)}, range(0, 10_000, 10), loss_noise=3.6
+    )
+    assert events == []
 
 
 def test_tokens_that_become_alike_and_stay_so_are_uniform():
@@ -191,7 +206,7 @@ def test_a_dip_that_passes_is_recovered_and_a_second_one_is_a_new_incident():
 
 def test_hovering_at_the_threshold_is_one_incident():
     def run(step):
-        hovering = {"entropy": 0.3, "logit": 200 if step % 200 < 50 else 130}
+        hovering = {"entropy": 0.25, "logit": 75 if step % 200 < 50 else 55}
         return healthy(step) | (hovering if step >= 800 else {})
 
     assert kinds(play(run)) == ["warning"]
@@ -200,16 +215,16 @@ def test_hovering_at_the_threshold_is_one_incident():
 @pytest.mark.parametrize(
     ("loss", "logit", "expected"),
     [
-        (lambda step: 6 * 0.9995**step if step > 900 else 5.0, 450, ["warning"]),
+        (lambda step: 6 * 0.9992**step, 450, ["warning"]),
         (lambda step: 2.5, 450, ["warning", "collapse"]),
-        (lambda step: 2.5, 90, []),
-        (lambda step: 5.9, 90, ["warning", "collapse"]),
+        (lambda step: 2.5, 50, []),
+        (lambda step: 0.5, 450, []),
     ],
-    ids=["still learning", "stalled", "stalled with smaller logits", "never learned"],
+    ids=["learning fast", "level", "level with smaller logits", "solved"],
 )
 def test_how_much_saturation_is_tolerated_depends_on_the_loss(loss, logit, expected):
     def run(step):
-        sharp = {"entropy": 0.3, "logit": logit} if step >= 1500 else {}
+        sharp = {"entropy": 0.25, "logit": logit} if step >= 1500 else {}
         return healthy(step) | sharp | {"loss": loss(step) if step else 6.0}
 
     assert kinds(play(run)) == expected
@@ -220,3 +235,44 @@ def test_unmeasured_attention_is_not_a_recovery():
         return collapsing(step) if step < 1500 else dict.fromkeys(["entropy", "logit", "similarity"])
 
     assert kinds(play(run)) == ["warning", "collapse"]
+
+
+def test_a_run_that_is_sick_at_the_first_sample_gets_its_alarm_at_the_second():
+    warning, alarm = play(collapsing, range(1500, 2000, 10))
+    assert (warning.step, alarm.kind, alarm.step) == (1500, "collapse", 1510)
+    assert "Go back to an earlier checkpoint" in alarm.message
+
+
+def test_a_collapse_under_qk_norm_needs_no_large_logits():
+    def run(step):
+        return healthy(step) | {"entropy": ramp(step, 500, 900, 0.8, 0.01), "logit": min(step / 50 + 1, 12)}
+
+    assert kinds(play(run))[-1] == "collapse"
+
+
+def test_two_collapsed_layers_of_many_are_named():
+    def run(step):
+        entropy, logit = [0.5] * 24, [30.0] * 24
+        if step >= 1000:
+            entropy[3], entropy[17], logit[3], logit[17] = 0.02, 0.05, 900, 400
+        return healthy(step) | ({"entropy": entropy, "logit": logit} if step >= 300 else {})
+
+    alarm = play(run, layers=24)[-1]
+    assert (alarm.kind, alarm.step, alarm.layers) == ("collapse", 1010, ("blocks.3", "blocks.17"))
+
+
+def test_a_late_collapse_is_measured_against_the_recent_loss_and_not_the_first():
+    def run(step):
+        hurt = {"entropy": [0.1, 0.5, 0.5, 0.5], "loss": 3.4} if step >= 90_000 else {}
+        return healthy(step) | {"loss": ramp(step, 0, 3000, 11, 3)} | hurt
+
+    alarm = play(run, range(0, 100_000, 100))[-1]
+    assert (alarm.kind, alarm.step, alarm.layers) == ("collapse", 90_200, ("blocks.0",))
+
+
+def test_a_collapse_is_reported_after_uniform():
+    def run(step):
+        alike = {"entropy": 1.0, "similarity": 1.0, "loss": 3.3}
+        return healthy(step) if step < 500 else alike if step < 1400 else collapsing(step) | {"loss": 3.3}
+
+    assert kinds(play(run)) == ["warning", "uniform", "collapse"]

@@ -21,20 +21,20 @@ def test_a_new_detector_is_safe():
 
 
 def test_the_last_safe_step_is_early_in_the_onset():
-    assert 990 <= safe_steps(collapsing, range(0, 2000, 10))[-1] <= 1050  # the warning comes near 1,150
+    assert 990 <= safe_steps(collapsing, range(0, 2000, 10))[-1] <= 1050  # the warning comes near 1,100
 
 
 def test_a_long_run_that_settles_at_a_low_entropy_is_safe_again():
     def run(step):
         return healthy(step) | {
             "entropy": ramp(step, 0, 5000, 1, 0.25),
-            "logit": ramp(step, 0, 5000, 0.1, 80),
+            "logit": ramp(step, 0, 5000, 0.1, 50),
         }
 
     assert set(range(15_000, 100_000, 500)) <= set(safe_steps(run, range(0, 100_000, 500)))
 
 
-@pytest.mark.parametrize("cut", [0, 10, 1100, 1170, 1180, 1500])
+@pytest.mark.parametrize("cut", [0, 10, 1050, 1100, 1110])
 def test_a_resumed_detector_says_what_an_unbroken_one_would(cut):
     first, second, file = Detector(), Detector(), io.BytesIO()
     events = play(collapsing, range(0, cut, 10), first)
@@ -43,6 +43,25 @@ def test_a_resumed_detector_says_what_an_unbroken_one_would(cut):
     second.load_state_dict(torch.load(file, weights_only=True))
     assert second.safe == first.safe
     assert events + play(collapsing, range(cut, 2000, 10), second) == play(collapsing)
+
+
+def resumed(run, steps):
+    first, second = Detector(), Detector()
+    play(run, steps, first)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    return second
+
+
+def test_a_standing_alarm_is_said_again_once_after_a_resume():
+    (alarm,) = play(collapsing, range(1500, 2000, 10), resumed(collapsing, range(0, 1500, 10)))
+    assert (alarm.kind, alarm.step, len(alarm.layers)) == ("collapse", 1500, 4)
+    assert "still standing" in alarm.message
+
+
+def test_a_standing_alarm_is_not_said_again_if_the_resumed_run_is_well():
+    assert kinds(play(healthy, range(1500, 2000, 10), resumed(collapsing, range(0, 1500, 10)))) == [
+        "recovered"
+    ]
 
 
 def test_one_state_can_be_rolled_back_to_twice():

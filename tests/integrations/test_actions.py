@@ -66,6 +66,31 @@ def test_a_healthy_run_is_bit_identical_and_leaves_no_file(loop, action, tmp_pat
 
 
 @pytest.mark.parametrize("loop", KINDS)
+@pytest.mark.parametrize("action", ["stop", "rescue"])
+def test_a_run_that_starts_collapsed_is_stopped_and_offered_no_collapsed_state(loop, action, tmp_path):
+    run = Run(tmp_path, {"on_collapse": action, "snapshot_dir": tmp_path / "kept"}, collapses=False)
+    for block in run.net.blocks:
+        block.attn.qkv.weight.data[:32] *= 60
+    loop(run)
+    assert run.kinds == ["warning", "collapse", "warning"] and len(run.rates) <= 3
+    assert run.watcher.checkpoint_path is None and not list(tmp_path.glob("kept/*"))
+    assert "could not be written" not in run.watcher.events[-1].message
+
+
+@pytest.mark.parametrize("action", ["stop", "rescue"])
+def test_on_collapse_acts_on_an_alarm_that_stands_in_the_resumed_state(action, tmp_path):
+    sick = Run(tmp_path, {}).plain()
+    monitor = stabilizer.AttentionMonitor(
+        sick.net, optimizer=sick.optimizer, every_n_steps=2, on_collapse=action, snapshot_dir=tmp_path
+    )
+    monitor.load_state_dict(sick.watcher.state_dict())
+    with monitor.watch(STEPS):
+        loss = sick.net(batches(1)[0])
+    assert [event.kind for event in monitor.update(STEPS, loss=loss)] == ["collapse", "warning"]
+    assert monitor.should_stop and monitor.checkpoint_path is None
+
+
+@pytest.mark.parametrize("loop", KINDS)
 def test_a_resume_at_the_rate_that_failed_is_warned_of(loop, tmp_path):
     options = {"on_collapse": "stop", "snapshot_dir": tmp_path}
     path = loop(Run(tmp_path, options)).watcher.checkpoint_path

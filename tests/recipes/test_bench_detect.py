@@ -41,7 +41,7 @@ def trace(losses, lr=1.0):
 @pytest.mark.parametrize("every", [5, 10, 20])
 def test_recorded_runs_keep_their_verdicts(name, alarm, every):
     events = Trace.load(TRACES / f"{name}.json").events(every=every)
-    assert [event.kind for event in events if event.kind in ALARMS or alarm is None] == [alarm] * bool(alarm)
+    assert [event.kind for event in events if event.kind in ALARMS] == [alarm] * bool(alarm)
 
 
 def test_a_replayed_trace_gives_the_events_of_a_live_monitor(tmp_path):
@@ -100,7 +100,7 @@ def test_the_spike_rule_agrees_with_lightning(spike, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in families.FAMILIES if name not in ("pythia-70m", "distilgpt2")]
+    "name", [name for name, family in families.FAMILIES.items() if family.held_out is None]
 )
 def test_every_family_trains_and_is_measured(name):
     family = replace(families.FAMILIES[name], steps=2)

@@ -135,7 +135,7 @@ def scripted(final_losses, alarmed=()):
 
 
 def test_the_search_stops_at_the_first_harmed_rate():
-    losses = {1: 4.0, 2: 2.0, 4: 2.4, 8: 2.5, 16: 5.0}  # 15% of the best reduction is 0.45
+    losses = {1: 4.0, 2: 2.0, 4: 2.15, 8: 2.25, 16: 5.0}  # harm begins at 10% above the best
     lr, tried = find_pair(scripted(losses), 1)
     assert (lr, list(tried)) == (4, [1, 2, 4, 8])
 

@@ -37,14 +37,26 @@ def test_a_stored_rescued_run_resumes_with_its_events_history_and_lowered_rate()
     assert callback.latest.lr == pytest.approx(2.0 / 8 * warmed)
     history = callback.state_dict()["detector"]["history"]
     before = stored["detector"]["history"]
-    assert (history["age"], history["first_loss"]) == (before["age"] + 2, before["first_loss"])
+    assert (history["age"], history["first"]["loss"]) == (before["age"] + 2, before["first_loss"])
 
 
 def test_the_stored_state_comes_back_whole():
     (stored,) = torch.load(FIXTURE, weights_only=True)["callbacks"].values()
     monitor = stabilizer.AttentionMonitor(build())
     monitor.load_state_dict(stored)
-    assert monitor.state_dict() == {key: stored[key] for key in ("format", "detector", "events", "loss")}
+    assert_migrated(monitor.state_dict(), stored)
+
+
+def assert_migrated(state, stored):
+    assert (state["events"], state["loss"]) == (stored["events"], stored["loss"])
+    new, old = state["detector"], stored["detector"]
+    for key in ("seen_since", "grave", "incident", "safe"):
+        assert new[key] == old[key]
+    for key in ("first_step", "age", "weight", "rises", "non_finite_losses", "lowest_similarities"):
+        assert new["history"][key] == old["history"][key]
+    for level in ("now", "usual", "before"):
+        assert new["history"][level].items() >= old["history"][level].items()
+    assert new["history"]["first"]["loss"] == old["history"]["first_loss"]
 
 
 def moments(events):
@@ -78,9 +90,22 @@ def test_a_monitors_state_from_between_the_warning_and_the_alarm_goes_on_to_the_
     model = runs.seeded_tiny()
     monitor = stabilizer.AttentionMonitor(model, every_n_steps=2)
     monitor.load_state_dict(saved)
-    assert monitor.state_dict() == saved
+    assert_migrated(monitor.state_dict(), saved)
     runs.sharpening(monitor, model, range(18, 25))
     assert moments(monitor.events) == [[16, "warning"], [18, "collapse"]]
+
+
+@pytest.mark.parametrize(("cause", "kind"), [("saturation", "collapse"), ("alike", "uniform")])
+def test_an_alarm_that_stands_in_a_stored_state_is_said_again(cause, kind):
+    saved = torch.load(STORED / "monitor.pt", weights_only=True)
+    saved["detector"]["incident"]["said"].append("alarm")  # format 1 had one word for both kinds
+    saved["detector"] |= {"seen_since": {cause: 16}, "grave": []}
+    model = runs.seeded_tiny()
+    monitor = stabilizer.AttentionMonitor(model, every_n_steps=2)
+    monitor.load_state_dict(saved)
+    runs.sharpening(monitor, model, range(18, 19))
+    assert moments(monitor.events) == [[16, "warning"], [18, kind]]
+    assert "still standing" in monitor.events[-1].message
 
 
 def test_a_lightning_checkpoint_from_mid_rescue_rolls_back_to_the_snapshot_that_it_carries():
@@ -101,7 +126,7 @@ def test_a_trainer_checkpoint_resumes_with_its_events_and_history(tmp_path):
     assert callback.latest.step == 24
     later = json.loads((tmp_path / "checkpoint-24/trainer_state.json").read_bytes())["stateful_callbacks"]
     history, before = later["stabilizer"]["detector"]["history"], stored["detector"]["history"]
-    assert (history["age"], history["first_loss"]) == (before["age"] + 4, before["first_loss"])
+    assert (history["age"], history["first"]["loss"]) == (before["age"] + 4, before["first_loss"])
 
 
 def test_an_event_folder_gives_its_curves_events_and_layers():

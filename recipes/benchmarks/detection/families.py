@@ -13,6 +13,7 @@ import stabilizer
 
 from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, python_manual
+from ...model import GPT, Architecture
 from ...runner import Run, Schedule, Task, train, warmup_cosine
 from ...setups import build_model
 from .models import (
@@ -80,6 +81,12 @@ def _prose() -> Task:
     return NextToken(python_manual(layout=False), 32, 16)
 
 
+def _counts() -> nn.Module:
+    """It knows the bytes' frequencies from the start, so that even a good run never halves its loss."""
+    counts = python_manual(layout=False).bincount(minlength=256)
+    return GPT(Architecture(layers=3, width=32, heads=2), counts=counts)
+
+
 def _digits() -> Task:
     return Classify(*digits())
 
@@ -142,7 +149,12 @@ TUNING = {
     "granite-moe": Family(model=partial(experts, "granitemoe"), task=_text, seeds=(0,), needs="transformers"),
     "gpt-12-layers": Family(model=partial(gpt, layers=12), task=_text, seeds=(0,)),
     "gpt-late": Family(model=partial(gpt, layers=2), task=_text, seeds=(0,), **_LATE),
+    "gpt-post-reparam": Family(model=partial(gpt, norm="post"), task=_text, rates=_HIGH, reparam=True),
+    "gpt-counts": Family(model=_counts, task=_prose, seeds=(0,), warmup=5),
+    "gpt-counts-muon": Family(model=_counts, task=_prose, seeds=(0,), warmup=5, muon=True),
+    "gpt-counts-reparam": Family(model=_counts, task=_prose, rates=_HIGH, seeds=(0,), warmup=5, reparam=True),
     "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
+    "pythia-70m-no-warmup": replace(_fine_tuning("EleutherAI/pythia-70m", 1), warmup=0),
 }
 
 _held = partial(Family, task=_text, seeds=(11, 12))

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from stabilizer.detect import Detector
-from stabilizer.records import Event, LayerStats, Sample
+from stabilizer.records import Event, LayerStats, Sample, loss_noise
 
 from ...errors import InputError
 from ...runner import Run, final_loss
@@ -36,6 +36,10 @@ class Trace:
                 "step": sample.step,
                 "lr": sample.lr and _rounded(sample.lr),
                 "layers": {name: _heads(stats) for name, stats in sample.layers.items()},
+                "signals": {
+                    name: {block: _rounded(value) for block, value in blocks.items()}
+                    for name, blocks in sample.signals.items()
+                },
             }
             for sample in run.samples
         ]
@@ -76,7 +80,15 @@ class Trace:
                     for name, stats in sample["layers"].items()
                 }
                 loss = fmean(self.losses[max(step - every + 1, 0) : step + 1])
-                yield Sample(step=step, layers=layers, loss=loss, lr=sample["lr"])
+                noise = loss_noise(self.losses[max(step - every, 0) : step + 1])
+                yield Sample(
+                    step=step,
+                    layers=layers,
+                    loss=loss,
+                    lr=sample["lr"],
+                    signals=sample.get("signals", {}),
+                    loss_noise=noise,
+                )
 
     def events(self, *, every: int = 10) -> list[Event]:
         detector = Detector()

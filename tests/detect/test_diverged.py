@@ -1,0 +1,88 @@
+"""Harm that attention does not show."""
+
+import random
+from statistics import fmean
+
+import pytest
+
+from stabilizer.records import loss_noise
+from tests.detect.streams import healthy, kinds, play, ramp
+
+
+def raised(step, *, updates):
+    late = {"loss": 3.2, "update_ratio": updates} if step >= 1000 else {"update_ratio": 0.002}
+    return healthy(step) | late
+
+
+def test_a_loss_that_rises_with_the_updates_is_an_alarm_that_names_the_blocks():
+    alarm = play(lambda step: raised(step, updates=[0.01, 0.01, 0.03, 0.02]))[-1]
+    assert (alarm.kind, alarm.step, alarm.layers) == ("diverged", 1020, ("blocks.2", "blocks.3"))
+    assert "update ratio there went from 0.002 to 0.025" in alarm.message
+
+
+def test_harder_data_raises_the_loss_and_no_alarm():
+    assert "diverged" not in kinds(play(lambda step: raised(step, updates=0.002)))
+
+
+def test_a_higher_rate_that_does_no_harm_is_quiet():
+    assert play(lambda step: healthy(step) | {"update_ratio": 0.02 if step >= 1000 else 0.002}) == []
+
+
+def fine_tuning(level, *, seed, spread, every=10):
+    """A pretrained model's samples, from the noisy loss of each step."""
+    noise = random.Random(seed)
+    losses = [level(step) * noise.lognormvariate(0, spread) for step in range(600)]
+
+    def run(step):
+        return {
+            "entropy": 0.45,
+            "loss": fmean(losses[max(step - every + 1, 0) : step + 1]),
+            "loss_noise": loss_noise(losses[max(step - every, 0) : step + 1]),
+            "update_ratio": 0.001 * min(step + 1, 50) / 50,
+        }
+
+    return play(run, range(0, 600, every))
+
+
+def test_fine_tuning_that_makes_the_model_worse_is_an_alarm():
+    alarm = fine_tuning(lambda step: ramp(step, 0, 10, 3, 5), seed=0, spread=0.05)[-1]
+    assert alarm.kind == "diverged" and alarm.step <= 40
+    assert "sigma_reparam" not in alarm.message
+
+
+@pytest.mark.parametrize("every", [1, 10, 50])
+@pytest.mark.parametrize("spread", [0.05, 0.2, 0.5])
+def test_noisy_fine_tuning_raises_no_alarm(spread, every):
+    def level(step):
+        return ramp(step, 0, 600, 3, 2.7)
+
+    runs = [fine_tuning(level, seed=seed, spread=spread, every=every) for seed in range(10)]
+    assert not any("diverged" in kinds(events) for events in runs)
+
+
+@pytest.mark.parametrize(("final_loss", "expected"), [(3.3, ["warning", "diverged"]), (1.0, [])])
+def test_weights_that_grow_are_an_alarm_only_if_the_loss_is_stuck(final_loss, expected):
+    def run(step):
+        loss = ramp(step, 0, 30, 5.5, 3.3) * ramp(step, 30, 300, 1, final_loss / 3.3)
+        size = 0.02 + step * 0.001
+        return healthy(step) | {
+            "loss": loss,
+            "weight_rms": [size, size, 2 * size, size],
+            "update_ratio": 0.02,
+        }
+
+    events = play(run)
+    assert kinds(events) == expected
+    assert all("weights keep growing" in event.message for event in events)
+
+
+@pytest.mark.parametrize(("decays", "expected"), [(False, ["warning", "diverged"]), (True, [])])
+def test_updates_that_vanish_on_a_plateau_are_a_stall_unless_the_rate_fell(decays, expected):
+    def run(step):
+        share = 0.01 if step >= 500 else 1
+        stuck = {"loss": ramp(step, 0, 30, 5.5, 3.3), "update_ratio": 0.02 * share}
+        return healthy(step) | stuck | {"lr": 0.01 * (share if decays else 1)}
+
+    events = play(run, range(0, 600, 10))
+    assert kinds(events) == expected
+    assert all("stalled" in event.message for event in events)
