@@ -34,7 +34,7 @@ class Setup:
     model: Callable[[Architecture], nn.Module]
     architecture: Architecture
     task: Task
-    lr: float  # for the small sizes on the default data: above the best rate, and twice this collapses
+    lr: float  # for the small sizes on the default data: it raises no alarm, and twice this collapses
     steps: int
     warmup: int
     weight_decay: float = 0.0
@@ -75,7 +75,7 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
         model=partial(GPT, length=length, counts=tokens.bincount(minlength=256)),
         architecture=_LARGE if large else Architecture(layers=3, width=96, heads=8, split_qkv=True),
         task=NextToken(tokens, length, batch_size),
-        lr=0.008 if large else 0.02,
+        lr=0.008 if large else 0.014,
         steps=800 if large else 400,
         warmup=80 if large else 5,
         weight_decay=0.1,
@@ -102,7 +102,7 @@ def vit(*, data: Path | None = None, large: bool = False) -> Setup:
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
         architecture=_LARGE if large else Architecture(heads=2, split_qkv=True, weight_std=0.125),
         task=task,
-        lr=0.008 if large else 0.015,
+        lr=0.008 if large else 0.0075,
         steps=500,
         warmup=50 if large else 60,
         weight_decay=0.05,
