@@ -104,6 +104,7 @@ class Detector:
             what = kind = rule.KINDS[sign.cause]
             if standing in _ALARMS[_ALARMS.index(kind) : -1]:
                 return None
+            history.stuck_loss = history.now.loss if sign.cause in rule.STUCK else history.stuck_loss
         else:
             warnings = [sign for sign in signs if rule.is_warning(sign, history, self._seen_since)]
             if standing or not warnings:
@@ -134,7 +135,7 @@ class Detector:
         lasted, clear_for = incident.last_seen - incident.step, sample.step - incident.last_seen
         if not rule.has_recovered(incident.clear_samples, clear_steps=clear_for, troubled_steps=lasted):
             return None
-        self._incident, self._resumed = None, False
+        self._incident, self._resumed, self._history.stuck_loss = None, False, None
         return messages.recovered(incident.step, incident.layers, sample, self._history)
 
 

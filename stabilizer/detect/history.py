@@ -1,7 +1,7 @@
 """What the detector remembers of a run: a few levels, each with a few numbers for every layer."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median_low
 from typing import Any, Self
 
@@ -78,6 +78,8 @@ class History:
     weight: float = 1.0  # of ``now`` in the running average
     lowest_similarities: dict[str, float] = field(default_factory=dict)
     non_finite_losses: int = 0  # in a row
+    safe_lr: float = 0.0  # the highest running average at a safe sample
+    stuck_loss: float | None = None  # at an alarm for a lack of progress, while it stands
     # Kept by ``rule.remember``
     plateau: Level = field(default_factory=Level)  # the sample at which the loss last made progress
     rises: int = 0  # loss readings in a row that were well above ``before``
@@ -110,10 +112,14 @@ class History:
                 noise = None if loss is None or self.interval == age else abs(sample.loss - loss)
                 loss = sample.loss
         self.now = Level.of(sample, loss=loss, noise=noise)
+        if 1 < self.interval == age and self.now.step_noise and self.first.loss:
+            # A blow-up in the first steps would pass for noise, and excuse itself.
+            self.now = replace(self.now, step_noise=min(self.now.step_noise, abs(self.first.loss) / 2))
         self.first = self.first.towards(self.now, 0)
 
     def mark_safe(self) -> None:
         self.before, self.safe_age = self.usual.towards(self.now, self.weight), self.age
+        self.safe_lr = max(self.safe_lr, self.before.lr or 0)
 
 
 def _finite(values: Any) -> dict[str, float]:

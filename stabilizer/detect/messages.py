@@ -5,7 +5,7 @@ from statistics import fmean
 
 from ..records import Event, Sample
 from .history import History, Level
-from .rule import NAMED_ENTROPY, Sign, is_fresh, non_finite_heads
+from .rule import NAMED_ENTROPY, STUCK, Sign, is_fresh, non_finite_heads
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
 _LOWER = 8  # the suggested rate is this many times lower, as after a rescue
@@ -27,9 +27,12 @@ def describe(kind: str, sign: Sign, sample: Sample, history: History, *, alone: 
 
     entropy = there("normalised entropy there", before.entropies, now.entropies)
     updates = signal("the update ratio there", "update_ratio", before)
-    advice = (
-        _advice(sample, history) if alarm else "Keep a checkpoint from before now, in case an alarm follows."
-    )
+    if alarm:
+        advice = _advice(sample, history, stuck=sign.cause in STUCK)
+    elif history.safe_age is None:
+        advice = "It was so at the first sample."
+    else:
+        advice = "Keep a checkpoint from before now, in case an alarm follows."
     if sign.cause == "saturation":
         where = _list([_name(name) + _sharp_heads(sample, name) for name in sign.layers])
         what = f"attention {'has collapsed' if alarm else 'is saturating'} in {where}"
@@ -75,15 +78,18 @@ def standing(kind: str, since: int, layers: Sequence[str], sample: Sample, histo
         _change("mean normalised entropy", before.entropy, now.entropy),
         _change("loss", before.loss, now.loss),
     ]
-    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _advice(sample, history)))
+    advice = _advice(sample, history, stuck=history.stuck_loss is not None)
+    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, advice))
 
 
-def _advice(sample: Sample, history: History) -> str:
-    """The weights are damaged by now, so every remedy begins with earlier ones."""
+def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
+    """Every remedy begins with earlier weights. A run that is stuck was so long before it showed."""
     if history.safe_age is None or history.first_step is None:
         return "It was so at the first sample. Go back to an earlier checkpoint, and resume at a lower rate."
     lower = f"with max_lr={sample.lr / _LOWER:.2g}" if sample.lr else "at a much lower rate"
-    advice = f"Go back to step {history.first_step + history.safe_age} or earlier, and resume {lower}."
+    safe = history.first_step + history.safe_age
+    back = "Start again" if stuck or not safe else f"Go back to step {safe} or earlier, and resume"
+    advice = f"{back} {lower}."
     advice += " A lower rate alone will not undo this."
     if is_fresh(history) and not sample.reparametrized:
         advice += " Or start again with stabilizer.sigma_reparam(model, gamma=1.0)."

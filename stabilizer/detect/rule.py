@@ -16,6 +16,7 @@ from .history import History
 # Each sign's alarm. Only the first sign is told, and an incident's alarms only go up this list.
 KINDS = {"saturation": "collapse", "alike": "uniform", "loss": "diverged", "growth": "diverged"}
 KINDS |= {"stall": "diverged", "non_finite_loss": "warning"}
+STUCK = ("growth", "stall")  # these fade by themselves, so only progress ends their alarm
 
 # The loss
 _RISE, _NATS, _LARGE_RISE = 0.1, 0.1, 0.25  # a rise exceeds the first two, and the noise; see `_rise_limit`
@@ -45,6 +46,7 @@ _GROWTH, _GROWTH_IN_VAIN, _CHURN = 8, 2, 0.005  # since the start, since the las
 _SLACK = 2  # lowers the bar for a warning during an incident, so that a run hovering at it has only one
 _CLEAR_SAMPLES, _CLEAR_SHARE = 3, 0.25  # without a sign, and as a share of the trouble's length
 _DRIFT, _JUMP_FACTOR, _JUMP = 0.1, 2, 5  # from the recent mean: of entropy or q-similarity; of saturation
+_SLOWED = 3  # of the update ratio, in a new model that has learned little
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def remember(history: History, sample: Sample) -> None:
         history.rise_cause = None
     elif history.rises <= _RISEN and _rise(history) > _NATS:
         # Harder data raises the loss too. It does not speed up the weights, nor come with the first steps.
-        if _median(history.now.factors("update_ratio", history.before)) > _FASTER:
+        if _median(history.now.factors("update_ratio", history.before)) > _FASTER * _restart(history):
             history.rise_cause = "updates"
         elif history.first.entropies and not is_fresh(history) and 2 * (history.safe_age or 0) <= history.age:
             history.rise_cause = history.rise_cause or "start"
@@ -104,7 +106,8 @@ def is_warning(sign: Sign, history: History, since: Mapping[str, int]) -> bool:
 def is_clear(history: History) -> bool:
     """Whether the sample counts towards recovery. One in which attention went unmeasured does not."""
     measured = bool(history.now.entropies) or not history.usual.entropies
-    return measured and not read_signs(history, slack=_SLACK)
+    stuck = _exceeds(history.now.loss, history.stuck_loss, times=_PROGRESS)
+    return measured and not stuck and not read_signs(history, slack=_SLACK)
 
 
 def has_recovered(clear_samples: int, *, clear_steps: int, troubled_steps: int) -> bool:
@@ -121,6 +124,7 @@ def is_steady(history: History) -> bool:
         or _exceeds(usual.entropy, now.entropy, plus=_DRIFT)
         or _exceeds(now.similarity, usual.similarity, plus=_DRIFT)
         or _exceeds(*saturations, times=_JUMP_FACTOR, plus=_JUMP)
+        or _median(_slowing(history)) > _SLOWED
     )
 
 
@@ -212,18 +216,32 @@ def _diverging(history: History) -> Sign | None:
 
 def _stuck(history: History) -> Sign | None:
     """A new model that has learned little, whose weights grow in vain or have stopped moving."""
-    now, first, usual = history.now, history.first, history.usual
-    if not is_fresh(history) or not _exceeds(now.loss, first.loss, times=_UNTRAINED):
+    if not _untrained(history):
         return None
-    growth = now.factors("weight_rms", first)
+    now = history.now
+    growth, slowing = now.factors("weight_rms", history.first), _slowing(history)
     in_vain = _median(now.factors("weight_rms", history.plateau)) > _GROWTH_IN_VAIN
     if in_vain and _median(growth) > _GROWTH and _median(now.blocks("update_ratio")) > _CHURN:
         return Sign("growth", _leading(growth), grave=True)
-    slowing = usual.factors("update_ratio", now)
-    at_speed = _exceeds(now.lr, usual.lr, times=_RATE_KEPT)
-    if at_speed and _median(slowing) > 1 / _VANISHED and not _falling(history, _FALLING):
+    if _median(slowing) > 1 / _VANISHED and not _falling(history, _FALLING):
         return Sign("stall", _leading(slowing), grave=True)
     return None
+
+
+def _untrained(history: History) -> bool:
+    return is_fresh(history) and _exceeds(history.now.loss, history.first.loss, times=_UNTRAINED)
+
+
+def _slowing(history: History) -> dict[str, float]:
+    """By block, how many times smaller an untrained model's updates have become at much the same rate."""
+    at_speed = _exceeds(history.now.lr, history.usual.lr, times=_RATE_KEPT)
+    return history.usual.factors("update_ratio", history.now) if at_speed and _untrained(history) else {}
+
+
+def _restart(history: History) -> float:
+    """How many times faster the weights may move because the schedule is back at a rate that was safe."""
+    earlier = history.before.lr
+    return max(min(history.now.lr or 0, history.safe_lr) / earlier, 1) if earlier else 1
 
 
 def _earlier_loss(history: History) -> float:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import pytest
 
+from stabilizer.detect import Detector
 from stabilizer.records import loss_noise
 from tests.detect.streams import healthy, kinds, play, ramp
 
@@ -28,6 +29,15 @@ def test_a_higher_rate_that_does_no_harm_is_quiet():
     assert play(lambda step: healthy(step) | {"update_ratio": 0.02 if step >= 1000 else 0.002}) == []
 
 
+@pytest.mark.parametrize(("peak", "alarm"), [(0.003, False), (0.03, True)])
+def test_harder_data_at_a_warm_restart_is_an_alarm_only_above_the_old_peak(peak, alarm):
+    def run(step):
+        lr = ramp(step, 200, 1000, 0.003, 0.0001) if step < 1000 else peak
+        return raised(step, updates=None) | {"lr": lr, "update_ratio": 2 * lr}
+
+    assert ("diverged" in kinds(play(run))) == alarm
+
+
 def fine_tuning(level, *, seed, spread, every=10):
     """A pretrained model's samples, from the noisy loss of each step."""
     noise = random.Random(seed)
@@ -48,6 +58,13 @@ def test_fine_tuning_that_makes_the_model_worse_is_an_alarm():
     alarm = fine_tuning(lambda step: ramp(step, 0, 10, 3, 5), seed=0, spread=0.05)[-1]
     assert alarm.kind == "diverged" and alarm.step <= 40
     assert "sigma_reparam" not in alarm.message
+
+
+def test_a_blow_up_in_the_first_steps_does_not_pass_for_noise():
+    def level(step):
+        return 2 if step == 0 else 20 - 12 * (step % 2) if step < 10 else ramp(step, 10, 60, 10, 3)
+
+    assert "diverged" in kinds(fine_tuning(level, seed=0, spread=0.05))
 
 
 @pytest.mark.parametrize("every", [1, 10, 50])
@@ -86,3 +103,31 @@ def test_updates_that_vanish_on_a_plateau_are_a_stall_unless_the_rate_fell(decay
     events = play(run, range(0, 600, 10))
     assert kinds(events) == expected
     assert all("stalled" in event.message for event in events)
+
+
+def stalling(step):
+    """On its first plateau from step 20, and off it again after step 1,000."""
+    loss = ramp(step, 0, 20, 5, 3.1) * ramp(step, 1000, 1100, 1, 0.7)
+    return {"entropy": 0.98, "loss": loss, "update_ratio": ramp(step, 0, 60, 0.2, 0.0002)}
+
+
+def test_a_stall_stands_until_the_loss_falls_and_its_remedy_is_a_new_start():
+    events = play(stalling)
+    assert kinds(events) == ["warning", "diverged", "recovered"] and events[-1].step > 1000
+    assert "Start again with max_lr=0.00013." in events[1].message
+
+
+def test_a_run_that_resumes_stalled_says_so_again():
+    before, after = Detector(), Detector()
+    play(stalling, range(0, 500, 10), before)
+    after.load_state_dict(before.state_dict())
+    (again,) = play(stalling, range(500, 900, 10), after)
+    assert (again.step, again.kind) == (500, "diverged") and "Start again" in again.message
+
+
+def test_no_state_on_the_way_into_a_stall_is_safe_to_go_back_to():
+    detector = Detector()
+    play(stalling, [0], detector)
+    for step in range(10, 100, 10):
+        play(stalling, [step], detector)
+        assert not detector.safe

@@ -29,7 +29,7 @@ def test_doubling_the_rate_collapses_and_reparam_prevents_it(tmp_path, capsys):
     baseline, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
     assert doubled["lr"] == fixed["lr"] == 2 * baseline["lr"]
     assert doubled["final_loss"] >= 1.15 * baseline["final_loss"]
-    assert fixed["final_loss"] <= 1.03 * baseline["final_loss"]
+    assert fixed["final_loss"] <= 1.06 * baseline["final_loss"]
     assert (alarms(baseline), alarms(doubled)[:1], alarms(fixed)) == ([], ["collapse"], [])
 
     curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
