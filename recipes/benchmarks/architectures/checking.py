@@ -82,6 +82,7 @@ def _check_subject(
     runs, findings = [], []
     for attention in "eager", "default":
         for suffix, batch in batches.items():
+            stake("not built")
             try:
                 if not suffix:
                     model = eager if attention == "eager" else subject.build(attention)
