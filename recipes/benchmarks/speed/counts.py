@@ -22,6 +22,7 @@ from stabilizer.records import AttentionCall
 from stabilizer.stats import totals
 from stabilizer.stats.masks import Rows
 
+from ...console import console
 from ...model import GPT, Attention
 from .plan import Plan
 from .timing import Figure
@@ -99,7 +100,7 @@ def count(model: GPT, plan: Plan, *, watched: bool = True, triton: bool = False)
     """One step at the monitor's defaults, without the backward pass, in which the monitor does nothing."""
     counter, monitor = Counter(), stabilizer.AttentionMonitor(model)
     tokens = torch.zeros(plan.count_batch, dtype=torch.long, device="meta")
-    with ExitStack() as stack:
+    with console(messages=True), ExitStack() as stack:
         # The library hides its own operations from dispatch modes.
         stack.enter_context(patch.object(listeners, "without_dispatch_modes", counter.ours))
         if triton:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from .plan import Plan
 from .timing import Figure, percent_more, summarise, turns
 
+# An installed package has its bytecode, as torch has. A checkout gets it from the first run.
 _SCRIPT = """
+import sys
+sys.dont_write_bytecode = False
 from time import perf_counter
 start = perf_counter()
 import torch
@@ -19,7 +22,7 @@ print(middle - start, perf_counter() - start)
 
 def figures(plan: Plan) -> Iterator[Figure]:
     runs = [_in_fresh_process() for _ in turns(["import"], plan, share=0.4)]
-    alone, both = zip(*runs[1:], strict=True)  # the first warms the file cache
+    alone, both = zip(*runs[1:], strict=True)  # the first warms the caches
     yield summarise("fresh process", "import torch", "ms", [1000 * seconds for seconds in alone])
     yield summarise("fresh process", "import stabilizer", "%", percent_more(both, alone), target=10.0)
 

@@ -1,7 +1,6 @@
 """σReparam's step time and memory, beside a plain model and torch's ``spectral_norm`` on the same layers."""
 
 import copy
-import logging
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import stabilizer
 
+from ...console import console
 from ...data.tokens import NextToken, python_manual
 from ...model import GPT
 from .plan import Plan
@@ -66,13 +66,8 @@ def _models(plan: Plan, width: int) -> dict[str, nn.Module]:
     ours, peer = copy.deepcopy(plain), copy.deepcopy(plain)
     for layer in [module for module in peer.modules() if isinstance(module, nn.Linear)]:
         spectral_norm(layer)
-    logger = logging.getLogger("stabilizer.reparam")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
+    with console(messages=True):
         stabilizer.sigma_reparam(ours, gamma=1.0)
-    finally:
-        logger.setLevel(level)
     return {"plain": plain, _OURS: ours, _PEER: peer}
 
 
