@@ -253,9 +253,13 @@ def _rise(history: History) -> float:
 
 
 def _rise_limit(history: History) -> float:
-    """Early on, the earlier level is the mean of a few batches, or of one, which may have been easy."""
+    """Early on, the earlier level is the mean of a few batches, or of one, which may have been easy.
+
+    A rise has to outweigh that doubt only until it counts as one. A blow-up's noise outlasts its peak.
+    """
     noise = history.usual.towards(history.now, history.weight)
-    error = math.sqrt(1 / max(history.safe_age or 0, 1) + 1 / max(history.interval, 1))
+    doubt = 0 if history.rises >= _RISEN else 1 / max(history.safe_age or 0, 1)
+    error = math.sqrt(doubt + 1 / max(history.interval, 1))
     return max(
         _RISE * abs(_earlier_loss(history)),
         min(_NATS, _RISE * abs(history.first.loss or 0)),  # less for a loss that is not in nats

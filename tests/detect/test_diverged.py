@@ -67,6 +67,21 @@ def test_a_blow_up_in_the_first_steps_does_not_pass_for_noise():
     assert "diverged" in kinds(fine_tuning(level, seed=0, spread=0.05))
 
 
+def test_a_blow_up_that_subsides_far_above_the_start_is_an_alarm_and_no_recovery():
+    losses = {0: 4.3, 10: 37.5, 20: 25.1, 30: 12.1, 40: 8.9, 50: 7.7, 60: 7.2, 70: 6.3}
+    noises = {0: None, 10: 6.5, 20: 5.4}
+
+    def run(step):
+        return {
+            "entropy": 0.45,
+            "loss": losses[step],
+            "loss_noise": noises.get(step, 0.8),
+            "update_ratio": 0.01,
+        }
+
+    assert kinds(play(run, list(losses))) == ["warning", "diverged"]
+
+
 @pytest.mark.parametrize("every", [1, 10, 50])
 @pytest.mark.parametrize("spread", [0.05, 0.2, 0.5])
 def test_noisy_fine_tuning_raises_no_alarm(spread, every):
