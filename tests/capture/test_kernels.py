@@ -1,6 +1,7 @@
 import math
 from contextlib import nullcontext
 from functools import partial
+from inspect import signature
 from itertools import accumulate
 
 import pytest
@@ -141,8 +142,9 @@ def test_tokens_after_the_last_sequence_are_padding():
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 0), (2, 2)])
 def test_varlen_attn(window):
     batch = Batch([5, 30, 12], [9, 30, 20])
+    grouped = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}  # not in 2.11
     layers = measured(
-        lambda *x: varlen_attn(*x, *batch.packing, window_size=window, enable_gqa=True), *batch.inputs
+        lambda *x: varlen_attn(*x, *batch.packing, window_size=window, **grouped), *batch.inputs
     )
     assert list(layers) == ["attn"]
     assert_stats(layers["attn"], batch.expected(window=window))

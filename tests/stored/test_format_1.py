@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -118,6 +119,8 @@ def test_a_lightning_checkpoint_from_mid_rescue_rolls_back_to_the_snapshot_that_
 
 def test_a_trainer_checkpoint_resumes_with_its_events_and_history(tmp_path):
     checkpoint = shutil.copytree(STORED / "checkpoint-20", tmp_path / "checkpoint-20")
+    if numpy.__version__.startswith("1."):  # the Trainer cannot read the random state it saved under numpy 2
+        (checkpoint / "rng_state.pth").unlink()
     stored = json.loads((checkpoint / "trainer_state.json").read_bytes())["stateful_callbacks"]["stabilizer"]
     callback = runs.train_language(tmp_path, checkpoint=str(checkpoint))
     assert [event.message for event in callback.events[:2]] == [
