@@ -2,9 +2,14 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript"
+)
 
 
 class Attention(nn.Module):

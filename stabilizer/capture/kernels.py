@@ -44,7 +44,8 @@ _SPELLINGS = {
     # These leave the logits as they are.
     "harmless": "v value v_descale descale_v out p dropout_p p_dropout gen return_softmax "
     "return_debug_mask compute_log_sumexp unpadded_lse zero_tensors enable_gqa pack_gqa num_splits "
-    "use_kvsplit sm_margin scheduler_metadata deterministic rotary_interleaved is_rotary_interleaved",
+    "use_kvsplit sm_margin scheduler_metadata deterministic rotary_interleaved is_rotary_interleaved "
+    "backend return_lse",
 }
 _MEANINGS = {word: name for name, words in _SPELLINGS.items() for word in (name, *words.split())}
 

@@ -11,7 +11,16 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import stabilizer
 from tests.capture.zoo import RIGHT, ZOO, hugging_face
-from tests.models import Attention, Tiny, assert_matches, batches, causal, nothing_attached, reference
+from tests.models import (
+    Attention,
+    Tiny,
+    assert_matches,
+    batches,
+    causal,
+    needs_torchscript,
+    nothing_attached,
+    reference,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 
@@ -158,6 +167,7 @@ def test_no_attention_is_a_warning():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@needs_torchscript
 def test_torchscript_is_reported():
     x = torch.randn(1, 4, 16)
     model = nn.Sequential(torch.jit.trace(Attention().eval(), x))

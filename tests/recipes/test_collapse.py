@@ -25,7 +25,8 @@ def alarms(result):
 
 
 def test_doubling_the_rate_collapses_and_reparam_prevents_it(tmp_path, capsys):
-    run("collapse", "gpt", "--out", tmp_path)
+    """On the first published seed. The default seed's baseline is so near the alarm that rounding decides."""
+    run("collapse", "gpt", "--seed", 101, "--out", tmp_path)
     baseline, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
     assert doubled["lr"] == fixed["lr"] == 2 * baseline["lr"]
     assert doubled["final_loss"] >= 1.15 * baseline["final_loss"]

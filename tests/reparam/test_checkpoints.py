@@ -163,7 +163,8 @@ def test_lightning_weight_averaging(use_buffers, tmp_path, either_path):
 def test_graph_exports_hold_the_effective_weights_or_are_refused():
     model, x = sigma_reparam(nn.Sequential(nn.Linear(4, 3)), gamma=2.0).eval(), torch.randn(2, 4)
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
-    torch.testing.assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
-    with pytest.raises(RuntimeError, match="Call merge_reparam"):
-        torch.jit.script(model)
+    if hasattr(torch.jit, "trace"):  # the newest versions of torch have dropped TorchScript
+        torch.testing.assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
+        with pytest.raises(RuntimeError, match="Call merge_reparam"):
+            torch.jit.script(model)
     assert model.to("meta")(x.to("meta")).shape == (2, 3)

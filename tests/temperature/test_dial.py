@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stabilizer
 from stabilizer.temperature import attention_temperature
-from tests.models import Attention, Tiny, batches, nothing_attached
+from tests.models import Attention, Tiny, batches, needs_torchscript, nothing_attached
 
 (BATCH,) = batches(1)
 pytestmark = pytest.mark.filterwarnings("error:tau")
@@ -240,7 +240,7 @@ def handed_over(x):
         FlashAttention,
         lambda: Call(handed_over),
         lambda: Call(lambda x: ((x[None] @ x[None].mT).sin().softmax(-1) @ x[None])[0]),
-        lambda: torch.jit.trace(Attention(), torch.randn(2, 5, 16)),
+        pytest.param(lambda: torch.jit.trace(Attention(), torch.randn(2, 5, 16)), marks=needs_torchscript),
     ],
     ids=["kernel", "handed-over", "untraceable", "torchscript"],
 )
