@@ -9,6 +9,7 @@ from torch import nn
 
 from stabilizer import merge_reparam, sigma_reparam
 from tests.integrations.harness import loader, trainer
+from tests.models import needs_torchscript
 from tests.reparam.tiny import GPT, assert_same_state, loss_of, norm_errors, text, train
 
 IDS = text(0)[:, 1:]
@@ -160,11 +161,16 @@ def test_lightning_weight_averaging(use_buffers, tmp_path, either_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_graph_exports_hold_the_effective_weights_or_are_refused():
+def test_graph_exports_hold_the_effective_weights():
     model, x = sigma_reparam(nn.Sequential(nn.Linear(4, 3)), gamma=2.0).eval(), torch.randn(2, 4)
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
-    if hasattr(torch.jit, "trace"):  # the newest versions of torch have dropped TorchScript
-        torch.testing.assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
-        with pytest.raises(RuntimeError, match="Call merge_reparam"):
-            torch.jit.script(model)
     assert model.to("meta")(x.to("meta")).shape == (2, 3)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_traces_the_effective_weights_and_scripting_is_refused():
+    model, x = sigma_reparam(nn.Sequential(nn.Linear(4, 3)), gamma=2.0).eval(), torch.randn(2, 4)
+    torch.testing.assert_close(torch.jit.trace(model, x)(2 * x), model(2 * x))
+    with pytest.raises(RuntimeError, match="Call merge_reparam"):
+        torch.jit.script(model)
