@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 T = TypeVar("T")
 _TORCH = torch.__file__.removesuffix("__init__.py")
@@ -92,6 +93,17 @@ def global_forward_hook(hook: Callable[..., Any]) -> Iterator[None]:
             yield
         finally:
             nn_module._global_forward_hooks_with_kwargs.pop(handle.id, None)  # remove() forgets it
+
+
+# Optimizers
+
+
+def move_step_hooks_inward(
+    optimizer: torch.optim.Optimizer, pre: RemovableHandle, post: RemovableHandle
+) -> None:
+    """Make ``pre`` the last hook before a step, and ``post`` the first after it."""
+    optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
+    optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
 
 
 # Compilation

@@ -13,6 +13,10 @@ def is_first_rank() -> bool:
     return not _distributed() or dist.get_rank() == 0
 
 
+def is_alone() -> bool:
+    return not _distributed() or dist.get_world_size() == 1
+
+
 def gather(own: Value) -> list[Value]:
     """Each rank's value, in order. Every rank must call it."""
     values = [own] * (dist.get_world_size() if _distributed() else 1)

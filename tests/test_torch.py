@@ -36,6 +36,17 @@ class Calls(nn.Module):
         return self.function(*args, **kwargs)
 
 
+def test_step_hooks_can_be_moved_next_to_the_step():
+    optimizer, calls = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1), []
+    pre = optimizer.register_step_pre_hook(lambda *_: calls.append("inner pre"))
+    optimizer.register_step_pre_hook(lambda *_: calls.append("outer pre"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("outer post"))
+    post = optimizer.register_step_post_hook(lambda *_: calls.append("inner post"))
+    _torch.move_step_hooks_inward(optimizer, pre, post)
+    optimizer.step()
+    assert calls == ["outer pre", "inner pre", "inner post", "outer post"]
+
+
 def test_trees_are_walked_through_the_usual_containers():
     Pair, x = namedtuple("Pair", "a b"), torch.ones(1)
     tree = ([1, None], {"k": Pair(x, "s")})

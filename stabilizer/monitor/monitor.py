@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..detect import Detector
+from ..optimizers import listed
 from ..patterns import Patterns
 from ..ranks import gather, is_first_rank
 from ..records import ALARMS, CollapseError, Event, Sample
@@ -98,7 +99,7 @@ class AttentionMonitor:
         if scaler is not None and not hasattr(scaler, "load_state_dict"):
             raise TypeError(f"scaler must be the loop's GradScaler, got {type(scaler).__name__}.")
         others: dict[str, Stateful] = {"detector": self._detector}
-        self._run = Run(model, _listed(optimizer), others | ({} if scaler is None else {"precision": scaler}))
+        self._run = Run(model, listed(optimizer), others | ({} if scaler is None else {"precision": scaler}))
         if max_lr is not None:
             require_rates(self._run.optimizers, "max_lr")
         self._ceiling = Ceiling(self._run.optimizers)
@@ -323,15 +324,3 @@ def check_format(state: State) -> None:
 
 def events_from(state: State) -> list[Event]:
     return [Event(**event | {"layers": tuple(event["layers"])}) for event in state.get("events", [])]
-
-
-def _listed(optimizer: Any) -> list[Optimizer]:
-    given = (
-        [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    )
-    for one in given:
-        if not hasattr(one, "param_groups"):
-            raise TypeError(
-                f"optimizer must be a torch optimizer or a list of them, got {type(one).__name__}."
-            )
-    return given

@@ -13,18 +13,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..optimizers import around_closure, innermost
+
 
 def scheduled_lr(optimizers: Sequence[Optimizer]) -> Tensor | float | None:
     """The first optimizer's highest rate, without waiting for the device."""
     rates = [g["lr"] for o in optimizers[:1] for g in o.param_groups if g.get("lr") is not None]
     tensors = [rate for rate in rates if isinstance(rate, Tensor)]
     return torch.stack(tensors).max() if tensors else max(rates, default=None)
-
-
-def unwrapped(optimizer: Any) -> list[Any]:
-    """An optimizer and those inside it. The wrappers of Fabric and Accelerate run no hooks of their own."""
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(unwrapped(inner) if hasattr(inner, "param_groups") else [])]
 
 
 def require_rates(optimizers: Sequence[Optimizer], option: str) -> None:
@@ -47,27 +43,15 @@ class Ceiling:
             self._lowered.close()
             self._hooks.close()
         elif self.lr == math.inf:
-            for optimizer in (unwrapped(optimizer)[-1] for optimizer in self._optimizers):
+            for optimizer in map(innermost, self._optimizers):
                 self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._lowered.close()))
         self.lr = lr
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A closure runs inside ``step``, and may set the rate: in Lightning it holds ``training_step``."""
+        """A closure may set the rate."""
         self._lower(optimizer)
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            return None
-
-        def as_scheduled(*given: Any, **named: Any) -> Any:
-            self._lowered.close()
-            loss = closure(*given, **named)
-            self._lower(optimizer)
-            return loss
-
-        if "closure" in kwargs:
-            return args, kwargs | {"closure": as_scheduled}
-        return (args[0], as_scheduled, *args[2:]), kwargs
+        return around_closure(args, kwargs, before=self._lowered.close, after=lambda: self._lower(optimizer))
 
     def _lower(self, optimizer: Optimizer) -> None:
         self._lowered.close()  # a subclass's step may call its parent's, and with it this hook again

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import is_managed_by_fsdp, tree_leaves, tree_map, tree_map_only
+from ..optimizers import unwrapped
 from ..ranks import together
-from .ceiling import unwrapped
 
 State = dict[str, Any]
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from stabilizer._torch import locals_of_caller
-from stabilizer.reparam.state import merged, read, wrapped_names
+from stabilizer.reparam.state import merged_from, wrapped_names
 
 
 def is_being_exported() -> bool:
@@ -37,6 +37,6 @@ def unguard_export(model: nn.Module) -> None:
 
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
     if state := kwargs.get("state_dict"):
-        plain = {name: merged(read(state, name)).cpu() for name in wrapped_names(state)}
+        plain = {name: merged_from(state, name).cpu() for name in wrapped_names(state)}
         kwargs["state_dict"] = {**state, **plain}
     return type(model).save_pretrained(model, *args, **kwargs)

@@ -14,21 +14,24 @@ from stabilizer._torch import in_func_transform, is_managed_by_fsdp
 from stabilizer.reparam import optimizer_hooks
 from stabilizer.reparam.export import is_being_exported
 from stabilizer.reparam.linear import scaled_linear
-from stabilizer.reparam.power_iteration import first_leaders, syncs
+from stabilizer.reparam.power_iteration import syncs
 from stabilizer.reparam.readonly import read_only, refuse_write
 from stabilizer.reparam.state import (
+    FROBENIUS,
     Parts,
     all_keys,
+    completed,
     followed,
     is_whole,
     keys,
-    leaders_key,
     merged,
     multiply_out,
     parts_of,
     split,
 )
 from stabilizer.reparam.tracker import Singular, Tracker, resolve_in_graph
+
+_COMPLETED = ("raw", "u", FROBENIUS, "leaders")
 
 
 class Wrapped(nn.Module):
@@ -43,6 +46,11 @@ class Wrapped(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._plain_class, self._wrapped_names), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in self._wrapped_names:
+            _complete(self, name)
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("TorchScript cannot compile σReparam layers. Call merge_reparam(model) first.")
@@ -69,7 +77,7 @@ class Wrapped(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if is_being_exported():
             for name in self._wrapped_names:
-                destination[prefix + name] = merged(self._whole_parts(name)).cpu()
+                destination[prefix + name] = self._merged(name).cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take a plain weight as well. `state_dict` is torch's own copy, which is there to be edited."""
@@ -87,7 +95,7 @@ class Wrapped(nn.Module):
             else:
                 parts = split(plain.to(raw.dtype))
                 state_dict.update(zip(keys(key), parts, strict=True))
-            _add_leaders(state_dict, key)
+            _complete_state(state_dict, key)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _weight(self, name: str) -> Tensor:
@@ -103,6 +111,9 @@ class Wrapped(nn.Module):
         if in_func_transform() or parts.raw.is_meta:  # No value can be read.
             return multiply_out(parts, parts.u)
         return read_only(multiply_out(parts, self._resolve(name, parts).u))
+
+    def _merged(self, name: str) -> Tensor:
+        return merged(self._whole_parts(name), followed(self, name).frobenius)
 
     def _whole_parts(self, name: str) -> Parts:
         parts = parts_of(self, name)
@@ -120,12 +131,18 @@ class Wrapped(nn.Module):
         )
 
 
-def _add_leaders(state: dict[str, Any], name: str) -> None:
-    raw, u = state.get(f"{name}_raw"), state.get(f"{name}_u")
-    if leaders_key(name) in state or raw is None or u is None or not is_whole(raw):
-        return
-    if (leaders := first_leaders(raw, u.to(raw.device))) is not None:
-        state[leaders_key(name)] = leaders
+def _complete(layer: nn.Module, name: str) -> None:
+    raw, u, size, leaders = (getattr(layer, f"{name}_{field}", None) for field in _COMPLETED)
+    if raw is not None and u is not None:
+        for field, value in completed(raw, u, size, leaders).items():
+            layer.register_buffer(f"{name}_{field}", value)
+
+
+def _complete_state(state: dict[str, Any], name: str) -> None:
+    raw, u, size, leaders = (state.get(f"{name}_{field}") for field in _COMPLETED)
+    if raw is not None and u is not None:
+        found = completed(raw, u, size, leaders)
+        state.update({f"{name}_{field}": value for field, value in found.items() if value is not None})
 
 
 def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
@@ -195,7 +212,7 @@ def wrap_layer(layer: nn.Module, weights: dict[str, Parts]) -> None:
         layer.register_parameter(gamma, nn.Parameter(parts.gamma, requires_grad=parts.raw.requires_grad))
         for key, buffer in zip(buffers, parts[2:], strict=True):
             layer.register_buffer(key, buffer)
-        layer.register_buffer(leaders_key(name), first_leaders(parts.raw, parts.u))
+        _complete(layer, name)
     vars(layer)["_trackers"] = {name: Tracker() for name in weights}
     plain: Any = type(layer)
     layer.__class__ = _wrapped_class(plain, tuple(weights))

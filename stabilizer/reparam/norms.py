@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from stabilizer.reparam.layer import Wrapped
 from stabilizer.reparam.power_iteration import as_matrix, aside, batches, estimate
+from stabilizer.reparam.selection import weight_names
 from stabilizer.reparam.state import is_whole
-from stabilizer.reparam.wrap import weight_names
 
 
 def spectral_norms(model: nn.Module) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ first wrapped layer, and touch only wrapped layers.
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from torch.optim.optimizer import (
 )
 
 from stabilizer._torch import is_managed_by_fsdp, live_instances, version
-from stabilizer.reparam.power_iteration import Followed, advance, aside, first_leaders
-from stabilizer.reparam.state import followed, is_whole, parts_of
+from stabilizer.reparam.power_iteration import advance, as_matrix, aside, first_leaders, stretch
+from stabilizer.reparam.state import Followed, followed, frobenius, is_whole, parts_of, vectors_of
 from stabilizer.reparam.tracker import Tracker
 
 # By id: a module may define __eq__, and a tensor does.
@@ -86,7 +86,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not _LAYERS:
         return
     held = _held(optimizer)
-    alike: dict[Any, list[tuple[Tensor, Followed]]] = defaultdict(list)
+    alike: dict[Any, dict[torch.Size, list[tuple[Tensor, Followed]]]] = defaultdict(lambda: defaultdict(list))
     for layer, name, tracker in _weights():
         if tracker.staged is not None:
             _commit(followed(layer, name), tracker.staged)
@@ -98,14 +98,22 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if raw.requires_grad and is_whole(raw) and not is_managed_by_fsdp(layer):
             state = followed(layer, name)
             if tracker.lost and tracker.found is not None:
-                _commit(state, state._replace(leaders=first_leaders(raw, tracker.found[0].to(raw.device))))
+                leaders = first_leaders(raw.flatten(1), tracker.found.u.to(raw.device))
+                _commit(state, state._replace(leaders=leaders))
             tracker.version, tracker.lost = version(raw), False
-            alike[raw.dtype, raw.device].append((raw, state))
-    for (_, device), pairs in alike.items():
+            alike[raw.dtype, raw.device][raw.shape].append((raw, state))
+    for (_, device), shapes in alike.items():
         with aside(device):
-            weights, states = zip(*pairs, strict=True)
-            for state, new in zip(states, advance(weights, states), strict=True):
-                _commit(state, new)
+            _advance(list(shapes.values()))
+
+
+def _advance(groups: Sequence[Sequence[tuple[Tensor, Followed]]]) -> None:
+    before = [([raw.flatten(1) for raw, _ in group], vectors_of([s for _, s in group])) for group in groups]
+    for group, (u, leaders) in zip(groups, advance(before), strict=True):
+        for i, (raw, state) in enumerate(group):
+            # σ as the forward pass will compute it, so that a lower matmul precision cannot set them apart.
+            matrix, own = as_matrix(raw), None if leaders is None else leaders[i]
+            _commit(state, Followed(u[i], stretch(matrix, u[i])[1], frobenius(matrix), own))
 
 
 def _commit(buffers: Followed, values: Followed) -> None:

@@ -24,7 +24,8 @@ from stabilizer._torch import has_dispatch_modes, without_dispatch_modes
 
 _TINY = 1e-30
 _HOST_DEVICES = ("cpu",)
-_LEADERS = 12  # With eight, σ is more than 1% off while a new direction rises out of a random matrix.
+_LEADERS = 4  # Fewer end at a higher loss, and more at no lower one: see docs/results/reparam.md.
+_SMALL = 128  # Up to this many rows or columns, squaring the Gram matrix is cheap.
 _RIDGE = 1e-5  # Above the rounding of a Gram matrix, so that a direction made of noise cannot win.
 _WARM_ROUNDS = 3
 
@@ -60,34 +61,47 @@ def _pieces_for(matrix: Tensor) -> int:
     return math.gcd(matrix.shape[-2], 8)
 
 
+def left_product(matrix: Tensor, u: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Wᵀu [columns], or [matrices, columns] for a stack."""
+    if matrix.ndim == 3:
+        product = torch.bmm(u[:, None], matrix)[:, 0]
+        return product if out is None else out.copy_(product)
+    if (pieces := _pieces_for(matrix)) > 1:
+        parts = torch.bmm(u.reshape(pieces, 1, -1), matrix.reshape(pieces, -1, matrix.shape[1]))
+        return torch.sum(parts, (0, 1), out=out)
+    return torch.mv(matrix.T, u, out=out)
+
+
 def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
     """Wᵀu [columns] and its length σ [1]. With v = Wᵀu/σ, that length is uᵀWv."""
-    u = u.to(matrix.dtype)
-    if (pieces := _pieces_for(matrix)) > 1:
-        product = torch.bmm(u.reshape(pieces, 1, -1), matrix.reshape(pieces, -1, matrix.shape[1])).sum((0, 1))
-    else:
-        product = torch.mv(matrix.T, u)
-    return product, vector_norm(product, dim=0, keepdim=True)
+    product = left_product(matrix, u.to(matrix.dtype))
+    return product, vector_norm(product, dim=-1, keepdim=True)
 
 
 def batches(weights: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Which weights to iterate together: many to save launches, on a CPU few enough to stay cached."""
+    """Which weights to iterate together."""
     alike: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
     for i, weight in enumerate(weights):
         alike[weight.shape, weight.dtype, weight.device].append(i)
     for (shape, _, device), found in alike.items():
-        size = max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // shape.numel())
+        size = _at_once(shape.numel(), device)
         yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
+def _at_once(entries: int, device: torch.device) -> int:
+    """How many weights to copy into one stack: many to save launches, on a CPU few enough to stay cached."""
+    return max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // entries)
+
+
 def _is_small(matrix: Tensor) -> bool:
-    """Whether squaring its Gram matrix is cheap."""
-    return min(matrix.shape[-2:]) <= 128
+    return min(matrix.shape[-2:]) <= _SMALL
 
 
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, which does not copy a single tensor."""
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+def _joined(weights: Sequence[Tensor]) -> Tensor:
+    """Matrices or stacks of them -> [n, rows, columns], in at least single precision. One is not copied."""
+    stacks = [weight if weight.ndim == 3 else weight[None] for weight in weights]
+    stack = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
+    return stack if stack.itemsize >= 4 else stack.float()
 
 
 def _chirps(count: int, length: int, *, like: Tensor) -> Tensor:
@@ -97,21 +111,20 @@ def _chirps(count: int, length: int, *, like: Tensor) -> Tensor:
 
 
 def converge(matrix: Tensor) -> Tensor:
-    """The left singular vector [rows] of σ(matrix), from the matrix alone."""
-    return _iterate([matrix], _chirps(1, len(matrix), like=matrix), steps=64, rounds=7)[0][0]
+    """The left singular vector [rows] of σ(matrix), from the matrix alone; [matrices, rows] for a stack."""
+    stack = _joined([matrix])
+    start = _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1)
+    return _iterate(stack, start, steps=64, rounds=7)[0].view(matrix.shape[:-1])
 
 
 def estimate(matrices: Sequence[Tensor]) -> Tensor:
-    """σ [n] of matrices of one shape, within 1% even for random ones, which are the hardest."""
-    start = _chirps(1, len(matrices[0]), like=matrices[0])
-    return _iterate(matrices, start.expand(len(matrices), -1))[1][:, 0]
+    """σ [n] of matrices or stacks of one shape, within 1% even for random ones, which are the hardest."""
+    stack = _joined(matrices)
+    return _iterate(stack, _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1))[1][:, 0]
 
 
-def _iterate(
-    matrices: Sequence[Tensor], start: Tensor, *, steps: int = 24, rounds: int = 2
-) -> tuple[Tensor, Tensor]:
-    """u [n, rows] and σ [n, 1] of matrices of one shape, for a fixed amount of work."""
-    stack = _stacked(matrices)
+def _iterate(stack: Tensor, start: Tensor, *, steps: int = 24, rounds: int = 2) -> tuple[Tensor, Tensor]:
+    """u [n, rows] and σ [n, 1] of a stack, for a fixed amount of work."""
     start = _unit(start[:, None])
     rows, columns = stack.shape[1:]
     if not _is_small(stack):
@@ -159,66 +172,83 @@ def _unit(vector: Tensor) -> Tensor:
     return vector / vector_norm(vector, dim=-1, keepdim=True).clamp_min(_TINY)
 
 
-class Followed(NamedTuple):
-    """What an optimizer step moves on. The fields are named as the layer's buffers are."""
+class Vectors(NamedTuple):
+    """What is followed of n matrices of one shape."""
 
-    u: Tensor  # [rows]
-    sigma: Tensor  # [1], |Wᵀu|
-    leaders: Tensor | None  # [12, columns], unless the matrix is small
+    u: Tensor  # [n, rows]
+    leaders: Tensor | None  # [n, leaders, columns], unless the matrices are small
 
 
-def first_leaders(weight: Tensor, u: Tensor) -> Tensor | None:
-    """Leaders for a weight of which only the top left vector is known."""
-    with aside(weight.device):
-        matrix = as_matrix(weight)
-        if _is_small(matrix):
+def blank_leaders(shape: Sequence[int], *, like: Tensor) -> Tensor | None:
+    """Leaders [n, leaders, columns] that know nothing yet, for weights of shape [n, rows, columns]."""
+    if min(shape[1:]) <= _SMALL:
+        return None
+    return _chirps(_LEADERS, shape[2], like=like).repeat(shape[0], 1, 1)
+
+
+def first_leaders(matrix: Tensor, u: Tensor) -> Tensor | None:
+    """Leaders [leaders, columns] for a matrix of which only u is known; with one more axis for a stack."""
+    with aside(matrix.device):
+        stack = _joined([matrix])
+        if (leaders := blank_leaders(stack.shape, like=stack)) is None:
             return None
-        product, sigma = stretch(matrix, u)
-        leaders = _chirps(_LEADERS, matrix.shape[1], like=matrix)
-        leaders[0] = torch.where(sigma > 0, product / sigma, leaders[0])
-        state = Followed(u, sigma, leaders)
+        u = u.reshape(stack.shape[:2])
+        product, sigma = stretch(stack, u)
+        leaders[:, 0] = torch.where(sigma > 0, product / sigma, leaders[:, 0])
+        vectors = Vectors(u, leaders)
         for _ in range(_WARM_ROUNDS):
-            [state] = advance([matrix], [state])
-        return state.leaders
+            [vectors] = advance([([stack], vectors)])
+        assert vectors.leaders is not None
+        return vectors.leaders if matrix.ndim == 3 else vectors.leaders[0]
 
 
-def advance(weights: Sequence[Tensor], before: Sequence[Followed]) -> list[Followed]:
-    """The new state of weights of one dtype and device, given that of one step ago. Call it `aside`."""
-    after = list(before)
-    large, spans = [], []
-    for batch in batches(weights):
-        matrices = [as_matrix(weights[i]) for i in batch]
-        u = _stacked([before[i].u for i in batch]).to(matrices[0].dtype)
-        if known := [leaders for i in batch if (leaders := before[i].leaders) is not None]:
-            leaders = _stacked(known).to(u.dtype)
-            large.append((batch, u, leaders))
-            spans.append(_span(_stacked(matrices), leaders))
+def enough_leaders(stored: Tensor) -> Tensor:
+    """Earlier releases followed twelve, the strongest first."""
+    return stored[:_LEADERS].clone() if len(stored) > _LEADERS else stored
+
+
+def advance(groups: Sequence[tuple[Sequence[Tensor], Vectors]]) -> list[Vectors]:
+    """The vectors of each group of weights, given those of one step ago. Call it `aside`.
+
+    A group's weights have one shape, as matrices or as stacks. All have one dtype and device.
+    """
+    after, large, spans = [before for _, before in groups], [], []
+    for i, (weights, before) in enumerate(groups):
+        size = _at_once(weights[0].numel(), weights[0].device)
+        rows = size * len(before.u) // len(weights)
+        stacks = (_joined(weights[first : first + size]) for first in range(0, len(weights), size))
+        if before.leaders is None:
+            pairs = zip(stacks, before.u.split(rows), strict=True)
+            after[i] = Vectors(_cat([_iterate(stack, u.to(stack.dtype))[0] for stack, u in pairs]), None)
         else:
-            for i, vector, sigma in zip(batch, *_iterate(matrices, u), strict=True):
-                after[i] = Followed(vector, sigma, None)
+            pairs = zip(stacks, before.leaders.split(rows), strict=True)
+            found = [_span(stack, leaders.to(stack.dtype)) for stack, leaders in pairs]
+            large.append((i, before.u, before.leaders))
+            spans.append([_cat(side) for side in zip(*found, strict=True)])
     if not large:
         return after
-    # These are 24 × 24 whatever the weight's shape, so all are solved together.
-    lengths, stretches = (torch.cat([_gram(side) for side in sides]) for sides in zip(*spans, strict=True))
-    sizes = [len(batch) for batch, _, _ in large]
+    # These are 8 × 8 whatever the weight's shape, so all are solved together.
+    lengths, stretches = (_cat([_gram(side) for side in sides]) for sides in zip(*spans, strict=True))
+    sizes = [len(u) for _, u, _ in large]
     bests, leadings = (found.split(sizes) for found in _combinations(lengths, stretches))
-    for (batch, u, leaders), (left, right), best, leading in zip(large, spans, bests, leadings, strict=True):
-        u, leaders = _unit_or((best @ left)[:, 0], u), _unit_or(leading @ right, leaders)
-        for i, vector, block in zip(batch, u, leaders, strict=True):
-            # As the forward pass will compute it, so that a lower matmul precision cannot set them apart.
-            after[i] = Followed(vector, stretch(as_matrix(weights[i]), vector)[1], block)
+    for (i, u, leaders), (left, right), best, leading in zip(large, spans, bests, leadings, strict=True):
+        after[i] = Vectors(_unit_or((best @ left)[:, 0], u), _unit_or(leading @ right, leaders))
     return after
 
 
+def _cat(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
 def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
-    """Left vectors [n, 24, rows], and their products with W [n, 24, columns] up to a common factor."""
+    """Left vectors [n, 8, rows], and their products with W [n, 8, columns] up to a common factor."""
     count = len(stack)
     pieces = _pieces_for(stack) if count == 1 else 1
     stack = stack.reshape(count * pieces, -1, stack.shape[2])
     flipped = stack.mT
 
     def there_and_back(right: Tensor) -> tuple[Tensor, Tensor]:
-        left = torch.bmm(right.expand(len(stack), -1, -1), flipped)  # [n · pieces, 12, rows of a piece]
+        left = torch.bmm(right.expand(len(stack), -1, -1), flipped)  # [n · pieces, 4, rows of a piece]
         back = torch.bmm(left, stack)
         return left, back.sum(0, keepdim=True) if pieces > 1 else back
 
@@ -236,7 +266,7 @@ def _gram(vectors: Tensor) -> Tensor:
 
 
 def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights on a span's vectors that give u [n, 1, 24], and those that give leaders [n, 12, 24].
+    """The weights on a span's vectors that give u [n, 1, 8], and those that give leaders [n, 4, 8].
 
     The arguments are the Gram matrices of the vectors and of their products with W.
     """
@@ -244,7 +274,7 @@ def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:
     small = whiten @ stretches @ whiten.mT  # ∝ WWᵀ in an orthonormal basis, the old leaders first
     best = _top_eigenvector(small, rounds=3)
     small = small / (best @ small @ best.mT)
-    small.diagonal(dim1=1, dim2=2).add_(0.5)  # Or under one dominant direction all twelve would become it.
+    small.diagonal(dim1=1, dim2=2).add_(0.5)  # Or under one dominant direction all of them would become it.
     leading = torch.linalg.matrix_power(small, 8)[:, :_LEADERS]
     return best @ whiten, _whitening(leading @ leading.mT) @ leading @ whiten
 

@@ -1,21 +1,34 @@
 """The tensors that stand for one reparametrised weight. Their names are the checkpoint format.
 
-Beside W and γ, the singular vector u is stored with the σ that it gave. Comparing the two shows whether u
-still belongs to W, so even an averaged checkpoint merges correctly, and without its model.
+Beside W and γ, the singular vector u is stored with the σ that it gave, and with W's Frobenius norm at the
+time. These show whether u still belongs to W, so even an averaged or edited checkpoint merges correctly, and
+without its model.
 """
 
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from stabilizer._torch import copy_format_versions
-from stabilizer.reparam.power_iteration import Followed, as_matrix, aside, converge, stretch
+from stabilizer.reparam.power_iteration import (
+    Vectors,
+    as_matrix,
+    aside,
+    converge,
+    enough_leaders,
+    first_leaders,
+    stretch,
+)
 
 LEAST_SIGMA = 1e-15  # Only so that a W which was zeroed by hand gives zeros, not NaN.
+# The field that holds the Frobenius norm. A plain model that is given a wrapped checkpoint runs none of our
+# code, but its error lists the unexpected keys, so this one's name says what to do.
+FROBENIUS = "needs_stabilizer_merge_reparam"
 
 
 class Parts(NamedTuple):
@@ -28,6 +41,15 @@ class Parts(NamedTuple):
     floor: Tensor  # [1], zero unless W began as zeros: such a layer trains as a plain one until σ gets here
 
 
+class Followed(NamedTuple):
+    """What an optimizer step moves on, in the layer's buffers."""
+
+    u: Tensor
+    sigma: Tensor
+    frobenius: Tensor  # [1], |W| when u was found. It shows an edit of rows where u is zero, as σ cannot.
+    leaders: Tensor | None  # [4, columns], for a large weight. Only training needs them.
+
+
 _KEY = re.compile(rf"(.*weight)_(?:{'|'.join(Parts._fields)})")
 
 
@@ -36,18 +58,35 @@ def keys(name: str) -> list[str]:
     return [f"{name}_{field}" for field in Parts._fields]
 
 
-def leaders_key(name: str) -> str:
-    """A large weight stores its leaders too. Only training needs them."""
-    return f"{name}_leaders"
-
-
 def all_keys(name: str) -> list[str]:
     """Every name that wrapping takes up, W's first."""
-    return [*keys(name), leaders_key(name)]
+    return [*keys(name), f"{name}_{FROBENIUS}", f"{name}_leaders"]
+
+
+def completed(
+    raw: Tensor, u: Tensor, size: Tensor | None, leaders: Tensor | None
+) -> dict[str, Tensor | None]:
+    """The Frobenius norm and the leaders, by field, for a checkpoint with none or an earlier release's."""
+    if is_whole(raw):
+        size = frobenius(raw) if size is None else size
+        leaders = first_leaders(raw.flatten(1), u.to(raw.device)) if leaders is None else leaders
+    return {FROBENIUS: size, "leaders": None if leaders is None else enough_leaders(leaders)}
+
+
+def frobenius(weight: Tensor) -> Tensor:
+    """[1]. Row by row, since one long sum rounds too differently from one machine to the next."""
+    with aside(weight.device):
+        return vector_norm(vector_norm(as_matrix(weight), dim=1), dim=0, keepdim=True)
 
 
 def followed(layer: nn.Module, name: str) -> Followed:
-    return Followed(*[getattr(layer, f"{name}_{field}") for field in Followed._fields])
+    return Followed(*[getattr(layer, f"{name}_{field}") for field in ("u", "sigma", FROBENIUS, "leaders")])
+
+
+def vectors_of(states: Sequence[Followed]) -> Vectors:
+    """Of weights of one shape."""
+    leaders = [state.leaders for state in states if state.leaders is not None]
+    return Vectors(torch.stack([state.u for state in states]), torch.stack(leaders) if leaders else None)
 
 
 def read(state: Mapping[str, Tensor], name: str) -> Parts:
@@ -75,13 +114,13 @@ def split(weight: Tensor, *, gamma: float | None = None) -> Parts:
         return Parts(weight, start, u, sigma, floor)
 
 
-def is_current(sigma: Tensor, recorded: Tensor) -> bool:
-    """Whether |Wᵀu| is still what it was when u was found. Waits for the device.
+def is_current(norm: Tensor, recorded: Tensor) -> bool:
+    """Whether a norm of W is still what it was when u was found. Waits for the device.
 
     This also settles the case of averaged weights with averaged buffers: |Wᵀu| ≤ σ(W) ≤ the average σ by
     convexity, so if the outer two agree then u is right.
     """
-    now, then = sigma.item(), recorded.item()
+    now, then = norm.item(), recorded.item()
     return abs(now - then) <= max(1e-5, torch.finfo(recorded.dtype).eps) * then
 
 
@@ -96,12 +135,17 @@ def multiply_out(parts: Parts, u: Tensor) -> Tensor:
         return parts.raw * (parts.gamma / divisor(sigma, parts.floor))[0]
 
 
-def merged(parts: Parts) -> Tensor:
-    """Ŵ as a plain tensor, whether or not the stored u belongs to this W."""
+def merged(parts: Parts, recorded: Tensor | None) -> Tensor:
+    """Ŵ as a plain tensor, whether or not u belongs to this W. ``recorded`` is its stored Frobenius norm."""
     with aside(parts.raw.device):
         matrix = as_matrix(parts.raw)
         current = is_current(stretch(matrix, parts.u)[1], parts.sigma)
+        current = current and (recorded is None or is_current(frobenius(matrix), recorded))
         return multiply_out(parts, parts.u if current else converge(matrix))
+
+
+def merged_from(state: Mapping[str, Tensor], name: str) -> Tensor:
+    return merged(read(state, name), state.get(f"{name}_{FROBENIUS}"))
 
 
 def wrapped_names(state: Mapping[Any, Any]) -> list[str]:
@@ -128,5 +172,5 @@ def merged_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
         if key not in owner:
             result.setdefault(key, merged_state(value) if type(value) in (dict, OrderedDict) else value)
         elif key.endswith("_raw"):
-            result[owner[key]] = merged(read(state, owner[key]))
+            result[owner[key]] = merged_from(state, owner[key])
     return result

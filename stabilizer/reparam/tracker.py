@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from stabilizer._torch import version
-from stabilizer.reparam.power_iteration import Followed, advance, as_matrix, aside, converge, stretch, syncs
-from stabilizer.reparam.state import is_current
+from stabilizer.reparam.power_iteration import advance, as_matrix, aside, converge, stretch, syncs
+from stabilizer.reparam.state import Followed, frobenius, is_current, vectors_of
 
 _TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -36,7 +36,7 @@ class Tracker:
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")  # How compiled code finds this object.
         self.staged: Followed | None = None  # For the next step to commit, if sharded
-        self.found: tuple[Tensor, Tensor] | None = None  # u and |Wᵀ·stored u| for a W that someone else set
+        self.found: Followed | None = None  # u for a W that someone else set, and that W's two norms
         self.lost = False  # Whether training went on from such a W, of which the leaders know nothing.
         self.version: int | None = None  # W's version when the stored u was last known to be right
         self.stepped = False  # Whether an optimizer has been seen to update W.
@@ -50,23 +50,26 @@ class Tracker:
             u = stored.u.to(matrix.dtype, copy=True)
             product, sigma = stretch(matrix, u)
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
-                same, [(moved, _, leaders)] = sigma == stored.sigma, advance([matrix], [stored])
+                same, [(moved, leaders)] = sigma == stored.sigma, advance([([matrix], vectors_of([stored]))])
                 if leaders is not None and stored.leaders is not None:
-                    leaders = torch.where(same, stored.leaders, leaders)
-                u = torch.where(same, u, moved)
+                    leaders = torch.where(same, stored.leaders, leaders[0])
+                u = torch.where(same, u, moved[0])
                 product, sigma = stretch(matrix, u)
-                self.staged = Followed(u, sigma, leaders)
+                self.staged = Followed(u, sigma, frobenius(matrix), leaders)
                 return Singular(u, product, sigma)
-            if training and syncs(raw) and self._vouches_for(raw):
+            vouched = training and self._vouches_for(raw)
+            if vouched and (syncs(raw) or is_current(sigma, stored.sigma)):
                 return Singular(u, product, sigma)
-            if is_current(sigma, stored.sigma):
+            size = frobenius(matrix)
+            if is_current(sigma, stored.sigma) and is_current(size, stored.frobenius):
                 self.version, self.lost = version(raw), False
                 return Singular(u, product, sigma)
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.
             self.version, self.lost = None, self.lost or training
-            if self.found is None or self.found[0].device != u.device or self.found[1].item() != sigma.item():
-                self.found = converge(matrix), sigma
-            u = self.found[0].to(matrix.dtype, copy=True)
+            found = self.found
+            if found is None or found.u.device != u.device or found.sigma != sigma or found.frobenius != size:
+                found = self.found = Followed(converge(matrix), sigma, size, None)
+            u = found.u.to(matrix.dtype, copy=True)
             return Singular(u, *stretch(matrix, u))
 
     def _vouches_for(self, raw: Tensor) -> bool:
@@ -80,13 +83,14 @@ def resolve_in_graph(
     raw: Tensor,
     u: Tensor,
     sigma: Tensor,
+    size: Tensor,
     leaders: Tensor | None,
     training: bool,
     sharded: bool,
 ) -> Tensor:
     """`Tracker.resolve` as one opaque operation, since a compiled graph cannot branch on values."""
     tracker = _TRACKERS.get(int(handle)) or Tracker()
-    return tracker.resolve(raw, Followed(u, sigma, leaders), training=training, sharded=sharded)[0]
+    return tracker.resolve(raw, Followed(u, sigma, size, leaders), training=training, sharded=sharded)[0]
 
 
 @resolve_in_graph.register_fake

@@ -37,7 +37,7 @@ def test_a_quick_run_reports_every_part_and_never_overwrites(tmp_path, monkeypat
         if figure["rounds"]:
             assert figure["quartiles"][0] <= figure["value"] <= figure["quartiles"][1]
     kept = {f["what"].split(",")[0]: f["value"] for f in summary["parts"]["reparam"] if "kept" in f["what"]}
-    assert kept["σReparam"] < 0.1 and kept["spectral_norm"] >= 1
+    assert kept["wrapper"] < 0.1 and kept["in the optimizer"] == 0 and kept["spectral_norm"] >= 1
     with pytest.raises(InputError, match="already holds files"):
         command("--quick", "--only", "memory", "--out", tmp_path)
 

@@ -1,12 +1,14 @@
-"""The figures in docs/reparam.md: `python -m tests.reparam.measurements {choices,tracking}`."""
+"""For docs/results/reparam.md: `python -m tests.reparam.measurements {choices,tracking,vectors}`."""
 
+import itertools
 import logging
 import math
 import sys
+from statistics import fmean
 
 import torch
 
-from stabilizer.reparam import decay_groups, sigma_reparam
+from stabilizer.reparam import decay_groups, power_iteration, sigma_reparam
 from tests.reparam.tiny import GPT, loss_of, norm_errors, text
 
 
@@ -53,6 +55,22 @@ def tracking():
         )
 
 
+def vectors():
+    for count in (1, 2, 4, 12):
+        power_iteration._LEADERS, losses, errors = count, [], []
+        for seed in range(6):
+            torch.manual_seed(seed)
+            model, steps = sigma_reparam(GPT(192, 1), gamma=1.0), itertools.count()
+
+            def watch(model=model, steps=steps, errors=errors):
+                errors.extend(norm_errors(model) if next(steps) % 10 == 0 else ())
+
+            groups = decay_groups(model, weight_decay=0.1)
+            losses.append(run(model, groups, lr=0.004, steps=600, seed=seed, after_step=watch))
+        row = [f"{loss:.3f}" for loss in (*losses, fmean(losses))]
+        print(f"{count} vectors:", *row[:-1], f"mean {row[-1]}, worst σ {max(errors):.1%}", flush=True)
+
+
 if __name__ == "__main__":
     logging.getLogger("stabilizer.reparam").setLevel(logging.WARNING)
-    {"choices": choices, "tracking": tracking}[sys.argv[1]]()
+    {"choices": choices, "tracking": tracking, "vectors": vectors}[sys.argv[1]]()

@@ -55,6 +55,14 @@ def test_large_weights_load_without_their_leaders_and_merge_without_a_trace(kind
     assert not list(model.buffers()) and not hasattr(model.head, "weight_leaders")
 
 
+def test_a_plain_model_that_is_given_a_wrapped_checkpoint_names_the_remedy():
+    wrapped, plain = trained()[0], GPT(16, 1)
+    with pytest.raises(RuntimeError, match="needs_stabilizer_merge_reparam"):
+        plain.load_state_dict(wrapped.state_dict())
+    plain.load_state_dict(merge_reparam(wrapped.state_dict()))
+    torch.testing.assert_close(plain(IDS), wrapped(IDS))
+
+
 def test_a_plain_checkpoint_of_another_shape_is_refused():
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         sigma_reparam(nn.Linear(4, 4)).load_state_dict(nn.Linear(5, 4).state_dict(), strict=False)

@@ -156,7 +156,11 @@ def test_two_processes_match_one(ranks, case):
     two = result(ranks, case)
     assert_same_state(result(ranks, case, rank=1), two)
     # Under FSDP, u is brought up to date by the next forward.
-    compared = [key for key in one if "fsdp" not in case or not key.endswith(("_u", "_sigma", "_leaders"))]
+    compared = [
+        key
+        for key in one
+        if "fsdp" not in case or not key.endswith(("_u", "_sigma", "_merge_reparam", "_leaders"))
+    ]
     assert_same_state({k: two[k] for k in compared}, {k: one[k] for k in compared}, rtol=1e-7, atol=1e-9)
     assert_same_state(merge_reparam(two), merge_reparam(one), rtol=0.01, atol=1e-9)
 

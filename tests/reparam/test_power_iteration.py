@@ -1,6 +1,7 @@
 """Matrices of more than 128 rows and columns, which carry leaders and take another path than small ones."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -9,15 +10,19 @@ from torch.utils.checkpoint import checkpoint
 
 from stabilizer import merge_reparam, sigma_reparam
 from stabilizer.reparam import power_iteration, tracker
-from stabilizer.reparam.state import is_current
-from tests.reparam.tiny import GPT, assert_same_state, gradients, norm_errors, svd_norm, text, train
+from tests.reparam.tiny import (
+    GPT,
+    advanced,
+    assert_same_state,
+    first_vectors,
+    gradients,
+    norm_errors,
+    svd_norm,
+    text,
+    train,
+)
 
 SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
-
-
-def start(matrix):
-    u = power_iteration.converge(matrix)
-    return power_iteration.Followed(u, torch.ones(1), power_iteration.first_leaders(matrix, u))
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (5, 16), *SHAPES])
@@ -32,21 +37,19 @@ def test_the_product_agrees_with_float64(shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_step_agrees_with_float64(shape):
     matrix = torch.randn(shape)
-    old = start(matrix)
+    old = first_vectors(matrix)
     matrix += 0.1 * torch.randn(shape)
     kept = matrix.clone()
-    [(u, sigma, leaders)] = power_iteration.advance([matrix], [old])
-    [expected] = power_iteration.advance([matrix.double()], [old])
-    assert sigma.item() == pytest.approx(expected.sigma.item(), rel=1e-5)
-    cosines = [abs(u.double() @ expected.u), *(leaders.double() * expected.leaders).sum(1)]
-    assert cosines == pytest.approx([1] * 13, abs=1e-3)
+    (found, sigma), (expected, exact) = advanced(matrix, old), advanced(matrix.double(), old)
+    assert sigma == pytest.approx(exact, rel=1e-5)
+    cosines = [(a.double() * b).sum(-1).abs().flatten() for a, b in zip(found, expected, strict=True)]
+    assert torch.cat(cosines).tolist() == pytest.approx([1] * 5, abs=1e-3)
     assert torch.equal(matrix, kept)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
 @pytest.mark.parametrize("kind", ["random", "rank one", "rank three", "spike", "orthogonal", "one entry"])
-def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
-    """If it were not, every forward pass would take the weight for someone else's, and start afresh."""
+def test_sigma_at_any_rank_and_scale(kind, scale):
     matrix = {
         "random": torch.randn(203, 160),
         "rank one": torch.randn(203, 1) * torch.randn(160),
@@ -55,34 +58,30 @@ def test_the_recorded_sigma_is_the_one_that_a_forward_pass_finds(kind, scale):
         "orthogonal": nn.init.orthogonal_(torch.empty(203, 160)),
         "one entry": torch.eye(203, 1) * torch.eye(1, 160),
     }[kind] * scale
-    u, sigma, leaders = start(matrix)
+    vectors = first_vectors(matrix)
     for step in range(20):
         if step >= 10:
             matrix += torch.randn_like(matrix) * matrix.std() * 1e-3
-        [(u, sigma, leaders)] = power_iteration.advance(
-            [matrix], [power_iteration.Followed(u, sigma, leaders)]
-        )
-        assert sigma.item() == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
-        assert sigma.item() == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
+        vectors, sigma = advanced(matrix, vectors)
+        u = vectors.u[0]
+        assert sigma == pytest.approx((u.double() @ matrix.double()).norm().item(), rel=2e-6, abs=0)
+        assert sigma == pytest.approx(svd_norm(matrix), rel=0.005, abs=0)
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (140, 136)])
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
 def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
-    u, sigma, leaders = torch.randn(shape[0]), torch.ones(1), torch.randn(12, shape[1])
-    kept = u.clone(), leaders.clone()
-    [(u, sigma, leaders)] = power_iteration.advance(
-        [torch.full(shape, value)], [power_iteration.Followed(u, sigma, leaders)]
-    )
-    torch.testing.assert_close((u, leaders), kept, rtol=0, atol=0)
-    assert sigma == 0 if value == 0 else not sigma.isfinite()
+    before = power_iteration.Vectors(torch.randn(1, shape[0]), torch.randn(1, 4, shape[1]))
+    after, sigma = advanced(torch.full(shape, value), before)
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert sigma == 0 if value == 0 else not math.isfinite(sigma)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ordinary_training_never_starts_afresh(dtype, monkeypatch):
     model = sigma_reparam(GPT(136, 1).to(dtype), gamma=1.0)
     monkeypatch.delattr(tracker, "converge")
-    assert max(norm_errors(train(model, torch.optim.AdamW(model.parameters()), range(4)))) < 0.01
+    assert max(norm_errors(train(model, torch.optim.AdamW(model.parameters()), range(4)))) < 0.03
 
 
 def test_gradients_agree_with_the_definition_in_float64():
@@ -135,15 +134,13 @@ def test_training_resumes_bit_for_bit():
 def test_entries_of_one_size_do_not_pile_up_rounding(shape):
     """Adam's first update is like this. Equal terms round the same way each time, so a long sum drifts."""
     matrix = torch.zeros(shape)
-    u, sigma, leaders = start(matrix)
+    vectors = first_vectors(matrix)
     matrix += 1e-3 * torch.randn(shape[0], 1).sign() * torch.randn(shape[1]).sign()
     expected = pytest.approx(1e-3 * matrix.numel() ** 0.5, rel=1e-5)
     for _ in range(4):
-        [(u, sigma, leaders)] = power_iteration.advance(
-            [matrix], [power_iteration.Followed(u, sigma, leaders)]
-        )
+        vectors, _ = advanced(matrix, vectors)
+        u = vectors.u[0]
         assert ((u.double() @ matrix.double()).norm() / u.double().norm()).item() == expected
-        assert is_current(power_iteration.stretch(matrix, u)[1], sigma)
 
 
 def test_the_slightest_rescaling_of_the_weight_is_divided_out():

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stabilizer.reparam import power_iteration
+
 ENGLISH = "".join(topics.values()).encode()
 
 
@@ -76,3 +78,14 @@ def assert_same_state(a, b, **tolerance):
 
 def gradients(model):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def first_vectors(matrix):
+    u = power_iteration.converge(matrix)[None]
+    return power_iteration.Vectors(u, power_iteration.first_leaders(matrix[None], u))
+
+
+def advanced(matrix, vectors):
+    """The vectors one step on, and σ as a forward pass finds it from them."""
+    [vectors] = power_iteration.advance([([matrix], vectors)])
+    return vectors, power_iteration.stretch(matrix, vectors.u[0])[1].item()

@@ -2,6 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +15,12 @@ import stabilizer
 
 from ...console import console
 from ...data.tokens import NextToken, python_manual
-from ...model import GPT
+from ...model import GPT, LINEAR_STD
 from .plan import Plan
 from .timing import Figure, interleave, percent_more, summarise
 
-_OURS, _PEER = "σReparam", "spectral_norm"
+_WRAPPER, _INSIDE, _PEER = "wrapper", "in the optimizer", "spectral_norm"
+_BATCHES = 8  # in a step with accumulation
 
 
 def figures(plan: Plan) -> Iterator[Figure]:
@@ -24,24 +28,53 @@ def figures(plan: Plan) -> Iterator[Figure]:
     task = NextToken(python_manual(), length=length, batch_size=sequences)
     for width in plan.reparam_widths:
         case, models = f"width {width:,}", _models(plan, width)
-        steps = {arm: _stepper(model, task, plan) for arm, model in models.items()}
-        times = interleave(steps, plan, share=1.25)
-        yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
-        ours, peer = (
-            summarise(case, arm, "%", percent_more(times[arm], times["plain"])) for arm in (_OURS, _PEER)
-        )
-        yield from (ours, peer)
-        assert ours.value is not None and peer.value is not None
-        share = ours.value / peer.value if peer.value > 0 else None
-        yield Figure(case, "added time, ours over spectral_norm's", "×", share)
-
+        steps = {arm: _stepper(model, task, plan, inside=arm == _INSIDE) for arm, model in models.items()}
+        yield from _beside_peer(case, steps, plan, targets={_WRAPPER: 1.0})
         tokens, _ = next(task.batches(torch.Generator(plan.device).manual_seed(0)))
         kept = {arm: kept_for_backward(model, tokens) for arm, model in models.items()}
         weights = sum(m.weight.nbytes for m in models["plain"].modules() if isinstance(m, nn.Linear))
-        for arm in (_OURS, _PEER):
-            yield Figure(
-                case, f"{arm}, copies of the weights kept", "×", (kept[arm] - kept["plain"]) / weights
-            )
+        for arm in (_WRAPPER, _INSIDE, _PEER):
+            copies = (kept[arm] - kept["plain"]) / weights
+            yield Figure(case, f"{arm}, copies of the weights kept", "×", copies)
+        steps = {arm: partial(step, _BATCHES) for arm, step in steps.items()}
+        yield from _beside_peer(f"{case}, {_BATCHES} batches", steps, plan, targets={_INSIDE: 0.25})
+    if plan.device == "cuda" and plan.seconds:
+        yield from _compiled_gpt2(plan)
+
+
+def _beside_peer(
+    case: str, steps: dict[str, Any], plan: Plan, *, targets: dict[str, float]
+) -> Iterator[Figure]:
+    times = interleave(steps, plan, share=1.25)
+    yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
+    added = {
+        arm: summarise(case, arm, "%", percent_more(times[arm], times["plain"]))
+        for arm in (_WRAPPER, _INSIDE, _PEER)
+    }
+    yield from added.values()
+    for arm, target in targets.items():
+        ours, peer = added[arm].value, added[_PEER].value
+        assert ours is not None and peer is not None
+        yield Figure(
+            case, f"{arm}, added time over {_PEER}'s", "×", ours / peer if peer > 0 else None, target
+        )
+
+
+def _compiled_gpt2(plan: Plan) -> Iterator[Figure]:
+    """GPT-2 small with a tied head, in mixed precision, on two batches of 32 × 1,024 tokens."""
+    case, task = "compiled 124M GPT, 65,536 tokens", NextToken(python_manual(), length=1024, batch_size=32)
+    model = GPT(plan.architecture(layers=12), vocab=50304, length=1024).to(plan.device)
+    model.head.weight = model.embed.weight
+    model.head.register_parameter("bias", None)
+    nn.init.normal_(model.embed.weight, std=LINEAR_STD)
+    loss = torch.autocast(plan.device, plan.dtype)(torch.compile(_loss))
+    steps = {
+        arm: partial(_stepper(copy.deepcopy(model), task, plan, inside=arm == _INSIDE, loss=loss), 2)
+        for arm in ("plain", _INSIDE)
+    }
+    times = interleave(steps, plan, share=2)
+    yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
+    yield summarise(case, _INSIDE, "%", percent_more(times[_INSIDE], times["plain"]), target=1.0)
 
 
 def kept_for_backward(model: nn.Module, inputs: Tensor) -> int:
@@ -63,22 +96,31 @@ def _models(plan: Plan, width: int) -> dict[str, nn.Module]:
     plain = GPT(plan.architecture(layers=plan.layers, width=width), length=plan.reparam_batch[1]).to(
         plan.device
     )
-    ours, peer = copy.deepcopy(plain), copy.deepcopy(plain)
+    wrapped, inside, peer = (copy.deepcopy(plain) for _ in range(3))
     for layer in [module for module in peer.modules() if isinstance(module, nn.Linear)]:
         spectral_norm(layer)
     with console(messages=True):
-        stabilizer.sigma_reparam(ours, gamma=1.0)
-    return {"plain": plain, _OURS: ours, _PEER: peer}
+        stabilizer.sigma_reparam(wrapped, gamma=1.0)
+    return {"plain": plain, _WRAPPER: wrapped, _INSIDE: inside, _PEER: peer}
 
 
-def _stepper(model: nn.Module, task: NextToken, plan: Plan) -> Callable[[], None]:
-    """One whole training step in fp32, on real text: how hard σ is to follow depends on the updates."""
+def _loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+
+def _stepper(
+    model: nn.Module, task: NextToken, plan: Plan, *, inside: bool, loss: Callable[..., Tensor] = _loss
+) -> Callable[..., None]:
+    """One whole training step, on real text: how hard σ is to follow depends on the updates."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+    if inside:
+        with console(messages=True):
+            stabilizer.sigma_reparam(model, optimizer=optimizer, gamma=1.0)
     batches = task.batches(torch.Generator(plan.device).manual_seed(0))
 
-    def step() -> None:
-        inputs, targets = next(batches)
-        F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
+    def step(count: int = 1) -> None:
+        for inputs, targets in islice(batches, count):
+            loss(model, inputs, targets).backward()
         optimizer.step()
         optimizer.zero_grad()
 

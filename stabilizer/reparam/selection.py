@@ -1,0 +1,180 @@
+"""Which weights σReparam takes, why it leaves the others, and why it may refuse."""
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
+from stabilizer.patterns import Patterns, select
+from stabilizer.ranks import is_first_rank
+from stabilizer.reparam.layer import Wrapped, is_conv1d
+from stabilizer.reparam.state import all_keys, is_whole
+
+_LOG = logging.getLogger("stabilizer.reparam")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+ALREADY = "already wrapped"
+
+
+@dataclass(frozen=True)
+class Choice:
+    layers: dict[str, list[tuple[Tensor, list[int]]]]  # by name: each weight, and its `matrix_shape`
+    skipped: dict[str, str]  # the reason for each layer with a matrix that is left alone
+
+    def tell(self, verb: str) -> None:
+        count = len(self.layers)
+        lines = [f"σReparam {verb} {count} layer{'s' * (count != 1)}"]
+        lines[0] += f": {_brief(list(self.layers))}" if count else "."
+        if self.skipped:
+            lines += ["Skipped:", *_grouped(self.skipped.items())]
+        if is_first_rank():
+            _LOG.info("\n".join(lines))
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    """The names of this layer's own weight matrices; none if it is not a kind that can be wrapped."""
+    if isinstance(layer, Wrapped):
+        return layer._wrapped_names
+    if isinstance(layer, nn.MultiheadAttention):
+        return _PROJECTIONS[:1] if has_packed_projection(layer) else _PROJECTIONS[1:]
+    if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) or any(map(is_conv1d, type(layer).__mro__)):
+        return ("weight",)
+    return ()
+
+
+def _expert_names(name: str, layer: nn.Module) -> tuple[str, ...]:
+    """Packed experts [experts, rows, columns]. Only a name tells them from, say, learned positions."""
+    named = "expert" in f"{name.rpartition('.')[2]} {type(layer).__name__}".lower()
+    return tuple(key for key, p in layer.named_parameters(recurse=False) if named and p.ndim == 3)
+
+
+def matrix_shape(name: str, layer: nn.Module, weight: Tensor) -> list[int]:
+    """[rows, columns], or [experts, rows, columns]. A convolution has a row for each output channel."""
+    packed = weight.ndim == 3 and not weight_names(layer) and _expert_names(name, layer)
+    return list(weight.shape) if packed else [len(weight), weight[0].numel()]
+
+
+def choose(
+    model: nn.Module,
+    include: Patterns,
+    exclude: Patterns,
+    *,
+    unfit: Callable[[Tensor], str | None] | None = None,
+) -> Choice:
+    """Raises with every reason to refuse. Only the optimizer's form has ``unfit``: why it leaves a weight."""
+    modules = dict(model.named_modules())
+    wanted = set(select(modules, include, exclude))
+    holders = Counter(_place(p) for module in modules.values() for p in module._parameters.values())
+    chosen, skipped = {}, {}
+    for name, module in modules.items():
+        names = weight_names(module) or (_expert_names(name, module) if unfit else ())
+        weights = [module._parameters.get(weight) for weight in names]
+        if isinstance(module, Wrapped):
+            skipped[name] = ALREADY
+        elif not weights:
+            skipped |= _other_matrices(name, module)
+        elif name not in wanted:
+            skipped[name] = "left out by include or exclude"
+        elif any(weight is None for weight in weights) and not is_managed_by_fsdp(module):
+            skipped[name] = "its weight is already computed (by weight_norm, pruning or the like) or a buffer"
+        elif any(weight is not None and holders[_place(weight)] > 1 for weight in weights):
+            skipped[name] = "its weight is tied to another layer's"
+        elif any(type(w) is nn.Parameter and w.ndim > 1 and 0 in w.shape for w in weights):
+            skipped[name] = "its weight is empty"
+        elif (
+            unfit
+            and not is_managed_by_fsdp(module)
+            and all(reasons := [unfit(getattr(module, n)) for n in names])
+        ):
+            skipped[name] = str(reasons[0])
+        else:
+            chosen[name] = [
+                n for n in names if not unfit or is_managed_by_fsdp(module) or not unfit(getattr(module, n))
+            ]
+    if not chosen and not any(skipped.get(name, "").startswith("already") for name in wanted):
+        raise ValueError(
+            f"sigma_reparam found no layer to wrap in {type(model).__name__} with include={include!r} and "
+            f"exclude={exclude!r}. It wraps nn.Linear, nn.MultiheadAttention, convolutions and Conv1D."
+            + "".join(f"\n{line}" for line in _grouped(skipped.items()))
+        )
+    if problems := _grouped(_problems(modules, chosen, wraps=unfit is None)):
+        raise ValueError("sigma_reparam changed nothing, because:\n" + "\n".join(problems))
+    found = {name: [getattr(modules[name], n) for n in names] for name, names in chosen.items()}
+    return Choice({n: [(w, matrix_shape(n, modules[n], w)) for w in found[n]] for n in found}, skipped)
+
+
+def _other_matrices(name: str, module: nn.Module) -> dict[str, str]:
+    own = module.named_parameters(prefix=name, recurse=False)
+    if matrices := [key for key, p in own if nn.parameter.is_lazy(p) or p.ndim >= 2]:
+        if next(module.children(), None) is None:
+            return {name: f"{type(module).__name__} is not a linear layer or a convolution"}
+        return dict.fromkeys(
+            matrices, "a bare parameter"
+        )  # The module's name would stand for all its layers.
+    quantised = type(module).__module__.startswith("torch.ao.nn.quantized") and hasattr(module, "weight")
+    return {name: "quantised"} if quantised else {}
+
+
+def _place(weight: Tensor | None) -> object:
+    """Equal for tied weights, including two Parameters over the same memory."""
+    if type(weight) is nn.Parameter and weight.layout == torch.strided and weight.data_ptr():
+        return weight.device, weight.data_ptr()
+    return id(weight)
+
+
+def _problems(
+    modules: dict[str, nn.Module], chosen: dict[str, list[str]], *, wraps: bool
+) -> Iterator[tuple[str, str]]:
+    for name, module in modules.items():
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+        if wraps and is_ddp and any(not name or layer.startswith(f"{name}.") for layer in chosen):
+            remedy = "wrap before DDP, or pass optimizer="
+            yield name, f"DDP is already set up and would not synchronise γ; {remedy}"
+    for name, weights in chosen.items():
+        for weight in weights:
+            if problem := _problem(modules[name], weight, wraps=wraps):
+                yield name, problem
+
+
+def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
+    weight = getattr(layer, name, None)
+    if weight is not None and nn.parameter.is_lazy(weight):
+        return "the weight is lazy; run one forward pass, then wrap"
+    if weight is None or is_managed_by_fsdp(layer) or not is_whole(weight):
+        order = "load and initialise, then wrap, then shard, then build the optimizer"
+        return f"the weight is sharded; {'leave optimizer= out, ' * (not wraps)}{order}"
+    if weight.is_meta:
+        return "the weight is on the meta device; materialise it, initialise or load it, then wrap"
+    if weight.dtype not in _DTYPES or type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return (
+            f"the weight is quantised or packed ({type(weight).__name__} of {weight.dtype}); exclude it, or "
+            "wrap and train in floating point, then merge_reparam, then quantise"
+        )
+    if not weight.isfinite().all():
+        return "the weight holds NaN or infinity; load a checkpoint from before that, then wrap"
+    if wraps and (taken := [key for key in (*all_keys(name), "_trackers") if hasattr(layer, key)]):
+        return f"the layer already has an attribute {taken[0]!r}; exclude it"
+    return None
+
+
+def _grouped(reasons: Iterable[tuple[str, str]]) -> list[str]:
+    names = defaultdict(list)
+    for name, reason in reasons:
+        names[reason].append(name)
+    return [f"  {_brief(found)}: {reason}" for reason, found in names.items()]
+
+
+def _brief(names: list[str]) -> str:
+    """Numbered siblings as one entry: 'blocks.*.fc (12)'."""
+    alike = defaultdict(list)
+    for name in dict.fromkeys(names):
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "the model itself")
+    return ", ".join(
+        found[0] if len(found) < 2 else f"{pattern} ({len(found)})" for pattern, found in alike.items()
+    )
