@@ -102,8 +102,8 @@ def move_step_hooks_inward(
     optimizer: torch.optim.Optimizer, pre: RemovableHandle, post: RemovableHandle
 ) -> None:
     """Make ``pre`` the last hook before a step, and ``post`` the first after it."""
-    optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
-    optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
+    optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)  # type: ignore[attr-defined]
+    optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)  # type: ignore[attr-defined]
 
 
 # Compilation

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 ALARMS = ("collapse", "uniform", "non_finite", "diverged")
+ENDINGS = ("recovered", "rescued", "repaired")  # of an incident
 
 # An additive mask hides a key at or below this value. It takes in -inf, every dtype's minimum, and the
 # -1e9 and -10,000 (-9,984 in bf16) of older code, and leaves position biases visible.
@@ -119,7 +120,7 @@ class Event:
     """Something the monitor has to say.
 
     The alarms are "collapse", "uniform", "non_finite" and "diverged"; the other kinds are "warning",
-    "recovered" and "rescued".
+    "recovered", "rescued" and "repaired".
     """
 
     step: int

@@ -16,17 +16,19 @@ def detect(
     traces: Annotated[
         Path, typer.Option(help="Where runs are stored. Those already there are replayed, not trained.")
     ] = Path("logs/detect-traces"),
-    rescue: Annotated[bool, typer.Option(help="Train the runs with an alarm again, with rescue.")] = True,
+    rescue: Annotated[
+        bool, typer.Option(help="Train the runs with an alarm again, with rescue and with repair.")
+    ] = True,
     out: Out = None,
 ) -> None:
-    """Train runs that fail and runs that do not, and score the alarm and the rescue beside simpler rules."""
+    """Train runs that fail and runs that do not. Score the alarm beside simpler rules, and the remedies."""
     from importlib.util import find_spec
     from tempfile import TemporaryFile
 
     import rich
 
     from ..benchmarks.detection.families import FAMILIES
-    from ..benchmarks.detection.report import mistake_table, outcome_table, rule_table
+    from ..benchmarks.detection.report import mistake_table, outcome_table, remedy_table, rule_table
     from ..benchmarks.detection.run import run
     from ..output import new_folder, write_summary
 
@@ -49,5 +51,7 @@ def detect(
     folder = new_folder(out, name="bench-detect")
     summary = run(names, traces, rescue=rescue)
     write_summary(folder / "summary.json", summary)
-    rich.print(rule_table(summary), "", outcome_table(summary), "", mistake_table(summary))
+    rich.print(
+        rule_table(summary), "", outcome_table(summary), "", remedy_table(summary), "", mistake_table(summary)
+    )
     print(f"Summary: {folder / 'summary.json'}")

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import jinja2
 from matplotlib.colors import to_hex
 
-from stabilizer.records import ALARMS
+from stabilizer.records import ALARMS, ENDINGS
 from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 
 from .. import style
@@ -116,7 +116,7 @@ def number(value: float | None, form: str) -> str:
 
 
 def tone(status: str) -> str:
-    return "bad" if status in ALARMS else "good" if status in ("healthy", "recovered", "rescued") else "doubt"
+    return "bad" if status in ALARMS else "good" if status in ("healthy", *ENDINGS) else "doubt"
 
 
 def render(runs: Sequence[Run], verdicts: Sequence[Verdict]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from stabilizer.detect import Detector
-from stabilizer.records import ALARMS, Event, LayerStats, Sample
+from stabilizer.records import ALARMS, ENDINGS, Event, LayerStats, Sample
 from stabilizer.report.scalars import LOSS, LR, STATISTICS
 
 from .eventfiles import Series
@@ -61,7 +61,7 @@ def judge(run: Run) -> Verdict:
     gaps = _gaps(run, measured)
 
     opening, cause, ending = _last_episode(events)
-    # After an alarm, a warning tells how the run was stopped or why a rescue gave up.
+    # After an alarm, a warning tells how the run was stopped or why a remedy gave up.
     advice = [] if cause is None else [cause.message] + [events[-1].message] * (events[-1] is not cause)
     if cause is not None and ending is not None:
         status = ending.kind
@@ -98,7 +98,7 @@ def _last_episode(events: list[Event]) -> tuple[Event | None, Event | None, Even
     """The last trouble: the event that opened it, its first alarm or else that warning, and what ended it."""
     opening = cause = ending = None
     for event in events:
-        if event.kind in ("recovered", "rescued"):
+        if event.kind in ENDINGS:
             ending = ending or event
         elif event.kind in (*ALARMS, "warning") and (cause is None or ending is not None):
             opening, cause, ending = event, event, None

@@ -17,7 +17,7 @@ from ..monitor.monitor import AttentionMonitor, check_format, events_from
 from ..monitor.options import Folder, OnEvent, Options
 from ..patterns import Patterns
 from ..records import Event, Sample
-from ..remedies.rescue import refuse_sharding
+from ..remedies.comeback import refuse_sharding
 from ..report.console import Warnings
 from ..report.scalars import summary
 from .lightning_base import Callback
@@ -79,8 +79,8 @@ class EntropyCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._loaded = {}
-            if self._options.on_collapse == "rescue":
-                refuse_sharding(_sharding(trainer.strategy))
+            if self._options.on_collapse in ("rescue", "repair"):
+                refuse_sharding(self._options.on_collapse, _sharding(trainer.strategy))
             if self._options.on_collapse == "stop" and (trainer.min_steps or trainer.min_epochs):
                 self._warnings.warn(
                     'Lightning ignores on_collapse="stop" until min_steps and min_epochs are reached. '

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -17,14 +17,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..detect import Detector
-from ..optimizers import listed
+from ..optimizers import innermost, listed
 from ..patterns import Patterns
 from ..ranks import gather, is_first_rank
 from ..records import ALARMS, CollapseError, Event, Sample
 from ..remedies.ceiling import Ceiling, require_rates, scheduled_lr
+from ..remedies.repair import Repair
 from ..remedies.rescue import Rescue
 from ..remedies.snapshots import Run, State, Stateful
 from ..remedies.stop import SaveCheckpoint, Stop
+from ..reparam.in_optimizer import is_idle, is_reparametrized
 from ..report.console import Warnings, say
 from ..report.writers import Writers
 from .options import Folder, OnEvent, Options
@@ -59,7 +61,7 @@ class AttentionMonitor:
         every_n_steps: Steps between samples. A run's first step is sampled too.
         on_collapse: What an alarm does. "warn" only reports it. "stop" sets ``should_stop``, and leaves a
             checkpoint from before the onset. "raise" then raises ``CollapseError``. "rescue" rolls back
-            and goes on at a lower rate.
+            and goes on at a lower rate. "repair" mends the weights in place, and goes on under σReparam.
         on_event: Called with each ``Event``, on the first rank.
         snapshot_dir: Where "stop" keeps its checkpoints (default: it keeps none), and "rescue" its snapshots
             (default: host memory).
@@ -110,7 +112,7 @@ class AttentionMonitor:
 
     @property
     def should_stop(self) -> bool:
-        """Whether to leave the loop: "stop" has met an alarm, or "rescue" has given up."""
+        """Whether to leave the loop: "stop" met an alarm, or "rescue" or "repair" gave up."""
         return self._remedy is not None and self._remedy.should_stop
 
     @property
@@ -128,6 +130,11 @@ class AttentionMonitor:
         if not self._started and self._remedy is not None and not self._detector.sick:
             with self._warnings.guard("keep a snapshot or checkpoint"):
                 self._remedy.start(int(step))
+        if not self._started and any(is_idle(innermost(one)) for one in self._run.optimizers):
+            self._warnings.warn(
+                "The optimizer's state is from a run with σReparam inside it, which is now off. Load the "
+                "monitor's state too, or call stabilizer.sigma_reparam(model, optimizer=optimizer)."
+            )
         self._started = True
 
     @contextmanager
@@ -155,7 +162,7 @@ class AttentionMonitor:
             return []
         events, sample, first = [], None, self._sampler.fresh
         with self._warnings.guard("judge the statistics"):
-            self.latest = self._sampler.take(step, self._lr if lr is None else lr, max_lr=self._ceiling.lr)
+            self.latest = self._take(step, self._lr if lr is None else lr)
             events, sample = self._detector.update(self.latest), self.latest
         if sample is None:
             return []
@@ -213,9 +220,9 @@ class AttentionMonitor:
             state["stop"] = self._remedy.state_dict()
             if self._remedy.saving is not None and (lr := scheduled_lr(self._run.optimizers)) is not None:
                 state["stop"]["lr"] = float(lr)
-        elif isinstance(self._remedy, Rescue):
-            state["rescue"] = self._remedy.state_dict()
-            if snapshot and not self.healthy:
+        elif self._remedy is not None:
+            state[self._options.on_collapse] = self._remedy.state_dict()
+            if isinstance(self._remedy, Rescue) and snapshot and not self.healthy:
                 with self._warnings.guard("put its snapshot into the checkpoint"):
                     state["rescue"]["snapshots"] = self._remedy.oldest_snapshot()
         return state
@@ -235,10 +242,12 @@ class AttentionMonitor:
         if self._options.max_lr is None:
             self._warn_of_lost_ceilings(state)
 
-    def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | None:
+    def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | Repair | None:
         folder = os.path.expanduser(self._options.snapshot_dir) if self._options.snapshot_dir else None
         if self._options.on_collapse == "rescue":
             return Rescue(self._run, folder)
+        if self._options.on_collapse == "repair":
+            return Repair(self._run)
         if not self._options.stops:
             return None
         if save is not None and (folder is None or not callable(save)):
@@ -259,9 +268,15 @@ class AttentionMonitor:
             torch.save({"step": self._remedy.saving, "monitor": self.state_dict(), **self._run.state()}, path)
 
     def _limit_lr(self, step: int) -> None:
-        rescued = self._remedy.max_lr(step) if isinstance(self._remedy, Rescue) else math.inf
+        remedy = self._remedy
+        lr, share = remedy.comeback.limits(step) if isinstance(remedy, Rescue | Repair) else (math.inf, 1.0)
         with self._warnings.guard("lower the learning rate"):
-            self._ceiling.set(min(rescued, self._options.max_lr or math.inf))
+            self._ceiling.set(min(lr, self._options.max_lr or math.inf), share)
+
+    def _take(self, step: int, lr: Tensor | float | None) -> Sample:
+        sample, optimizers = self._sampler.take(step, lr), [innermost(one) for one in self._run.optimizers]
+        applied = None if sample.lr is None else self._ceiling.applied(sample.lr)
+        return replace(sample, lr=applied, reparametrized=is_reparametrized(self._run.model, optimizers))
 
     def _report(self, step: int, events: list[Event], sample: Sample | None = None) -> None:
         self.events.extend(events)
@@ -282,7 +297,7 @@ class AttentionMonitor:
         if alarm is None or answer is None:
             return []
         self._report(sample.step, [answer])
-        self._sampler.losses.clear()  # the fall back to the snapshot's loss is not noise
+        self._sampler.losses.clear()  # what the remedy does to the loss is not noise
         if self._options.stops:
             self.close()
         if self._options.on_collapse == "raise":
@@ -291,17 +306,18 @@ class AttentionMonitor:
         return [answer]
 
     def _warn_of_lost_ceilings(self, state: State) -> None:
-        rescues = isinstance(self._remedy, Rescue)
-        if state.get("rescue", {}).get("count") and not rescues:
-            self._warnings.warn(
-                'This run was rescued, and without on_collapse="rescue" it returns to the learning rate '
-                "at which it failed."
-            )
+        action = self._options.on_collapse
+        for earlier, done in (("rescue", "rescued"), ("repair", "repaired")):
+            if state.get(earlier, {}).get("count") and action != earlier:
+                self._warnings.warn(
+                    f'This run was {done}, and without on_collapse="{earlier}" it returns to the learning '
+                    "rate at which it failed."
+                )
         if "max_lr" in state:
             self._warnings.warn(
                 f"This run had max_lr={state['max_lr']:g}, and without it returns to its scheduled rate."
             )
-        self._stopped_lr = None if rescues else state.get("stop", {}).get("lr")
+        self._stopped_lr = None if action in ("rescue", "repair") else state.get("stop", {}).get("lr")
 
     def _warn_of_restored_lr(self) -> None:
         """A framework's resume puts the old rate back. A schedule may have moved it a little since."""

@@ -13,7 +13,7 @@ from ..records import Event
 OnEvent = Callable[[Event], object] | None
 Folder = str | os.PathLike[str] | None
 
-_ACTIONS = ("warn", "stop", "raise", "rescue")
+_ACTIONS = ("warn", "stop", "raise", "rescue", "repair")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from ..measuring import Tally
 from ..ranks import gather, is_first_rank
 from ..records import Sample, loss_noise
 from ..reparam import spectral_norms
-from ..reparam.layer import Wrapped
 from ..report.console import Warnings, say
 from ..stats.signals import Probe, by_block, probe, signal_totals
 from .options import Options
@@ -88,7 +87,7 @@ class Sampler:
             self.loss_sum, self.loss_count = self.loss_sum + value, self.loss_count + 1
             self.losses.append(value)
 
-    def take(self, step: int, lr: Tensor | float | None, *, max_lr: float) -> Sample:
+    def take(self, step: int, lr: Tensor | float | None) -> Sample:
         """End a sampled step. Every rank must call it, whatever it saw."""
         readings = _Readings(self._tally or Tally(), self.loss_sum, self.loss_count, list(self.losses), lr)
         self.fresh, self._tally, self.loss_sum, self.loss_count = False, None, 0.0, 0
@@ -109,11 +108,10 @@ class Sampler:
             step=step,
             layers=pooled.tally.stats(),
             loss=float(pooled.loss_sum) / pooled.loss_count if pooled.loss_count else None,
-            lr=None if pooled.lr is None else min(float(pooled.lr), max_lr),
+            lr=None if pooled.lr is None else float(pooled.lr),
             spectral_norms={name: float(norm) for name, norm in pooled.norms.items()},
             signals=by_block(pooled.signals),
             loss_noise=loss_noise(pooled.losses),
-            reparametrized=any(isinstance(module, Wrapped) for module in self._model.modules()),
         )
 
     def _probe(self) -> Probe | None:

@@ -31,22 +31,26 @@ def require_rates(optimizers: Sequence[Optimizer], option: str) -> None:
 
 
 class Ceiling:
-    """Holds the first optimizer's highest rate at ``lr`` or below. All other rates keep their ratio to it."""
+    """Holds the first optimizer's highest rate at a limit or below. Other rates keep their ratio to it."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self.lr = math.inf
+        self._lr, self._share = math.inf, 1.0
         self._optimizers = optimizers
         self._hooks, self._lowered = ExitStack(), ExitStack()
 
-    def set(self, lr: float) -> None:
+    def set(self, lr: float, share: float = 1.0) -> None:
+        """The limit is ``lr``, or that ``share`` of the scheduled rate if it is lower."""
         if lr == math.inf:
             self._lowered.close()
             self._hooks.close()
-        elif self.lr == math.inf:
+        elif self._lr == math.inf:
             for optimizer in map(innermost, self._optimizers):
                 self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._lowered.close()))
-        self.lr = lr
+        self._lr, self._share = lr, share
+
+    def applied(self, scheduled: float) -> float:
+        return min(self._lr, self._share * scheduled)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A closure may set the rate."""
@@ -56,7 +60,7 @@ class Ceiling:
     def _lower(self, optimizer: Optimizer) -> None:
         self._lowered.close()  # a subclass's step may call its parent's, and with it this hook again
         scheduled = float(scheduled_lr(self._optimizers) or 0)
-        if scheduled > self.lr:
+        if (lr := self.applied(scheduled)) < scheduled:
             for group in optimizer.param_groups:
                 self._lowered.callback(group.update, lr=group["lr"])
-                group["lr"] = group["lr"] * (self.lr / scheduled)
+                group["lr"] = group["lr"] * (lr / scheduled)

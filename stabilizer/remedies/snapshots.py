@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from .._torch import is_managed_by_fsdp, tree_leaves, tree_map, tree_map_only
 from ..optimizers import unwrapped
 from ..ranks import together
+from ..reparam.in_optimizer import KEY
 
 State = dict[str, Any]
 
@@ -31,6 +32,11 @@ class Stateful(Protocol):
 def is_due(step: int, kept: Mapping[int, object]) -> bool:
     """Often while a run is young and changes fast, then ever more rarely, since each copy costs time."""
     return not kept or step - max(kept) >= max(1, min(step // 5, _LONGEST_GAP))
+
+
+def brief(error: Exception) -> str:
+    """For an event. torch lists every key that does not fit."""
+    return " ".join(str(error).split())[:300]
 
 
 def unique_name() -> str:
@@ -56,10 +62,11 @@ class Run:
         return "DTensor" if any(hasattr(p, "device_mesh") for p in self.model.parameters()) else None
 
     def state(self) -> State:
-        """Not a copy. The optimizers' groups are left out: they hold the scheduler's present rate."""
+        """Not a copy. Of the optimizers' groups, which hold the present rate, it has only σReparam's part."""
         return {
             "model": self.model.state_dict(),
             "optimizers": [optimizer.state_dict()["state"] for optimizer in self.optimizers],
+            KEY: [[group.get(KEY) for group in optimizer.param_groups] for optimizer in self.optimizers],
             "others": {name: other.state_dict() for name, other in self.others.items()},
         }
 
@@ -80,8 +87,12 @@ class Run:
 
     def _load(self, state: State) -> None:
         self.model.load_state_dict(state["model"])
-        for optimizer, moments in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        reparams = state.get(KEY) or [[] for _ in self.optimizers]  # format 1 had none
+        for optimizer, moments, reparam in zip(self.optimizers, state["optimizers"], reparams, strict=True):
+            loaded = optimizer.state_dict() | {"state": moments}
+            for group, batches in zip(loaded["param_groups"], reparam, strict=False):
+                group.update({KEY: batches} if batches else {})
+            optimizer.load_state_dict(loaded)
         for name, other in self.others.items():
             if saved := state["others"].get(name):
                 other.load_state_dict(saved)

@@ -54,6 +54,11 @@ class Family:
     def raised_at(self) -> int | None:
         return None if self.raised_from is None else round(self.raised_share * self.steps)
 
+    @property
+    def onset(self) -> str:
+        """Whether too high a rate meets a new model, one that is mostly trained, or a pretrained one."""
+        return "pretrained" if self.held_out else "early" if self.raised_from is None else "late"
+
     def schedule(self, lr: float) -> Schedule:
         if self.raised_from is None or (turn := self.raised_at) is None:
             return warmup_cosine(self.steps, warmup=self.warmup)

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Table
 
-from .scores import first_alarm
+from .scores import ONSETS, first_alarm
 
 _PARTS = {"held_out": "Held out", "tuning": "Tuning"}
 
@@ -20,15 +20,29 @@ def rule_table(summary: dict[str, Any]) -> Table:
 
 
 def outcome_table(summary: dict[str, Any]) -> Table:
-    table = Table("Median (range), runs", *_PARTS.values(), title="Timing and rescue")
-    for title, section, key, style in [
-        ("Share of the run before the alarm", "timing", "share_of_run", ".0%"),
-        ("Steps from a raised rate to the alarm", "timing", "steps_after_raise", ".0f"),
-        ("Steps from the warning to the alarm", "timing", "steps_after_warning", ".0f"),
-        ("Lost loss won back by rescue", "rescue", "won_back", ".0%"),
-        ("Rescue's cost after a false alarm", "rescue", "cost_to_fine_runs_with_an_alarm", "+.1%"),
+    table = Table("Median (range), runs", *_PARTS.values(), title="Timing")
+    for title, key, style in [
+        ("Share of the run before the alarm", "share_of_run", ".0%"),
+        ("Steps from a raised rate to the alarm", "steps_after_raise", ".0f"),
+        ("Steps from the warning to the alarm", "steps_after_warning", ".0f"),
     ]:
-        table.add_row(title, *(_spread(summary[part][section][key], style) for part in _PARTS))
+        table.add_row(title, *(_spread(summary[part]["timing"][key], style) for part in _PARTS))
+    return table
+
+
+def remedy_table(summary: dict[str, Any]) -> Table:
+    table = Table("Median (range), runs", *_PARTS.values(), title="Lost loss won back")
+    both = [
+        ("all harmed runs", "won_back", ".0%"),
+        ("those with an alarm", "after_an_alarm", ".0%"),
+        *((f"  {onset}", onset, ".0%") for onset in ONSETS),
+        ("cost after a false alarm", "cost_to_fine_runs_with_an_alarm", "+.1%"),
+    ]
+    sick = [("those with an alarm", "after_an_alarm", ".0%"), ("where it acted", "where_it_acted", ".0%")]
+    for remedy, lines in [("rescue", both), ("repair", both), ("repair_when_sick", sick)]:
+        table.add_row(remedy.replace("_", " ").capitalize(), style="bold")
+        for title, key, style in lines:
+            table.add_row(f"  {title}", *(_spread(summary[part][remedy][key], style) for part in _PARTS))
     return table
 
 

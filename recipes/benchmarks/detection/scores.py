@@ -1,4 +1,4 @@
-"""Labels from final loss alone, and how each rule and the rescue do against them."""
+"""Labels from final loss alone, and how each rule and each remedy does against them."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,12 @@ from .traces import Trace
 
 INTERVALS = (5, 10, 20, 50)
 Row = dict[str, Any]
+REMEDIES = {  # a row's keys for the final loss, and for the steps at which the remedy acted
+    "rescue": ("rescued_loss", "rescues"),
+    "repair": ("repaired_loss", "repairs"),
+    "repair_when_sick": ("repaired_when_sick_loss", "repairs_when_sick"),
+}
+ONSETS = ("early", "late", "pretrained")
 
 
 def score(traces: Sequence[Trace]) -> list[Row]:
@@ -52,7 +58,7 @@ def totals(rows: Sequence[Row]) -> dict[str, Any]:
             for i, every in enumerate(INTERVALS)
         },
         "timing": _timing([row for row in rows if row["label"] == "harmed" and first_alarm(row) is not None]),
-        "rescue": _rescue(rows),
+        **{remedy: _remedy(rows, remedy) for remedy in REMEDIES},
     }
 
 
@@ -60,10 +66,10 @@ def first_alarm(row: Row) -> int | None:
     return next((step for step, kind in row["events"] if kind in ALARMS), None)
 
 
-def won_back(row: Row) -> float | None:
-    """The share of the gap to the best run that rescue closed. None where that gap is infinite."""
+def won_back(row: Row, remedy: str = "rescue") -> float | None:
+    """The share of the gap to the best run that a remedy closed. None where the gap is infinite."""
     gap = row["final_loss"] - row["best_loss"]
-    return (row["final_loss"] - row["rescued_loss"]) / gap if math.isfinite(gap) else None
+    return (row["final_loss"] - row[REMEDIES[remedy][0]]) / gap if math.isfinite(gap) else None
 
 
 def _timing(caught: Sequence[Row]) -> dict[str, Any]:
@@ -78,17 +84,27 @@ def _timing(caught: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def _rescue(rows: Sequence[Row]) -> dict[str, Any]:
-    """Over all runs: one without an alarm is one that rescue leaves as it is."""
-    known = [row for row in rows if "rescued_loss" in row]
-    shares = [won_back(row) for row in known if row["label"] == "harmed"]
+def _remedy(rows: Sequence[Row], remedy: str) -> dict[str, Any]:
+    """``won_back`` is over all harmed runs: one without an alarm is one that a remedy leaves as it is."""
+    loss, steps = REMEDIES[remedy]
+    known = [row for row in rows if loss in row]
+    harmed = [row for row in known if row["label"] == "harmed"]
+    alarmed = [row for row in harmed if first_alarm(row) is not None]
+
+    def shares(chosen: Sequence[Row]) -> dict[str, float] | None:
+        return _spread([share for row in chosen if (share := won_back(row, remedy)) is not None])
+
     costs = [
-        row["rescued_loss"] / row["final_loss"] - 1
+        row[loss] / row["final_loss"] - 1
         for row in known
         if row["label"] == "fine" and first_alarm(row) is not None and row["final_loss"]
     ]
     return {
-        "won_back": _spread([share for share in shares if share is not None]),
+        "won_back": shares(harmed),
+        "after_an_alarm": shares(alarmed),
+        "where_it_acted": shares([row for row in alarmed if row[steps]]),
+        **{onset: shares([row for row in alarmed if row["onset"] == onset]) for onset in ONSETS},
+        "ended_worse": sum(row[loss] > row["final_loss"] for row in alarmed),
         "cost_to_fine_runs_with_an_alarm": _spread(costs),
     }
 

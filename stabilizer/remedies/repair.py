@@ -1,0 +1,122 @@
+"""Repair: bring the weights back within their healthy limits, in place, and go on under σReparam.
+
+Two sets of limits are kept from safe samples. An alarm enforces the older, since an onset begins before it
+shows. No weight is copied, so a repair takes away what grew, and cannot bring back what was overwritten.
+"""
+
+import math
+
+from ..ranks import gather, together
+from ..records import Event, Sample
+from . import limits
+from .comeback import MAX_TRIES, WARMUP, Comeback, mean_entropy
+from .snapshots import Run, State, brief, is_due
+
+_SELECTIVE = (0.3, 0.95)  # Healthy pretrained models have a mean normalised entropy well within these.
+_GO_BACK = "Go on at a lower rate from a checkpoint that was saved before the trouble began."
+
+
+class Repair:
+    def __init__(self, run: Run) -> None:
+        self.should_stop = False
+        self.comeback = Comeback(run, "repair")
+        self._run = run
+        self._kept: dict[int, State] = {}  # by the step that follows it, oldest first
+
+    def start(self, step: int) -> None:
+        if not self._kept:
+            self._keep(step)
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+    def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
+        self.comeback.note(sample, safe=safe)
+        if alarm is not None and not self.should_stop:
+            kind, what = self._answer(sample)
+            self.should_stop = kind != "repaired"
+            return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
+        if safe and is_due(sample.step + 1, self._kept):
+            self._keep(sample.step + 1)
+        return None
+
+    def state_dict(self) -> State:
+        return self.comeback.state_dict() | {"healthy": dict(self._kept)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.comeback.load_state_dict(state)
+        self._kept = {int(step): kept for step, kept in state["healthy"].items()}  # JSON's keys are text
+
+    def close(self, *, failed: bool) -> None:
+        pass
+
+    def _keep(self, step: int) -> None:
+        with together():
+            scaler = self._run.others.get("precision")
+            kept = {
+                "limits": limits.measure(self.comeback.weights()),
+                "precision": scaler and scaler.state_dict(),
+            }
+        self._kept = dict(list(self._kept.items())[-1:]) | {step: kept}
+
+    def _answer(self, sample: Sample) -> tuple[str, str]:
+        """The kind of event, and what it says."""
+        if self.comeback.count == MAX_TRIES:
+            return "warning", (
+                f"giving up after {MAX_TRIES} repairs, at a learning rate of at most "
+                f"{self.comeback.ceiling:.3g}. Training stops. Check the data and the precision. {_GO_BACK}"
+            )
+        if obstacle := next(filter(None, gather(self._obstacle())), None):
+            return "warning", f"no repair, as {obstacle}. Nothing was changed, and training stops. {_GO_BACK}"
+        try:
+            with together():
+                changes = self._repair(sample)
+            self._kept.clear()
+            self._keep(sample.step + 1)
+        except Exception as error:
+            return "warning", (
+                f"the repair failed ({brief(error)}), and may have changed some weights. Training stops. "
+                f"{_GO_BACK}"
+            )
+        return "repaired", " ".join([f"repair {self.comeback.count} of at most {MAX_TRIES}.", *changes])
+
+    def _obstacle(self) -> str | None:
+        try:
+            if not all(weight.isfinite().all() for weight, _ in self.comeback.weights().values()):
+                return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
+            if not self._kept and self.comeback.reparam_choice() is None:
+                return "no healthy state was seen, and σReparam is already on or cannot run in this optimizer"
+        except Exception as error:  # the other ranks are waiting
+            return f"the weights cannot be read ({brief(error)})"
+        return None
+
+    def _repair(self, sample: Sample) -> list[str]:
+        comeback = self.comeback
+        if self._kept:
+            step = min(self._kept)
+            changes, afresh = [self._enforce(step)], comeback.has_little_to_lose(step)
+            choice = None if comeback.has_muon else comeback.reparam_choice()
+        else:
+            changes = ["No healthy state was seen, so there are no limits to put back."]
+            afresh = (entropy := mean_entropy(sample)) < _SELECTIVE[0] or entropy > _SELECTIVE[1]
+            choice = comeback.reparam_choice()
+        changes += comeback.restart_optimizers()
+        ceiling = comeback.highest / 4
+        if choice is not None:
+            changes.append(comeback.switch_on(choice, 1.0 if afresh else None))
+            # Capped matrices that are then stretched to 1 move faster than their rate says.
+            stretched = afresh and self._kept
+            ceiling = min(ceiling, comeback.usual_rate()) * (1 if stretched else 2)
+        comeback.restart_detector()
+        ceiling = min(ceiling, 4 * comeback.steady or math.inf)
+        return [*changes, comeback.begin(sample.step, ceiling=ceiling, warmup=WARMUP)]
+
+    def _enforce(self, step: int) -> str:
+        kept = self._kept[step]
+        matrices, others = limits.enforce(self.comeback.weights(), kept["limits"])
+        if kept["precision"] and "precision" in self._run.others:
+            self._run.others["precision"].load_state_dict(kept["precision"])
+        return (
+            f"The singular values of {matrices} matrices, and the entries of {others} biases and gains, are "
+            f"capped at their size before step {step}."
+        )
