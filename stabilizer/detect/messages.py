@@ -8,7 +8,8 @@ from .history import History, Level
 from .rule import NAMED_ENTROPY, STUCK, Sign, is_fresh, non_finite_heads
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
-_LOWER = 8  # the suggested rate is this many times lower, as after a rescue
+_LOWER = 8  # the suggested rate is this many times lower
+_REPAIRABLE = 0.3  # below this mean entropy, a repair can start afresh without any healthy state
 
 
 def describe(kind: str, sign: Sign, sample: Sample, history: History, *, alone: bool) -> Event:
@@ -83,14 +84,16 @@ def standing(kind: str, since: int, layers: Sequence[str], sample: Sample, histo
 
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
-    """Every remedy begins with earlier weights. A run that is stuck was so long before it showed."""
+    """The best remedy begins with earlier weights. A run that is stuck was so long before it showed."""
+    repairable = history.now.entropy is not None and history.now.entropy < _REPAIRABLE
+    repair = ' Or resume with on_collapse="repair".' * repairable
     if history.safe_age is None or history.first_step is None:
-        return "It was so at the first sample. Go back to an earlier checkpoint, and resume at a lower rate."
+        back = "Go back to an earlier checkpoint, and resume at a lower rate."
+        return f"It was so at the first sample. {back}{repair}"
     lower = f"with max_lr={sample.lr / _LOWER:.2g}" if sample.lr else "at a much lower rate"
     safe = history.first_step + history.safe_age
     back = "Start again" if stuck or not safe else f"Go back to step {safe} or earlier, and resume"
-    advice = f"{back} {lower}."
-    advice += " A lower rate alone will not undo this."
+    advice = f"{back} {lower}. A lower rate alone will not undo this.{repair * back.startswith('Go')}"
     if is_fresh(history) and not sample.reparametrized:
         advice += " Or start again with stabilizer.sigma_reparam(model, gamma=1.0)."
     return advice

@@ -21,9 +21,7 @@ WARMUP = 20  # steps, for an optimizer that starts afresh
 _EARLY = 100  # steps
 _NEW_ENTROPY, _NEW_LOGIT = 0.8, 10  # attention is nearly uniform at initialisation
 _ADAM_RATE = 0.5  # over the width: about the highest rate at which transformers are trained
-_DECAY_FROM = (
-    4  # the rate follows the schedule down once that is below 1/4 of its peak, however low the ceiling
-)
+_DECAY_FROM = 4  # however low the ceiling, the rate follows the schedule down from 1/4 of its peak
 
 
 def refuse_sharding(action: str, by: str | None) -> None:
@@ -46,7 +44,7 @@ class Comeback:
         self.steady = 0.0  # the highest rate that was safe without still rising
         self._last = self._scheduled = self._peak = 0.0  # rates: applied, and as scheduled
         self._new_at: int | None = None  # the step at which the model was just initialised
-        self._sampled = self._reparam = False
+        self.sampled = self._reparam = False
 
     def note(self, sample: Sample, *, safe: bool) -> None:
         lr, scheduled = sample.lr or 0.0, float(scheduled_lr(self._run.optimizers) or 0)
@@ -56,9 +54,9 @@ class Comeback:
             self.steady = max(self.steady, lr)
         spike_ended = 2 * self._scheduled >= self._peak > 2 * _DECAY_FROM * scheduled
         self._peak = scheduled if spike_ended else max(self._peak, scheduled)
-        if not self._sampled and _is_new(sample):
+        if not self.sampled and _is_new(sample):
             self._new_at = sample.step
-        self._last, self._scheduled, self._sampled = lr, scheduled, True
+        self._last, self._scheduled, self.sampled = lr, scheduled, True
 
     def limits(self, step: int) -> tuple[float, float]:
         """The highest rate for this step, and the highest share of the scheduled one."""
@@ -127,7 +125,7 @@ class Comeback:
         """Format 1 had the first five keys only."""
         for key, name in _STORED.items():
             setattr(self, name, state.get(key, getattr(self, name)))
-        self._sampled = state.get("sampled", True)
+        self.sampled = state.get("sampled", True)
         if self._reparam:  # its state comes with the optimizer's, before or after this
             for optimizer in self._optimizers:
                 in_optimizer.attach(optimizer)
@@ -135,7 +133,7 @@ class Comeback:
 
 _STORED = {"count": "count", "rescued_at": "_began", "warmup": "_warmup", "highest_lr": "highest"}
 _STORED |= {"lr_ceiling": "ceiling", "steady_lr": "steady", "last_lr": "_last", "scheduled_lr": "_scheduled"}
-_STORED |= {"peak_lr": "_peak", "new_at": "_new_at", "sampled": "_sampled", "sigma_reparam": "_reparam"}
+_STORED |= {"peak_lr": "_peak", "new_at": "_new_at", "sampled": "sampled", "sigma_reparam": "_reparam"}
 
 
 def mean_entropy(sample: Sample) -> float:

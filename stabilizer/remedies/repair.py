@@ -2,17 +2,25 @@
 
 Two sets of limits are kept from safe samples. An alarm enforces the older, since an onset begins before it
 shows. No weight is copied, so a repair takes away what grew, and cannot bring back what was overwritten.
+
+A run may be sick when it is first seen, and not yet sick enough for an alarm. So if its first sample is
+saturated, its limits count only once the loss has risen, which shows that there was something to lose.
 """
 
 import math
+from contextlib import suppress
+from statistics import median_low
 
 from ..ranks import gather, together
 from ..records import Event, Sample
+from ..reparam.selection import Choice
 from . import limits
 from .comeback import MAX_TRIES, WARMUP, Comeback, mean_entropy
 from .snapshots import Run, State, brief, is_due
 
 _SELECTIVE = (0.3, 0.95)  # Healthy pretrained models have a mean normalised entropy well within these.
+_SATURATED = 175  # the median layer's max logit over the mean entropy: half of what raises an alarm
+_RISEN = 1.25  # times the loss
 _GO_BACK = "Go on at a lower rate from a checkpoint that was saved before the trouble began."
 
 
@@ -22,6 +30,7 @@ class Repair:
         self.comeback = Comeback(run, "repair")
         self._run = run
         self._kept: dict[int, State] = {}  # by the step that follows it, oldest first
+        self._saturated_loss: float | None = None  # of the first sample, while the run is saturated since
 
     def start(self, step: int) -> None:
         if not self._kept:
@@ -31,8 +40,15 @@ class Repair:
         self._kept.clear()
 
     def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
+        if not self.comeback.sampled and _is_saturated(sample):
+            self._saturated_loss = sample.loss or 0.0
+        elif self._saturated_loss is not None and safe and not _is_saturated(sample):
+            self._kept, self._saturated_loss = {}, None
         self.comeback.note(sample, safe=safe)
         if alarm is not None and not self.should_stop:
+            first, self._saturated_loss = self._saturated_loss, None
+            if first is not None and (sample.loss or 0) <= _RISEN * first:
+                self.forget()
             kind, what = self._answer(sample)
             self.should_stop = kind != "repaired"
             return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
@@ -41,11 +57,15 @@ class Repair:
         return None
 
     def state_dict(self) -> State:
-        return self.comeback.state_dict() | {"healthy": dict(self._kept)}
+        return self.comeback.state_dict() | {
+            "healthy": dict(self._kept),
+            "saturated_loss": self._saturated_loss,
+        }
 
     def load_state_dict(self, state: State) -> None:
         self.comeback.load_state_dict(state)
         self._kept = {int(step): kept for step, kept in state["healthy"].items()}  # JSON's keys are text
+        self._saturated_loss = state["saturated_loss"]
 
     def close(self, *, failed: bool) -> None:
         pass
@@ -71,13 +91,14 @@ class Repair:
         try:
             with together():
                 changes = self._repair(sample)
-            self._kept.clear()
-            self._keep(sample.step + 1)
         except Exception as error:
             return "warning", (
                 f"the repair failed ({brief(error)}), and may have changed some weights. Training stops. "
                 f"{_GO_BACK}"
             )
+        self._kept.clear()
+        with suppress(Exception):  # on every rank; the next safe sample tries again
+            self._keep(sample.step + 1)
         return "repaired", " ".join([f"repair {self.comeback.count} of at most {MAX_TRIES}.", *changes])
 
     def _obstacle(self) -> str | None:
@@ -99,14 +120,14 @@ class Repair:
         else:
             changes = ["No healthy state was seen, so there are no limits to put back."]
             afresh = (entropy := mean_entropy(sample)) < _SELECTIVE[0] or entropy > _SELECTIVE[1]
-            choice = comeback.reparam_choice()
+            if (choice := comeback.reparam_choice()) is not None and afresh:
+                changes.append(self._cap_at_one(choice))
         changes += comeback.restart_optimizers()
         ceiling = comeback.highest / 4
         if choice is not None:
             changes.append(comeback.switch_on(choice, 1.0 if afresh else None))
             # Capped matrices that are then stretched to 1 move faster than their rate says.
-            stretched = afresh and self._kept
-            ceiling = min(ceiling, comeback.usual_rate()) * (1 if stretched else 2)
+            ceiling = min(ceiling, comeback.usual_rate()) * (1 if afresh else 2)
         comeback.restart_detector()
         ceiling = min(ceiling, 4 * comeback.steady or math.inf)
         return [*changes, comeback.begin(sample.step, ceiling=ceiling, warmup=WARMUP)]
@@ -120,3 +141,15 @@ class Repair:
             f"The singular values of {matrices} matrices, and the entries of {others} biases and gains, are "
             f"capped at their size before step {step}."
         )
+
+    def _cap_at_one(self, choice: Choice) -> str:
+        """γ = 1 alone would leave each matrix with little but the one direction that has grown."""
+        chosen = {id(weight) for weights in choice.layers.values() for weight, _ in weights}
+        weights = self.comeback.weights()
+        ones = {key: (0.0, 1.0) for key, (weight, _) in weights.items() if id(weight) in chosen}
+        return f"The singular values of {limits.enforce(weights, ones)[0]} matrices are capped at 1."
+
+
+def _is_saturated(sample: Sample) -> bool:
+    entropy, logits = mean_entropy(sample), sample.layer_means("max_logit").values()
+    return entropy < _SELECTIVE[0] and median_low(logits or [0]) > _SATURATED * entropy

@@ -28,6 +28,14 @@ class Module(Training, lightning.pytorch.LightningModule):
     pass
 
 
+def selective(net=None):
+    """With attention as a pretrained model's, so that no remedy takes it for a new one."""
+    net = net or Tiny()
+    for block in net.blocks:
+        block.attn.qkv.weight.data[:32] *= 3
+    return net
+
+
 def trainer(*callbacks, package=lightning.pytorch, **options):
     defaults = {
         "accelerator": "cpu",

@@ -1,5 +1,6 @@
 """Each action in each kind of loop, with the real detector."""
 
+import copy
 import pickle
 import warnings
 from pathlib import Path
@@ -21,8 +22,12 @@ pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("action", ["warn", "stop", "raise", "rescue"])
 def test_a_collapse(loop, action, tmp_path):
-    heard, snapshots = [], tmp_path / "snapshots"
-    run = Run(tmp_path, {"on_collapse": action, "on_event": heard.append, "snapshot_dir": snapshots})
+    def hear(event):
+        heard.append(event)
+        weights.update(copy.deepcopy(run.net.state_dict()))
+
+    heard, weights, snapshots = [], {}, tmp_path / "snapshots"
+    run = Run(tmp_path, {"on_collapse": action, "on_event": hear, "snapshot_dir": snapshots})
     if action == "raise":
         with pytest.raises(stabilizer.CollapseError, match="attention has collapsed") as caught:
             loop(run)
@@ -32,14 +37,19 @@ def test_a_collapse(loop, action, tmp_path):
         loop(run)
     assert heard == run.watcher.events
     assert run.kinds == ["warning", "collapse", *{"warn": [], "rescue": ["rescued"]}.get(action, ["warning"])]
-    assert nothing_attached() and not run.optimizer._optimizer_step_pre_hooks
+    assert nothing_attached()
+    assert len(run.optimizer._optimizer_step_pre_hooks) == (action == "rescue")  # σReparam's
     done = heard[1].step + (loop is not Run.trainer)  # the Trainer counts from 1
 
     if action == "warn":
         assert_identical(run.net, loop(Run(tmp_path, None)).net)
     elif action == "rescue":
-        assert len(run.rates) == STEPS and 0 < run.step_with(run.weights[done]) <= ONSET
-        warming = [LR / 8 * step / 30 for step in range(1, STEPS - done + 1)]
+        back = [torch.equal(w["head.bias"], weights["head.bias"]) for w in run.weights].index(True)
+        assert len(run.rates) == STEPS and 0 < back <= ONSET
+        for name, weight in run.weights[back].items():  # the model was new, so γ starts at 1
+            norm = torch.linalg.matrix_norm(weight, 2) if weight.ndim == 2 and "embed" not in name else 1
+            torch.testing.assert_close(weights[name], weight / norm)
+        warming = [LR / 4 * step / 20 for step in range(1, STEPS - done + 1)]
         assert run.rates == pytest.approx([LR] * done + warming)
         assert min(run.watcher.latest.layer_means("normalized_entropy").values()) > 0.8
         assert not list(snapshots.iterdir())
@@ -58,7 +68,7 @@ def test_a_collapse(loop, action, tmp_path):
 
 
 @pytest.mark.parametrize("loop", KINDS)
-@pytest.mark.parametrize("action", ["stop", "raise", "rescue"])
+@pytest.mark.parametrize("action", ["stop", "raise", "rescue", "repair"])
 def test_a_healthy_run_is_bit_identical_and_leaves_no_file(loop, action, tmp_path):
     run = loop(Run(tmp_path, {"on_collapse": action, "snapshot_dir": tmp_path / "kept"}, collapses=False))
     assert (run.kinds, run.watcher.checkpoint_path, list(tmp_path.glob("kept/*"))) == ([], None, [])
@@ -182,6 +192,7 @@ def test_a_bad_option_is_named_at_once(kind, option):
     ("options", "message"),
     [
         ({"on_collapse": "rescue"}, "Pass optimizer="),
+        ({"on_collapse": "repair"}, "Pass optimizer="),
         ({"max_lr": 0.1}, "Pass optimizer="),
         ({"optimizer": "adam"}, "optimizer must be"),
         ({"scaler": 1024.0}, "scaler must be"),

@@ -51,11 +51,12 @@ def test_all_ranks_stop_at_the_same_step(ranks):
     assert torch.load(path)["global_step"] <= 5
 
 
-def test_a_rescue_on_two_ranks_equals_one_process(ranks):
+@pytest.mark.parametrize(("action", "done"), [("rescue", "rescued"), ("repair", "repaired")])
+def test_a_remedy_on_two_ranks_equals_one_process(ranks, action, done):
     with scripted(5, 8):
-        single = fit(stabilizer.EntropyCallback(2, "rescue"), build=lambda: Module(Tiny()))
-    (_, kinds, _, first), (_, _, _, second) = ranks[0]["rescue"], ranks[1]["rescue"]
-    assert kinds == ["collapse", "rescued"]
+        single = fit(stabilizer.EntropyCallback(2, action), build=lambda: Module(Tiny()))
+    (_, kinds, _, first), (_, _, _, second) = ranks[0][action], ranks[1][action]
+    assert kinds == ["collapse", done]
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     # Adam magnifies the rounding in the key bias's gradient, which is zero in theory.
     for name, weight in single.state_dict().items():
@@ -84,6 +85,11 @@ def test_a_rescue_that_fails_on_one_rank_happens_on_none(ranks, name, reason):
     assert outcome == (["warning", "collapse", "warning"], 19, False) and reason in first[2]
 
 
+def test_limits_that_one_rank_cannot_measure_are_used_on_none(ranks):
+    outcome, first, _ = agreed(ranks, "limits")
+    assert outcome == (["warning", "collapse", "repaired"], 24, False) and "No healthy state" in first[2]
+
+
 def test_a_checkpoint_that_the_first_rank_cannot_write_hangs_nobody(ranks):
     assert ranks[0]["checkpoint"] == ranks[1]["checkpoint"] == (9, ["collapse", "warning"], None)
 
@@ -92,12 +98,15 @@ def test_a_sharded_model_is_refused_a_rescue(ranks):
     assert 'FSDP does not give. Use one device or DDP, or on_collapse="stop"' in ranks[0]["refusal"]
 
 
-@pytest.mark.parametrize(("action", "last", "steps"), [("stop", "warning", 18), ("rescue", "rescued", 24)])
+@pytest.mark.parametrize(
+    ("action", "last", "steps"),
+    [("stop", "warning", 18), ("rescue", "rescued", 24), ("repair", "repaired", 24)],
+)
 def test_the_trainer_acts_alike_on_two_ranks(ranks, action, last, steps):
     first, second = (rank[f"trainer {action}"] for rank in ranks)
     assert first[:3] == second[:3] and first[:2] == (["warning", "collapse", last], steps)
     torch.testing.assert_close(first[3], second[3], atol=0, rtol=0)
-    assert action == "rescue" or Path(first[2], "rng_state_1.pth").exists()
+    assert action != "stop" or Path(first[2], "rng_state_1.pth").exists()
 
 
 def test_events_come_back_from_spawned_processes(tmp_path):

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 import stabilizer
 from stabilizer.remedies import rescue
-from tests.integrations.harness import History, Module, assert_identical, fit, scripted
+from tests.integrations.harness import History, Module, assert_identical, fit, scripted, selective
 from tests.models import Tiny
 
 
@@ -82,7 +82,7 @@ def test_every_rollback_restores_the_same_model_and_optimizer(on_disk, wrap, tmp
         History(),
     )
     with scripted(7, 10, 14):
-        module = fit(callback, history, count=18, build=lambda: Module(wrap(Tiny())))
+        module = fit(callback, history, count=18, build=lambda: Module(wrap(selective())))
     assert kinds(callback) == ["collapse", "rescued"] * 2
     assert module.trainer.global_step == 18
     assert history.before[11][1]  # Adam had moments by then
@@ -95,7 +95,7 @@ def test_every_rollback_restores_the_same_model_and_optimizer(on_disk, wrap, tmp
     [
         lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
         lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.9),
-        lambda optimizer: lr_scheduler.StepLR(optimizer, 10, 0.01),  # falls below the ceiling
+        lambda optimizer: lr_scheduler.StepLR(optimizer, 11, 0.01),  # drops below the ceiling
         lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
         lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=40),
     ],
@@ -113,29 +113,45 @@ def test_the_rate_is_lowered_and_warmed_up_under_any_scheduler(schedule):
 
     rates, callback = [], stabilizer.EntropyCallback(2, "rescue")
     with scripted(3, 4), mock.patch.object(rescue, "_WARMUP", (4, 4)):
-        fit(build=Scheduled, count=13)
-        fit(callback, build=Scheduled, count=13)
+        fit(build=lambda: Scheduled(selective()), count=13)
+        fit(callback, build=lambda: Scheduled(selective()), count=13)
     scheduled, applied = rates[:13], rates[13:]
     ceiling = max(scheduled[2], scheduled[4]) / 8  # the last safe sample, and the alarm's
     ceilings = [math.inf] * 5 + [ceiling * share for share in (0.25, 0.5, 0.75, 1, 1, 1, 1, 1)]
-    assert applied == pytest.approx([*map(min, scheduled, ceilings)])
+    # Under a quarter of its peak the schedule takes the ceiling along, unless it drops there all at once.
+    shares = [min(1, 4 * lr / max(scheduled[1:])) if lr > 1e-4 else 1 for lr in scheduled]
+    lowered = [top * share for top, share in zip(ceilings, shares, strict=True)]
+    assert applied == pytest.approx([*map(min, scheduled, lowered)])
     assert callback.latest.lr == pytest.approx(rates[-1])
+
+
+def test_a_second_rescue_goes_back_to_where_sigma_reparam_began_and_keeps_it_on():
+    callback, history = stabilizer.EntropyCallback(2, "rescue"), History()
+    with scripted(0, 4, 10):
+        module = fit(callback, history, count=16)
+    assert ["σReparam" in event.message for event in callback.events] == [False, True, False, False]
+    torch.testing.assert_close(history.before[11], history.before[5], atol=0, rtol=0)
+    (state,) = module.trainer.optimizers[0].param_groups[0]["sigma_reparam"][-1:]
+    assert state["step"].unique().tolist() == [5]
+    norms = torch.stack([torch.linalg.matrix_norm(b.attn.qkv.weight, 2) for b in module.net.blocks])
+    torch.testing.assert_close(norms, state["gamma"].flatten(), atol=1e-4, rtol=0)
 
 
 def test_rescue_gives_up_and_stops_on_the_last_safe_weights():
     callback, history = stabilizer.EntropyCallback(2, "rescue"), History()
     with scripted(1, *range(2, 30, 2)):
-        module = fit(callback, history, count=30)
-    assert kinds(callback).count("rescued") == rescue.MAX_RESCUES
+        module = fit(callback, history, count=30, build=lambda: Module(selective()))
+    assert kinds(callback).count("rescued") == 3
     assert "giving up" in callback.events[-1].message
-    assert module.trainer.global_step == 2 * rescue.MAX_RESCUES + 3
+    assert module.trainer.global_step == 9
     assert any(torch.equal(module.net.head.bias, history.before[step][0]["net.head.bias"]) for step in (0, 1))
 
 
-@pytest.mark.parametrize("saved_at", [8, 12], ids=["between onset and alarm", "after the rescue"])
-def test_rescue_carries_on_from_a_checkpoint_whose_process_is_gone(saved_at, tmp_path):
+@pytest.mark.parametrize("saved_at", [8, 12], ids=["between onset and alarm", "after the remedy"])
+@pytest.mark.parametrize("action", ["rescue", "repair"])
+def test_a_remedy_carries_on_from_a_checkpoint_whose_process_is_gone(action, saved_at, tmp_path):
     def run(*callbacks, **options):
-        callback = stabilizer.EntropyCallback(2, "rescue", snapshot_dir=tmp_path / "snapshots")
+        callback = stabilizer.EntropyCallback(2, action, snapshot_dir=tmp_path / "snapshots")
         with scripted(5, 10):
             return callback, fit(
                 callback, *callbacks, build=lambda: Module(Tiny()), count=4, max_epochs=4, **options
@@ -143,7 +159,7 @@ def test_rescue_carries_on_from_a_checkpoint_whose_process_is_gone(saved_at, tmp
 
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
     whole, unbroken = run(saver, enable_checkpointing=True)
-    shutil.rmtree(tmp_path / "snapshots")
+    shutil.rmtree(tmp_path / "snapshots", ignore_errors=True)
     resumed, module = run(ckpt_path=tmp_path / f"step={saved_at}.ckpt")
     assert resumed.events == whole.events
     assert_identical(module, unbroken)
@@ -159,7 +175,7 @@ def test_there_are_never_more_than_two_snapshots_and_a_full_disk_loses_none(tmp_
     counts, original, history = [], torch.save, History()
     callback = stabilizer.EntropyCallback(2, "rescue", snapshot_dir=tmp_path)
     with scripted(9, 10), mock.patch("torch.save", save), pytest.warns(match="snapshot.*disk full"):
-        fit(callback, history)
+        fit(callback, history, build=lambda: Module(selective()))
     assert max(counts) == 1
     assert_rolled_back(history, 11, 9)
 
@@ -187,8 +203,7 @@ def test_an_optimizer_without_a_rate_is_refused():
         fit(stabilizer.EntropyCallback(on_collapse="rescue"), build=NoRate)
 
 
-def test_a_sharding_strategy_is_refused_at_set_up():
+@pytest.mark.parametrize("action", ["rescue", "repair"])
+def test_a_sharding_strategy_is_refused_at_set_up(action):
     with pytest.raises(ValueError, match=r'FSDPStrategy.*on_collapse="stop"'):
-        stabilizer.EntropyCallback(on_collapse="rescue").setup(
-            mock.Mock(strategy=FSDPStrategy()), None, "fit"
-        )
+        stabilizer.EntropyCallback(on_collapse=action).setup(mock.Mock(strategy=FSDPStrategy()), None, "fit")

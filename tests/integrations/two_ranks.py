@@ -135,6 +135,9 @@ def failures(rank, folder):
         return failing if rank == on_rank else nullcontext()
 
     results = {"rollback": plain_run({"on_collapse": "rescue"}, no_memory)}
+    blind = mock.patch("stabilizer.remedies.limits.measure", side_effect=MemoryError("no room"))
+    with blind if rank == 1 else nullcontext():
+        results["limits"] = plain_run({"on_collapse": "repair"})
     with full(1):
         results["snapshot"] = plain_run({"on_collapse": "rescue", "snapshot_dir": folder / "full"})
     with full(0):
@@ -167,11 +170,11 @@ def work(rank, folder):
     results = {name: loop(wrap, lambda batch: batch.chunk(2)[rank]) for name, wrap in wrappers.items()}
     results |= {how: [compiled(rank, how, watched=w) for w in (False, True)] for how in COMPILED}
     results["uneven"] = uneven(rank)
-    results |= {action: lightning_run(action, folder) for action in ("stop", "rescue")}
+    results |= {action: lightning_run(action, folder) for action in ("stop", "rescue", "repair")}
     results["raise"] = plain_run({"on_collapse": "raise", "snapshot_dir": folder / "raise"})
     results |= failures(rank, folder) | {"refusal": refusal()}
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    results |= {f"trainer {action}": trainer_run(action, folder) for action in ("stop", "rescue")}
+    results |= {f"trainer {action}": trainer_run(action, folder) for action in ("stop", "rescue", "repair")}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

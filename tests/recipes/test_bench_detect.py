@@ -108,7 +108,7 @@ def test_every_family_trains_and_is_measured(name):
     assert len(sample.layer_means("max_logit")) >= 2
 
 
-def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, monkeypatch):
+def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, monkeypatch):
     small = replace(families.FAMILIES["vit"], rates=(0.008, 0.2), seeds=(0,))
     monkeypatch.setitem(families.FAMILIES, "vit", small)
     options = ["bench", "detect", "--family", "vit", "--traces", tmp_path / "traces", "--out"]
@@ -116,11 +116,14 @@ def test_the_command_rescues_a_collapse_and_replays_without_training(tmp_path, m
     fine, harmed = summary_in(tmp_path / "first")["runs"]
     assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
     assert harmed["rescues"] and won_back(harmed) > 0.3
+    assert harmed["repairs"] and won_back(harmed, "repair") > 0.3
+    assert min(harmed["repairs_when_sick"], default=math.inf) > harmed["repairs"][0] + 30
+    assert fine["repaired_loss"] == fine["final_loss"]
 
     monkeypatch.setattr(families, "train", Mock(side_effect=RuntimeError("trained again")))
     run(*options, tmp_path / "second")
     assert summary_in(tmp_path / "second") == summary_in(tmp_path / "first")
-    monkeypatch.setattr("stabilizer.recipes.benchmarks.detection.run._rescue_version", lambda: "changed")
+    monkeypatch.setattr("stabilizer.recipes.benchmarks.detection.remedies._version", lambda: "changed")
     with pytest.raises(RuntimeError, match="trained again"):
         run(*options, tmp_path / "stale")
     (tmp_path / "traces" / "vit_0.2_0.format-2.json").write_text("{")
