@@ -5,7 +5,7 @@ TIMM := timm==1.0.32
 TRITON := "triton==3.6.0; sys_platform == 'linux'"
 PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-download test-versions lint gpu-check
+.PHONY: demo test test-download test-sharded test-versions lint gpu-check
 
 # ARGS go to the command, as in: make demo ARGS="--data my.txt"
 demo: .venv/.demo
@@ -16,6 +16,10 @@ test: .venv/.dev
 
 test-download: .venv/.dev
 	$(BIN)/pytest -m download
+
+# Every sharded stack, on up to four processes. DeepSpeed compiles a small extension, so it needs g++.
+test-sharded: .venv/.sharded
+	PATH="$(CURDIR)/$(BIN):$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -m sharded tests/sharded $(ARGS)
 
 # The tests on the oldest versions that pyproject.toml allows, and on the newest. Each takes several GB.
 test-versions: test-lowest-direct test-highest
@@ -40,6 +44,10 @@ gpu-check:
 .venv/.dev: .venv/.demo
 	$(BIN)/pip install --quiet torch==2.13.0 $(TRITON) -e ".[dev]"
 	$(BIN)/pip install --quiet --no-deps $(TIMM)
+	touch $@
+
+.venv/.sharded: .venv/.dev
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet torch==2.13.0 -e ".[sharded]"
 	touch $@
 
 .venv/%/.dev: pyproject.toml | .venv/.dev

@@ -65,6 +65,11 @@ def is_managed_by_fsdp(layer: nn.Module) -> bool:
     return getattr(layer, "_is_fsdp_managed_module", False)
 
 
+def is_managed_by_fsdp1(layer: nn.Module) -> bool:
+    """Whether it holds a flat parameter, or views of one."""
+    return any(getattr(weight, "_fsdp_flattened", False) for weight in layer.parameters(recurse=False))
+
+
 def replica_key(module: nn.Module) -> int:
     """The same for a module and the replicas that ``nn.DataParallel`` makes of it."""
     return id(module._forward_hooks)
@@ -104,6 +109,27 @@ def move_step_hooks_inward(
     """Make ``pre`` the last hook before a step, and ``post`` the first after it."""
     optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)  # type: ignore[attr-defined]
     optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)  # type: ignore[attr-defined]
+
+
+def is_priming_optimizer() -> bool:
+    """Whether torch.distributed.checkpoint is taking a mock step, to make the optimizer set up its state."""
+    return locals_of_caller("_init_optim_state") is not None
+
+
+# Parallelism
+
+
+def in_context_parallel() -> bool:
+    """Whether ``scaled_dot_product_attention`` now works on one rank's part of each sequence."""
+    tensor: Any = sys.modules.get("torch.distributed.tensor")
+    handlers = tensor.DTensor._op_dispatcher._custom_op_handlers if tensor else ()
+    return getattr(torch.ops.aten, SDPA_FLASH).default in handlers
+
+
+def in_pipeline_rehearsal() -> bool:
+    """Whether a pipeline stage is running on made-up inputs, to learn the shapes of its outputs."""
+    names = ("_shape_inference", "_forward_metadata_inference")
+    return "torch.distributed.pipelining" in sys.modules and any(f.f_code.co_name in names for f in _stack())
 
 
 # Compilation

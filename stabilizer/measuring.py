@@ -23,8 +23,11 @@ class Tally:
         self.misses: dict[str, str] = {}
         self._max_queries, self._phase = max_queries, phase
 
-    def observe(self, layer: str, call: AttentionCall) -> None:
-        self.add(layer, attention_totals(call, max_queries=self._max_queries, phase=self._phase))
+    def observe(self, layer: str, call: AttentionCall, *, layer_heads: int | None = None) -> None:
+        totals = attention_totals(
+            call, max_queries=self._max_queries, phase=self._phase, layer_heads=layer_heads
+        )
+        self.add(layer, totals)
 
     def add(self, layer: str, totals: Tensor) -> None:
         if layer not in self.misses:

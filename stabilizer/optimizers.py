@@ -32,6 +32,12 @@ def innermost(optimizer: Any) -> Optimizer:
     return inner
 
 
+def zero_optimizer(optimizer: Any) -> Any:
+    """DeepSpeed's own layer around the optimizer, if it has one."""
+    ours = [one for one in unwrapped(optimizer)[:-1] if type(one).__module__.startswith("deepspeed.")]
+    return ours[-1] if ours else None
+
+
 def around_closure(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],

@@ -1,41 +1,131 @@
-"""The processes of a distributed run. Without ``torch.distributed`` there is one."""
+"""The processes of a distributed run. Without ``torch.distributed`` there is one.
 
-from collections.abc import Iterator
+They talk by all-reduce and broadcast only, so that a rank's traffic does not grow with their number. Every
+rank must make the same calls.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import islice
+from math import inf
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 Value = TypeVar("Value")
+Key = TypeVar("Key", bound=Hashable)
+
+_blocks: list[Exception | None] = []  # for each open `together`, the error that every rank has heard of
 
 
 def is_first_rank() -> bool:
-    return not _distributed() or dist.get_rank() == 0
+    return _rank() == 0
 
 
 def is_alone() -> bool:
     return not _distributed() or dist.get_world_size() == 1
 
 
-def gather(own: Value) -> list[Value]:
-    """Each rank's value, in order. Every rank must call it."""
-    values = [own] * (dist.get_world_size() if _distributed() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, own)
-    return values
+def greatest(own: Sequence[float]) -> list[float]:
+    """Place by place, over the ranks. None may be NaN."""
+    return _reduce(own, "MAX")
+
+
+def first(own: Value | None) -> Value | None:
+    """The value of the lowest rank that has one."""
+    if is_alone():
+        return own
+    (source,) = greatest([-inf if own is None else -_rank()])
+    box = [own]
+    if source > -inf:
+        dist.broadcast_object_list(box, int(-source))
+    return box[0]
+
+
+def union(own: Sequence[Key]) -> list[Key]:
+    """Every rank's items. It takes a broadcast for each rank that adds to those of the lower ones."""
+    known: dict[Key, None] = {}
+    while news := first([item for item in own if item not in known] or None):
+        known |= dict.fromkeys(news)
+    return list(known)
 
 
 @contextmanager
 def together() -> Iterator[None]:
-    """If the block fails on any rank it raises on all, so that they go on to do the same."""
-    try:
+    """If the block fails on any rank it raises on all, so that they go on to do the same.
+
+    A block may hold a collective if an inner block ends just before it. A rank that has failed earlier then
+    meets the others at that end, and none enters the collective.
+    """
+    if is_alone():
         yield
+        return
+    _blocks.append(None)
+    try:
+        try:
+            yield
+        except Exception as error:
+            if error is not _blocks[-1]:
+                first(f"on rank {_rank()}, {type(error).__name__}: {error}")
+            raise
+        if failure := first(None):
+            raise RuntimeError(failure)
     except Exception as error:
-        gather(f"{type(error).__name__}: {error}")
+        _blocks[:] = [error] * len(_blocks)
         raise
-    for rank, failure in enumerate(gather("")):
-        if failure:
-            raise RuntimeError(f"on rank {rank}, {failure}")
+    finally:
+        _blocks.pop()
+
+
+class Entry(NamedTuple):
+    """Numbers that pool by adding, and numbers that pool by taking the greatest."""
+
+    sums: Sequence[float] = ()
+    peaks: Sequence[float] = ()
+
+
+class Pool:
+    """Pools entries by key, although each rank may have other keys.
+
+    The ranks keep a layout of the keys in common. Only keys that are new to it travel as text.
+    """
+
+    def __init__(self) -> None:
+        self._layout: list[tuple[Any, int, int]] = []  # with the lengths of the sums and the peaks
+
+    def reduce(self, own: Mapping[Any, Entry]) -> dict[Any, Entry]:
+        """In the order of the first rank, followed by what each later one adds."""
+        if is_alone():
+            return dict(own)
+        places = {(key, len(one.sums), len(one.peaks)): i for i, (key, one) in enumerate(own.items())}
+        known = set(self._layout)
+        self._layout += union([slot for slot in places if slot not in known])
+        sums, peaks = list[float](), list[float]()
+        for slot in self._layout:
+            entry = own[slot[0]] if slot in places else Entry([0] * slot[1], [-inf] * slot[2])
+            sums += entry.sums
+            peaks += [-(_rank() << 24) - places.get(slot, inf), *entry.peaks]
+        all_sums, all_peaks, found = iter(_reduce(sums, "SUM")), iter(greatest(peaks)), []
+        for slot in self._layout:
+            order = -next(all_peaks)
+            found.append((order, slot, Entry([*islice(all_sums, slot[1])], [*islice(all_peaks, slot[2])])))
+        found = sorted((one for one in found if one[0] < inf), key=lambda one: one[0])
+        self._layout = [slot for _, slot, _ in found]
+        return {slot[0]: entry for _, slot, entry in found}
+
+
+def _reduce(own: Sequence[float], how: str) -> list[float]:
+    if is_alone() or not own:
+        return list(own)
+    devices = [backend.partition(":")[0] for backend in dist.get_backend_config().split(",")]
+    values = torch.tensor(own, dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0])
+    dist.all_reduce(values, getattr(dist.ReduceOp, how))
+    return values.tolist()
+
+
+def _rank() -> int:
+    return dist.get_rank() if _distributed() else 0
 
 
 def _distributed() -> bool:

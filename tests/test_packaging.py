@@ -56,6 +56,8 @@ def test_importing_loads_no_framework():
         "PIL",
         "triton",
         "typer",
+        "torch._dynamo",
+        "torch.distributed.tensor",
     }
     script = f"import sys, stabilizer; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -34,7 +34,7 @@ from .._torch import (
 from ..records import AttentionCall
 from . import flex, kernels
 from .fused import Unmeasurable
-from .listeners import Frame, Listener, aside, explain, listeners, observers, report, thread
+from .listeners import Frame, Listener, aside, explain, is_exchange, listeners, observers, report, thread
 from .origins import Origins
 from .session import Shared, current_mode, hooks, mode_off, tell_missed, uncompiled
 from .side_run import Enough, is_sharded, random_state, side_run, with_own_caches
@@ -73,6 +73,7 @@ class _Learned:
     codes: dict[int, Any] = field(default_factory=dict)  # kept alive, since sites hold their ids
     tried: bool = False  # a side run
     blind: bool = False  # some layer has no site
+    exchanges: bool = False  # tensors with other ranks, which may or may not be parts of sequences
     failure: str | None = None  # why no side run is possible
 
 
@@ -161,6 +162,7 @@ class _Region:
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = inner_call(func, args, kwargs)
+        self._learned.exchanges |= is_exchange(getattr(func, "__name__", ""))
         if kernels.is_kernel(call[0]) and observers():
             with _excused():  # now, since Inductor reuses its buffers
                 self._meet(partial(kernels.read, *call))
@@ -189,7 +191,8 @@ class _Region:
 
     def _report(self, layer: _Layer, read: Callable[[], AttentionCall]) -> None:
         self._measured.add(layer)
-        report(Frame(layer.module, calls=layer.calls), read)
+        doubtful = self._learned.exchanges and self._learned.failure is not None  # no side run has told
+        report(Frame(layer.module, calls=layer.calls, exchanged=doubtful), read)
 
     def _run_aside(self) -> None:
         """Measure the layers that the compiled run did not, and learn which sites are theirs."""

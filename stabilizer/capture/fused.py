@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch import is_func_transformed
+from ..dtensors import is_dtensor, local
 from ..records import AttentionCall
 from . import axes
 from .axes import Fold
@@ -25,6 +26,10 @@ Arguments = dict[str, Any]
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 UNCLEAR = "it is unclear which axis holds its heads. Give the scores the axes [batch, heads, queries, keys]"
+SPLIT_SEQUENCES = (
+    "its sequences are split over ranks (context parallelism), so no rank sees all of the attention. To "
+    "watch it, call stabilizer.measure on a forward pass without that split"
+)
 
 
 class Unmeasurable(Exception):
@@ -32,7 +37,8 @@ class Unmeasurable(Exception):
 
 
 def read(arguments: Arguments, origins: Origins) -> AttentionCall:
-    query, key, mask = arguments["query"], arguments["key"], arguments.get("attn_mask")
+    arguments = arguments | {name: _own_heads(arguments.get(name)) for name in ("query", "key", "attn_mask")}
+    query, key, mask = arguments["query"], arguments["key"], arguments["attn_mask"]
     require_dense(query, key)
     fold, causal = _fold(arguments, origins), bool(arguments.get("is_causal"))
     sequences, heads, queries = fold.sizes
@@ -72,6 +78,16 @@ def temper(arguments: Arguments, origins: Origins, factors: Factors) -> Argument
     return {**arguments, "query": tempered}
 
 
+def _own_heads(tensor: Any) -> Any:
+    """Of a DTensor [B, H, ...] that is split by sequences or by heads, this rank's."""
+    if not is_dtensor(tensor) or tensor.ndim != 4:
+        return tensor
+    if any(place.is_shard(2) for place in tensor.placements):
+        raise Unmeasurable(SPLIT_SEQUENCES)
+    whole = all(place.is_replicate() or getattr(place, "dim", None) in (0, 1) for place in tensor.placements)
+    return local(tensor) if whole else tensor
+
+
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
     """The product, rounded once to the tensor's dtype."""
     precise = torch.promote_types(tensor.dtype, torch.float32)
@@ -82,7 +98,7 @@ def require_dense(*tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.is_nested:
             raise Unmeasurable("its input is a nested (jagged) tensor. Pad the batch and pass a mask")
-        if hasattr(tensor, "device_mesh"):
+        if is_dtensor(tensor):
             raise Unmeasurable(
                 "its input is a DTensor. Hand the local q and k to stabilizer.observe_attention"
             )

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import in_backward, without_dispatch_modes
+from .._torch import in_backward, in_context_parallel, in_pipeline_rehearsal, without_dispatch_modes
 from ..records import AttentionCall
-from .fused import Unmeasurable
+from .fused import SPLIT_SEQUENCES, Unmeasurable
 
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
+_EXCHANGES = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Frame:
     calls: int = 0  # attention calls of its own so far
     attended: bool = False  # here or in a submodule
     multiplied: bool = False  # it has taken a product of two activations
+    exchanged: bool = False  # it has swapped tensors with other ranks, as ring attention and Ulysses do
     replay: bool = False  # runs untouched, and is measured afterwards
     exits: ExitStack = field(default_factory=ExitStack)
 
@@ -74,6 +76,11 @@ def observers() -> list[Listener]:
     return [] if in_backward() else [listener for listener in listeners if listener.observe is not None]
 
 
+def is_exchange(operation: str) -> bool:
+    """Whether it hands tensors to single ranks. Sharded weights need only gathers and reductions."""
+    return operation.startswith(_EXCHANGES)
+
+
 def tempering() -> bool:
     return any(listener.temperature is not None for listener in listeners)
 
@@ -97,9 +104,11 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     ]
     frame.calls += 1
     frame.attended = True
-    if not listening:
+    if not listening or in_pipeline_rehearsal():
         return
     try:
+        if in_context_parallel() or any(one.exchanged for one in (frame, *thread.frames[-2:])):
+            raise Unmeasurable(SPLIT_SEQUENCES)
         with _reporting, aside():
             call = read()
             for listener, layer in listening:

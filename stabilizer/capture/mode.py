@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import fused, handwritten, kernels, multihead
-from .fused import Unmeasurable
+from .fused import SPLIT_SEQUENCES, Unmeasurable
 from .handwritten import Softmax
-from .listeners import Frame, factors, listeners, report, tempering, thread
+from .listeners import Frame, factors, is_exchange, listeners, report, tempering, thread
 from .origins import Origins
 from .traces import PRODUCTS, Traces, operands
 
@@ -59,6 +59,10 @@ class AttentionMode(TorchFunctionMode):
             return kernels.attend(frame, func, args, kwargs, self.origins)
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
+        if is_exchange(name):
+            frame.exchanged = True
+            for earlier in range(frame.calls):
+                _decline(Frame(frame.module, calls=earlier), SPLIT_SEQUENCES)
         result = func(*args, **kwargs)
         if name == "get" and not isinstance(result, Tensor):  # .shape and .dtype, but not .mT
             return result

@@ -18,6 +18,12 @@ _WRAPPED = {
 }
 
 
+class Stages(nn.ModuleDict):
+    """A rank's pipeline stages. Their keys are part of their modules' names only if ``prefixed``."""
+
+    prefixed = False
+
+
 def module_names(model: nn.Module, include: Patterns = None, exclude: Patterns = None) -> dict[int, str]:
     """The chosen modules' names by id, as they are without any wrapper."""
     names, aliases = all_names(model)
@@ -47,6 +53,8 @@ def all_names(model: nn.Module) -> tuple[dict[int, str], Aliases]:
 
 
 def _wraps(module: nn.Module, attribute: str) -> bool:
+    if isinstance(module, Stages):
+        return not module.prefixed
     return attribute in _WRAPPED and any(cls.__name__ in _WRAPPED[attribute] for cls in type(module).__mro__)
 
 

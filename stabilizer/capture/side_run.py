@@ -20,6 +20,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from .._torch import DispatchMode, operator_schema, tree_leaves, tree_map
+from ..dtensors import is_dtensor
 from .fused import Unmeasurable
 from .listeners import aside, thread
 from .session import uncompiled, unwind
@@ -33,9 +34,10 @@ class Enough(BaseException):
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether a call of it gathers weights from other ranks."""
+    """Whether a call of it needs other ranks, which make the same call."""
     homes = {cls.__module__ for kind in {type(part) for part in module.modules()} for cls in kind.__mro__}
-    return any(home.startswith("torch.distributed.fsdp") for home in homes)
+    fsdp = any(home.startswith("torch.distributed.fsdp") for home in homes)
+    return fsdp or any(map(is_dtensor, module.parameters()))
 
 
 def random_state() -> Callable[[], None]:

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..monitor.monitor import AttentionMonitor, check_format, events_from
+from ..monitor.monitor import AttentionMonitor
 from ..monitor.options import Folder, OnEvent, Options
+from ..monitor.resuming import check_format, events_from
 from ..patterns import Patterns
 from ..records import Event, Sample
-from ..remedies.comeback import refuse_sharding
+from ..remedies.comeback import refuse
 from ..report.console import Warnings
 from ..report.scalars import summary
 from .lightning_base import Callback
@@ -80,7 +81,7 @@ class EntropyCallback(Callback):
         if stage == "fit":
             self._loaded = {}
             if self._options.on_collapse in ("rescue", "repair"):
-                refuse_sharding(self._options.on_collapse, _sharding(trainer.strategy))
+                refuse(self._options.on_collapse, _obstacle(trainer.strategy))
             if self._options.on_collapse == "stop" and (trainer.min_steps or trainer.min_epochs):
                 self._warnings.warn(
                     'Lightning ignores on_collapse="stop" until min_steps and min_epochs are reached. '
@@ -194,10 +195,9 @@ def _save_checkpoint(trainer: Any, path: str) -> None:
         raise
 
 
-def _sharding(strategy: Any) -> str | None:
+def _obstacle(strategy: Any) -> str | None:
     kinds = {cls.__name__ for cls in type(strategy).__mro__}
-    whole = kinds & {"SingleDeviceStrategy", "DDPStrategy"} and not kinds & {
-        "DeepSpeedStrategy",
-        "XLAStrategy",
-    }
-    return None if whole else type(strategy).__name__
+    known = kinds & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+    if known and not kinds & {"DeepSpeedStrategy", "XLAStrategy"}:
+        return None
+    return f"the Trainer has {type(strategy).__name__}, and not DDPStrategy or ModelParallelStrategy"

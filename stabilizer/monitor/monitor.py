@@ -12,28 +12,31 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..detect import Detector
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
-from ..ranks import gather, is_first_rank
+from ..ranks import first, is_first_rank
 from ..records import ALARMS, CollapseError, Event, Sample
+from ..remedies import checkpoints
 from ..remedies.ceiling import Ceiling, require_rates, scheduled_lr
+from ..remedies.comeback import REPARAM_STATE
+from ..remedies.flat import run_of
 from ..remedies.repair import Repair
 from ..remedies.rescue import Rescue
-from ..remedies.snapshots import Run, State, Stateful
+from ..remedies.runs import State, Stateful
 from ..remedies.stop import SaveCheckpoint, Stop
-from ..reparam.in_optimizer import is_idle, is_reparametrized
+from ..reparam.in_optimizer import is_reparametrized
 from ..report.console import Warnings, say
 from ..report.writers import Writers
 from .options import Folder, OnEvent, Options
+from .placement import Placement
+from .resuming import FORMAT, ResumeWarnings, check_format, events_from
 from .sampler import Sampler
 
 _MAX_EVENTS = 1000
-_FORMAT = 1
 
 
 class AttentionMonitor:
@@ -54,6 +57,8 @@ class AttentionMonitor:
     Under ``torch.distributed`` every rank makes the same calls and gets the same events.
 
     Args:
+        model: In a pipeline, this rank's ``PipelineStage`` or a list of them.
+        tensor_parallel: The process group over which heads are split, if the weights are not DTensors.
         optimizer: One or several. The first one's highest rate is the one that is logged and limited.
         scaler: fp16's ``GradScaler``. A diverging run drives its scale to zero, so it is restored too.
         writer: A ``SummaryWriter``, a Lightning logger, a function ``writer(values, step=step)``, or a list.
@@ -73,12 +78,13 @@ class AttentionMonitor:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Any,
         *,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scaler: Stateful | None = None,
         writer: Any = None,
         save_checkpoint: SaveCheckpoint | None = None,
+        tensor_parallel: Any = None,
         every_n_steps: int = 10,
         on_collapse: str = "warn",
         on_event: OnEvent = None,
@@ -96,19 +102,21 @@ class AttentionMonitor:
             log_spectral_norms,
         )  # fmt: skip
         self._warnings, self._detector = Warnings(), Detector()
-        self._sampler = Sampler(model, self._options, self._warnings)
+        placement = Placement(model, tensor_parallel)
+        self._sampler = Sampler(placement, self._options, self._warnings)
         self._writers = Writers(writer, self._warnings, per_head=log_heads)
         if scaler is not None and not hasattr(scaler, "load_state_dict"):
             raise TypeError(f"scaler must be the loop's GradScaler, got {type(scaler).__name__}.")
         others: dict[str, Stateful] = {"detector": self._detector}
-        self._run = Run(model, listed(optimizer), others | ({} if scaler is None else {"precision": scaler}))
+        others |= {} if scaler is None else {"precision": scaler}
+        self._run = run_of(placement.model, listed(optimizer), others, split=placement.is_split)
         if max_lr is not None:
             require_rates(self._run.optimizers, "max_lr")
         self._ceiling = Ceiling(self._run.optimizers)
         self._remedy = self._choose_remedy(save_checkpoint)
         self._started = False
         self._lr: Tensor | float | None = None  # as scheduled for the step that is being sampled
-        self._stopped_lr: float | None = None  # that of the "stop" checkpoint which was just resumed
+        self._resuming = ResumeWarnings(self._options, self._run.optimizers, self._warnings)
 
     @property
     def should_stop(self) -> bool:
@@ -130,11 +138,8 @@ class AttentionMonitor:
         if not self._started and self._remedy is not None and not self._detector.sick:
             with self._warnings.guard("keep a snapshot or checkpoint"):
                 self._remedy.start(int(step))
-        if not self._started and any(is_idle(innermost(one)) for one in self._run.optimizers):
-            self._warnings.warn(
-                "The optimizer's state is from a run with σReparam inside it, which is now off. Load the "
-                "monitor's state too, or call stabilizer.sigma_reparam(model, optimizer=optimizer)."
-            )
+        if not self._started:
+            self._resuming.at_start()
         self._started = True
 
     @contextmanager
@@ -142,7 +147,7 @@ class AttentionMonitor:
         """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
         self.start(step := int(step))  # a NumPy integer would end up in checkpoints
         self._limit_lr(step)
-        self._warn_of_restored_lr()
+        self._resuming.before_step()
         if sampled := self._sampler.is_due(step):
             with self._warnings.guard("read the learning rate"):
                 self._lr = scheduled_lr(self._run.optimizers)  # now: a scheduler may move on before `update`
@@ -160,14 +165,14 @@ class AttentionMonitor:
             self._sampler.add_loss(loss)
         if not self._sampler.is_due(step := int(step)):
             return []
-        events, sample, first = [], None, self._sampler.fresh
+        events, sample, fresh = [], None, self._sampler.fresh
         with self._warnings.guard("judge the statistics"):
             self.latest = self._take(step, self._lr if lr is None else lr)
             events, sample = self._detector.update(self.latest), self.latest
         if sample is None:
             return []
         self._report(step, events, sample)
-        if first and self._detector.collapsed and self._remedy is not None:
+        if fresh and self._detector.collapsed and self._remedy is not None:
             with self._warnings.guard("remove its files"):
                 self._remedy.forget()  # what `start` kept is collapsed too
         return events + self._act(sample, events)
@@ -188,16 +193,14 @@ class AttentionMonitor:
 
         The optimizers keep the rate that they have now.
         """
-        saved = None if os.path.isdir(path) else torch.load(path, "cpu", weights_only=True)
-        if not isinstance(saved, dict) or not {"step", "monitor", "model", "optimizers"} <= saved.keys():
-            raise ValueError(f"{path} was not written by an AttentionMonitor. Load it as it was saved.")
+        saved = checkpoints.read(path)
         check_format(saved["monitor"])
         if len(saved["optimizers"]) != len(self._run.optimizers):
             raise ValueError(
                 f"{path} holds {len(saved['optimizers'])} optimizers, and this monitor has "
                 f"{len(self._run.optimizers)}. Pass the same ones as optimizer=."
             )
-        self._run.restore(saved)
+        self._run.restore(checkpoints.with_shards(saved, self._run, path))
         self.load_state_dict(saved["monitor"])
         return int(saved["step"])
 
@@ -208,7 +211,7 @@ class AttentionMonitor:
         ``snapshot``, the state is small and fits in JSON.
         """
         state: State = {
-            "format": _FORMAT,
+            "format": FORMAT,
             "detector": self._detector.state_dict(),
             "events": [asdict(event) for event in self.events],
             "loss": [float(self._sampler.loss_sum), self._sampler.loss_count],
@@ -222,7 +225,9 @@ class AttentionMonitor:
                 state["stop"]["lr"] = float(lr)
         elif self._remedy is not None:
             state[self._options.on_collapse] = self._remedy.state_dict()
-            if isinstance(self._remedy, Rescue) and snapshot and not self.healthy:
+            if not snapshot:
+                state[self._options.on_collapse].pop(REPARAM_STATE, None)
+            elif isinstance(self._remedy, Rescue) and not self.healthy:
                 with self._warnings.guard("put its snapshot into the checkpoint"):
                     state["rescue"]["snapshots"] = self._remedy.oldest_snapshot()
         return state
@@ -239,8 +244,7 @@ class AttentionMonitor:
         if own and self._remedy is not None:
             with self._warnings.guard("keep the checkpoint's snapshot"):
                 self._remedy.load_state_dict(own)
-        if self._options.max_lr is None:
-            self._warn_of_lost_ceilings(state)
+        self._resuming.after_load(state)
 
     def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | Repair | None:
         folder = os.path.expanduser(self._options.snapshot_dir) if self._options.snapshot_dir else None
@@ -254,18 +258,18 @@ class AttentionMonitor:
             raise ValueError(
                 "save_checkpoint must be a function of a path, and needs snapshot_dir for that path."
             )
-        if save is None and folder is not None and (by := self._run.sharded_by()):
+        run = self._run
+        if save is None and folder is not None and (run.is_split or run.flat or run.obstacle()):
             raise ValueError(
-                f"Under {by}, no rank holds a whole checkpoint for snapshot_dir. Pass save_checkpoint=, "
-                "a function that writes a sharded one, or leave snapshot_dir out."
+                "Only your training stack can write a checkpoint of this run for snapshot_dir. Pass "
+                "save_checkpoint=, a function that writes a sharded one, or leave snapshot_dir out."
             )
-        return Stop(save or self._save, folder)
+        return Stop(save or self._save, folder, run.optimizers)
 
     def _save(self, path: str) -> None:
         """What ``resume`` reads."""
         assert isinstance(self._remedy, Stop)
-        if is_first_rank():
-            torch.save({"step": self._remedy.saving, "monitor": self.state_dict(), **self._run.state()}, path)
+        checkpoints.save(self._run, path, {"step": self._remedy.saving, "monitor": self.state_dict()})
 
     def _limit_lr(self, step: int) -> None:
         remedy = self._remedy
@@ -301,42 +305,6 @@ class AttentionMonitor:
         if self._options.stops:
             self.close()
         if self._options.on_collapse == "raise":
-            gather(None)  # a launcher kills every rank once one fails, so wait until the first has reported
+            first(None)  # a launcher kills every rank once one fails, so wait until the first has reported
             raise CollapseError(f"{alarm.message}\n{answer.message}", alarm, self.checkpoint_path)
         return [answer]
-
-    def _warn_of_lost_ceilings(self, state: State) -> None:
-        action = self._options.on_collapse
-        for earlier, done in (("rescue", "rescued"), ("repair", "repaired")):
-            if state.get(earlier, {}).get("count") and action != earlier:
-                self._warnings.warn(
-                    f'This run was {done}, and without on_collapse="{earlier}" it returns to the learning '
-                    "rate at which it failed."
-                )
-        if "max_lr" in state:
-            self._warnings.warn(
-                f"This run had max_lr={state['max_lr']:g}, and without it returns to its scheduled rate."
-            )
-        self._stopped_lr = None if action in ("rescue", "repair") else state.get("stop", {}).get("lr")
-
-    def _warn_of_restored_lr(self) -> None:
-        """A framework's resume puts the old rate back. A schedule may have moved it a little since."""
-        stopped, self._stopped_lr = self._stopped_lr, None
-        if stopped is not None and float(scheduled_lr(self._run.optimizers) or 0) >= 0.9 * stopped:
-            self._warnings.warn(
-                'This run resumed from a checkpoint of on_collapse="stop", and has the stopped run\'s '
-                "learning rate again. If an alarm stopped that run, this one will fail too. Pass max_lr= "
-                "to lower the rate."
-            )
-
-
-def check_format(state: State) -> None:
-    if state.get("format") != _FORMAT:
-        raise ValueError(
-            f"This monitor state has format {state.get('format')!r}, and this version of stabilizer "
-            f"reads format {_FORMAT}. Upgrade stabilizer."
-        )
-
-
-def events_from(state: State) -> list[Event]:
-    return [Event(**event | {"layers": tuple(event["layers"])}) for event in state.get("events", [])]

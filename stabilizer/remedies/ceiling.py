@@ -18,7 +18,11 @@ from ..optimizers import around_closure, innermost
 
 def scheduled_lr(optimizers: Sequence[Optimizer]) -> Tensor | float | None:
     """The first optimizer's highest rate, without waiting for the device."""
-    rates = [g["lr"] for o in optimizers[:1] for g in o.param_groups if g.get("lr") is not None]
+    return _highest(optimizers[0].param_groups if optimizers else [])
+
+
+def _highest(groups: Sequence[dict[str, Any]]) -> Tensor | float | None:
+    rates = [group["lr"] for group in groups if group.get("lr") is not None]
     tensors = [rate for rate in rates if isinstance(rate, Tensor)]
     return torch.stack(tensors).max() if tensors else max(rates, default=None)
 
@@ -36,6 +40,7 @@ class Ceiling:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._lr, self._share = math.inf, 1.0
         self._optimizers = optimizers
+        self._groups: list[dict[str, Any]] = []  # DeepSpeed shows the optimizer one at a time as it steps
         self._hooks, self._lowered = ExitStack(), ExitStack()
 
     def set(self, lr: float, share: float = 1.0) -> None:
@@ -48,6 +53,7 @@ class Ceiling:
                 self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 self._hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._lowered.close()))
         self._lr, self._share = lr, share
+        self._groups = [group for optimizer in self._optimizers[:1] for group in optimizer.param_groups]
 
     def applied(self, scheduled: float) -> float:
         return min(self._lr, self._share * scheduled)
@@ -59,7 +65,7 @@ class Ceiling:
 
     def _lower(self, optimizer: Optimizer) -> None:
         self._lowered.close()  # a subclass's step may call its parent's, and with it this hook again
-        scheduled = float(scheduled_lr(self._optimizers) or 0)
+        scheduled = float(_highest(self._groups) or 0)
         if (lr := self.applied(scheduled)) < scheduled:
             for group in optimizer.param_groups:
                 self._lowered.callback(group.update, lr=group["lr"])

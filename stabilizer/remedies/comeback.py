@@ -13,10 +13,10 @@ from ..records import Sample
 from ..reparam import in_optimizer
 from ..reparam.selection import Choice
 from .ceiling import require_rates, scheduled_lr
-from .limits import Weights, trained
-from .snapshots import Run, State
+from .runs import Run, State
 
 MAX_TRIES = 3
+REPARAM_STATE = "sigma_reparam_state"
 WARMUP = 20  # steps, for an optimizer that starts afresh
 _EARLY = 100  # steps
 _NEW_ENTROPY, _NEW_LOGIT = 0.8, 10  # attention is nearly uniform at initialisation
@@ -24,18 +24,23 @@ _ADAM_RATE = 0.5  # over the width: about the highest rate at which transformers
 _DECAY_FROM = 4  # however low the ceiling, the rate follows the schedule down from 1/4 of its peak
 
 
-def refuse_sharding(action: str, by: str | None) -> None:
-    if by is not None:
+def refuse(action: str, obstacle: str | None) -> None:
+    if obstacle is not None:
         raise ValueError(
-            f'on_collapse="{action}" needs the whole model and optimizer on each rank, which {by} does not '
-            'give. Use one device or DDP, or on_collapse="stop".'
+            f'on_collapse="{action}" cannot reach this run\'s weights, as {obstacle}. Change that, or use '
+            'on_collapse="stop".'
         )
 
 
 class Comeback:
     def __init__(self, run: Run, action: str) -> None:
         require_rates(run.optimizers, f'on_collapse="{action}"')
-        refuse_sharding(action, run.sharded_by())
+        refuse(action, run.obstacle())
+        if run.is_split and action == "repair":
+            raise ValueError(
+                'on_collapse="repair" needs every rank to know of every weight, which a pipeline or tensor '
+                'parallelism without DTensors does not give. Use on_collapse="rescue" or "stop".'
+            )
         self._run, self._blank_detector = run, copy.deepcopy(run.others["detector"].state_dict())
         self._optimizers = [innermost(optimizer) for optimizer in run.optimizers]
         self.count = self._began = self._warmup = 0  # of the answers, and of the latest one
@@ -71,12 +76,9 @@ class Comeback:
             return False
         return healthy_step - self._new_at < _EARLY or not self.steady
 
-    def weights(self) -> Weights:
-        return trained(self._run.model, self._optimizers)
-
     def usual_rate(self) -> float:
         """A bound that needs no knowledge of the run. Only Adam has one."""
-        widths = [min(shape[-2:]) for _, shape in self.weights().values() if shape]
+        widths = [min(shape[-2:]) for _, shape in self._run.weights().values() if shape]
         adam = all("betas" in group for optimizer in self._optimizers for group in optimizer.param_groups)
         return _ADAM_RATE / median(widths) if adam and widths and not self.has_muon else math.inf
 
@@ -87,7 +89,8 @@ class Comeback:
 
     def reparam_choice(self) -> Choice | None:
         """What σReparam would take. None where it cannot run, or where the run has it already."""
-        if in_optimizer.is_reparametrized(self._run.model, self._optimizers):
+        run = self._run
+        if run.flat or run.is_split or in_optimizer.is_reparametrized(run.model, self._optimizers):
             return None
         try:
             return in_optimizer.choose_weights(self._run.model, self._optimizers, None, None)
@@ -119,7 +122,11 @@ class Comeback:
         return f"The learning rate warms up over {warmup} steps to {ceiling:.3g}, and stays at or below that."
 
     def state_dict(self) -> State:
-        return {key: getattr(self, name) for key, name in _STORED.items()}
+        state = {key: getattr(self, name) for key, name in _STORED.items()}
+        if self._reparam and self._run.is_sharded:
+            # torch.distributed.checkpoint loads only the keys that a new optimizer has, and so not these.
+            state[REPARAM_STATE] = copy.deepcopy(list(map(in_optimizer.stored, self._optimizers)))
+        return state
 
     def load_state_dict(self, state: State) -> None:
         """Format 1 had the first five keys only."""
@@ -127,8 +134,8 @@ class Comeback:
             setattr(self, name, state.get(key, getattr(self, name)))
         self.sampled = state.get("sampled", True)
         if self._reparam:  # its state comes with the optimizer's, before or after this
-            for optimizer in self._optimizers:
-                in_optimizer.attach(optimizer)
+            for i, optimizer in enumerate(self._optimizers):
+                in_optimizer.resume(optimizer, state[REPARAM_STATE][i] if REPARAM_STATE in state else [])
 
 
 _STORED = {"count": "count", "rescued_at": "_began", "warmup": "_warmup", "highest_lr": "highest"}

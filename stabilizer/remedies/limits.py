@@ -1,17 +1,21 @@
 """How large each weight was in a healthy state, in two numbers, and how to bring it back within them.
 
 A matrix has a limit on its singular values. Anything else, such as a bias or a gain, has a range for its
-entries. What lies within the limits is left as it is.
+entries. What lies within the limits is left as it is. With DTensors, every rank must call `measure` and
+`enforce`, inside `together`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..dtensors import is_dtensor, local
+from ..ranks import greatest, together
 from ..reparam.power_iteration import aside, batches, estimate
 from ..reparam.selection import matrix_shape
+from ..reparam.sharded import Part, Sharded, as_operand, block
 
 Limits = Mapping[str, Sequence[float]]
 """[low, high] for each of the `trained` weights. A matrix's ``low`` is 0."""
@@ -25,47 +29,89 @@ _SLACK = 1.01  # `estimate` may be this much too low
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> Weights:
     """By optimizer, group and place, which a resumed run shares whatever wraps its model."""
     shapes = {
-        id(weight): matrix_shape(name, layer, weight)
+        id(weight): _shape(name, layer, weight)
         for name, layer in model.named_modules()
         for weight in layer.parameters(recurse=False)
-        if weight.requires_grad and weight.numel() and sum(size > 1 for size in weight.shape) > 1
+        if _is_trained(weight)
     }
     return {
         f"{i}.{j}.{place}": (weight, shapes.get(id(weight)))
         for i, optimizer in enumerate(optimizers)
         for j, group in enumerate(optimizer.param_groups)
         for place, weight in enumerate(group["params"])
-        if weight.requires_grad and weight.is_floating_point() and weight.numel()
+        if _is_trained(weight)
     }
 
 
+def own_weights(modules: Iterable[tuple[int, nn.Module]]) -> Weights:
+    """By their module's number and their own name, where the optimizer does not hold them."""
+    return {
+        f"{number}.{name}": (weight, _shape("", module, weight))
+        for number, module in modules
+        for name, weight in module.named_parameters(recurse=False)
+        if _is_trained(weight)
+    }
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad and weight.is_floating_point() and weight.numel() > 0
+
+
+def _shape(name: str, layer: nn.Module, weight: Tensor) -> list[int] | None:
+    return matrix_shape(name, layer, weight) if sum(size > 1 for size in weight.shape) > 1 else None
+
+
 def measure(weights: Weights) -> Limits:
-    """Waits for the device once."""
-    found = {k: torch.stack(w.detach().aminmax()).float() for k, (w, shape) in weights.items() if not shape}
-    shaped = {key: weight.detach().reshape(shape) for key, (weight, shape) in weights.items() if shape}
-    keys, matrices = list(shaped), list(shaped.values())
+    """Without DTensors, it waits for the device once."""
+    found = {key: _range(local(weight).detach()) for key, (weight, shape) in weights.items() if not shape}
+    parts = {key: Part.of(weight.detach(), shape) for key, (weight, shape) in weights.items() if shape}
+    keys, matrices = list(parts), [as_operand(part, careful=True) for part in parts.values()]
     for batch in batches(matrices):
         with aside(matrices[batch[0]].device):
             sigmas = estimate([matrices[i] for i in batch]).view(len(batch), -1).amax(1).float()
         found |= zip((keys[i] for i in batch), torch.stack([0 * sigmas, sigmas], 1), strict=True)
     pairs = list(found.values())
-    return dict(zip(found, torch.stack([pair.to(pairs[0].device) for pair in pairs]).tolist(), strict=True))
+    ends = _agreed(torch.cat([pair.to(pairs[0].device) for pair in pairs]).tolist() if pairs else [], weights)
+    return {key: [0 - ends[2 * i], ends[2 * i + 1]] for i, key in enumerate(found)}
+
+
+def _range(values: Tensor) -> Tensor:
+    """[-low, high]."""
+    ends = [-values.amin(), values.amax()] if values.numel() else [values.new_full((), -torch.inf)] * 2
+    return torch.stack(ends).float()
+
+
+def _agreed(own: list[float], weights: Weights) -> list[float]:
+    """The greatest over all shards."""
+    with together():
+        sharded = any(is_dtensor(weight) for weight, _ in weights.values())
+    return greatest(own) if sharded else own
 
 
 def enforce(weights: Weights, limits: Limits) -> tuple[int, int]:
     """How many matrices, and how many other weights, were beyond their limits."""
-    matrices = others = 0
-    for key, (weight, shape) in weights.items():
-        if key not in limits:  # it has joined the training since
-            continue
-        low, high = limits[key]
+    beyond = {key: False for key in weights if key in limits}  # others have joined the training since
+    for key in beyond:
+        (weight, shape), (low, high) = weights[key], limits[key]
         with aside(weight.device):
             if shape is not None:
-                matrices += _cap(weight, shape, high)
-            elif ((weight < low) | (weight > high)).any():
-                weight.clamp_(low, high)
-                others += 1
-    return matrices, others
+                beyond[key] = _cap_part(Part.of(weight, shape), high)
+            elif (((values := local(weight)) < low) | (values > high)).any():
+                values.clamp_(low, high)
+                beyond[key] = True
+    flags = zip(beyond, _agreed(list(beyond.values()), weights), strict=True)
+    matrices = [weights[key][1] is not None for key, flag in flags if flag]
+    return sum(matrices), len(matrices) - sum(matrices)
+
+
+def _cap_part(part: Part, high: float) -> bool:
+    """A matrix that is split over ranks is gathered, and every rank keeps its part of the result."""
+    if part.has_whole_matrices:
+        return _cap(part.values, list(part.shape), high)
+    whole = Sharded([part], torch.Size(part.shape), careful=True).whole()
+    if changed := _cap(whole, list(whole.shape), high):
+        part.values.copy_(whole[(part.experts, *block(part))].reshape(part.values.shape))
+    return changed
 
 
 def _cap(weight: Tensor, shape: list[int], high: float) -> bool:

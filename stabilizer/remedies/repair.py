@@ -9,14 +9,17 @@ saturated, its limits count only once the loss has risen, which shows that there
 
 import math
 from contextlib import suppress
+from functools import partial
 from statistics import median_low
 
-from ..ranks import gather, together
+from ..dtensors import local
+from ..ranks import first, together
 from ..records import Event, Sample
 from ..reparam.selection import Choice
 from . import limits
 from .comeback import MAX_TRIES, WARMUP, Comeback, mean_entropy
-from .snapshots import Run, State, brief, is_due
+from .runs import Run, State
+from .snapshots import brief, is_due
 
 _SELECTIVE = (0.3, 0.95)  # Healthy pretrained models have a mean normalised entropy well within these.
 _SATURATED = 175  # the median layer's max logit over the mean entropy: half of what raises an alarm
@@ -46,8 +49,8 @@ class Repair:
             self._kept, self._saturated_loss = {}, None
         self.comeback.note(sample, safe=safe)
         if alarm is not None and not self.should_stop:
-            first, self._saturated_loss = self._saturated_loss, None
-            if first is not None and (sample.loss or 0) <= _RISEN * first:
+            began, self._saturated_loss = self._saturated_loss, None
+            if began is not None and (sample.loss or 0) <= _RISEN * began:
                 self.forget()
             kind, what = self._answer(sample)
             self.should_stop = kind != "repaired"
@@ -73,8 +76,9 @@ class Repair:
     def _keep(self, step: int) -> None:
         with together():
             scaler = self._run.others.get("precision")
+            parts = self._run.for_weights(limits.measure, write=False)
             kept = {
-                "limits": limits.measure(self.comeback.weights()),
+                "limits": {key: pair for part in parts for key, pair in part.items()},
                 "precision": scaler and scaler.state_dict(),
             }
         self._kept = dict(list(self._kept.items())[-1:]) | {step: kept}
@@ -86,7 +90,7 @@ class Repair:
                 f"giving up after {MAX_TRIES} repairs, at a learning rate of at most "
                 f"{self.comeback.ceiling:.3g}. Training stops. Check the data and the precision. {_GO_BACK}"
             )
-        if obstacle := next(filter(None, gather(self._obstacle())), None):
+        if obstacle := self._obstacle():
             return "warning", f"no repair, as {obstacle}. Nothing was changed, and training stops. {_GO_BACK}"
         try:
             with together():
@@ -102,13 +106,16 @@ class Repair:
         return "repaired", " ".join([f"repair {self.comeback.count} of at most {MAX_TRIES}.", *changes])
 
     def _obstacle(self) -> str | None:
+        """The same on every rank."""
         try:
-            if not all(weight.isfinite().all() for weight, _ in self.comeback.weights().values()):
-                return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
-            if not self._kept and self.comeback.reparam_choice() is None:
-                return "no healthy state was seen, and σReparam is already on or cannot run in this optimizer"
-        except Exception as error:  # the other ranks are waiting
+            with together():
+                finite = all(self._run.for_weights(_are_finite, write=False))
+        except Exception as error:
             return f"the weights cannot be read ({brief(error)})"
+        if first(None if finite else True):
+            return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
+        if not self._kept and self.comeback.reparam_choice() is None:
+            return "no healthy state was seen, and σReparam is already on or cannot run in this optimizer"
         return None
 
     def _repair(self, sample: Sample) -> list[str]:
@@ -134,7 +141,8 @@ class Repair:
 
     def _enforce(self, step: int) -> str:
         kept = self._kept[step]
-        matrices, others = limits.enforce(self.comeback.weights(), kept["limits"])
+        counts = self._run.for_weights(partial(limits.enforce, limits=kept["limits"]), write=True)
+        matrices, others = map(sum, zip(*counts, strict=True))
         if kept["precision"] and "precision" in self._run.others:
             self._run.others["precision"].load_state_dict(kept["precision"])
         return (
@@ -145,9 +153,13 @@ class Repair:
     def _cap_at_one(self, choice: Choice) -> str:
         """γ = 1 alone would leave each matrix with little but the one direction that has grown."""
         chosen = {id(weight) for weights in choice.layers.values() for weight, _ in weights}
-        weights = self.comeback.weights()
+        weights = self._run.weights()
         ones = {key: (0.0, 1.0) for key, (weight, _) in weights.items() if id(weight) in chosen}
         return f"The singular values of {limits.enforce(weights, ones)[0]} matrices are capped at 1."
+
+
+def _are_finite(weights: limits.Weights) -> bool:
+    return all(local(weight).isfinite().all() for weight, _ in weights.values())
 
 
 def _is_saturated(sample: Sample) -> bool:

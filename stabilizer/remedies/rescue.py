@@ -10,7 +10,8 @@ from contextlib import suppress
 from ..ranks import together
 from ..records import Event, Sample
 from .comeback import MAX_TRIES, WARMUP, Comeback
-from .snapshots import Run, Snapshots, State, brief, is_due
+from .runs import Run, State
+from .snapshots import Snapshots, brief, is_due
 
 _LOWER = 8  # times, than the rate that failed
 _WARMUP = (30, 1000)  # a third of the steps that were lost, within these
@@ -43,7 +44,9 @@ class Rescue:
         return self.comeback.state_dict() | {"snapshots": {}}
 
     def oldest_snapshot(self) -> dict[int, State]:
-        """For the "snapshots" of a checkpoint that is not itself a safe state."""
+        """For the "snapshots" of a checkpoint that is no safe state itself. One rank's shards are no use."""
+        if self._run.is_sharded or self._run.is_split:
+            return {}
         return {step: self._snapshots.read(step) for step in list(self._snapshots.kept)[:1]}
 
     def load_state_dict(self, state: State) -> None:

@@ -1,32 +1,21 @@
-"""The state of a run: reading it, putting it back whole or not at all, and keeping two copies of it."""
+"""Two copies of a run's state. Each rank keeps its own, which of a sharded run holds only its shards."""
 
 import copy
 import shutil
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from .._torch import is_managed_by_fsdp, tree_leaves, tree_map, tree_map_only
-from ..optimizers import unwrapped
+from .._torch import tree_leaves, tree_map, tree_map_only
 from ..ranks import together
-from ..reparam.in_optimizer import KEY
-
-State = dict[str, Any]
+from .runs import State, host_copy, own_shards
 
 _LONGEST_GAP = 1000  # steps
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
 def is_due(step: int, kept: Mapping[int, object]) -> bool:
@@ -42,60 +31,6 @@ def brief(error: Exception) -> str:
 def unique_name() -> str:
     """So that runs which share a folder, resumed ones too, never touch each other's files."""
     return f"stabilizer-{uuid.uuid4().hex[:8]}"
-
-
-@dataclass(frozen=True)
-class Run:
-    """Everything that going back in time has to restore."""
-
-    model: nn.Module
-    optimizers: Sequence[Optimizer]
-    others: Mapping[str, Stateful]
-
-    def sharded_by(self) -> str | None:
-        """What keeps a rank from holding the whole state, if anything does."""
-        for optimizer in (inner for outer in self.optimizers for inner in unwrapped(outer)):
-            if hasattr(optimizer, "consolidate_state_dict") or "deepspeed" in type(optimizer).__module__:
-                return type(optimizer).__name__
-        if any(map(is_managed_by_fsdp, self.model.modules())):
-            return "FSDP"
-        return "DTensor" if any(hasattr(p, "device_mesh") for p in self.model.parameters()) else None
-
-    def state(self) -> State:
-        """Not a copy. Of the optimizers' groups, which hold the present rate, it has only σReparam's part."""
-        return {
-            "model": self.model.state_dict(),
-            "optimizers": [optimizer.state_dict()["state"] for optimizer in self.optimizers],
-            KEY: [[group.get(KEY) for group in optimizer.param_groups] for optimizer in self.optimizers],
-            "others": {name: other.state_dict() for name, other in self.others.items()},
-        }
-
-    def restore(self, state: State) -> None:
-        """Load ``state`` on every rank, or raise on every rank with nothing changed. It is used up."""
-        with together():
-            present = host_copy(self.state())
-        try:
-            with together():
-                self._load(state)
-        except Exception:
-            # Loading goes in a fixed order, so if it fails at the same place again, all before it is undone.
-            with suppress(Exception):
-                self._load(present)
-            raise
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-
-    def _load(self, state: State) -> None:
-        self.model.load_state_dict(state["model"])
-        reparams = state.get(KEY) or [[] for _ in self.optimizers]  # format 1 had none
-        for optimizer, moments, reparam in zip(self.optimizers, state["optimizers"], reparams, strict=True):
-            loaded = optimizer.state_dict() | {"state": moments}
-            for group, batches in zip(loaded["param_groups"], reparam, strict=False):
-                group.update({KEY: batches} if batches else {})
-            optimizer.load_state_dict(loaded)
-        for name, other in self.others.items():
-            if saved := state["others"].get(name):
-                other.load_state_dict(saved)
 
 
 class Snapshots:
@@ -121,7 +56,9 @@ class Snapshots:
         self.keep_only(max(self.kept, default=None))  # first, so that there are never three
         try:
             with together():
-                self.kept[step] = host_copy(state()) if self._folder is None else self._write(step, state())
+                self.kept[step] = (
+                    host_copy(state()) if self._folder is None else self._write(step, own_shards(state()))
+                )
         except Exception:
             self._drop(step)
             raise
@@ -160,11 +97,3 @@ class Snapshots:
     def _path(self, step: int) -> Path:
         assert self._folder is not None
         return self._folder / f"snapshot-{step}.pt"
-
-
-def host_copy(state: State) -> State:
-    def duplicate(value: Any) -> Any:
-        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-
-    copied: State = tree_map(duplicate, state)
-    return copied

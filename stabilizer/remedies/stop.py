@@ -5,13 +5,16 @@ resume from them as from any other. An alarm leaves the older, since an onset be
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import fsspec  # a trainer's folder may be a URL
+from torch.optim import Optimizer
 
-from ..ranks import gather, is_first_rank, together
+from ..optimizers import innermost
+from ..ranks import first, is_first_rank, together
 from ..records import Event, Sample
-from .snapshots import State, is_due, unique_name
+from .runs import State
+from .snapshots import is_due, unique_name
 
 SaveCheckpoint = Callable[[str], object]
 """Writes a file or folder at the path, on every rank. It may return a path inside, to resume from."""
@@ -20,12 +23,12 @@ SaveCheckpoint = Callable[[str], object]
 class Stop:
     """Without a ``folder`` it keeps no checkpoint."""
 
-    def __init__(self, save: SaveCheckpoint, folder: str | None) -> None:
+    def __init__(self, save: SaveCheckpoint, folder: str | None, optimizers: Sequence[Optimizer]) -> None:
         self.should_stop = False
         self.checkpoint_path: str | None = None
         self.saving: int | None = None  # the step of the checkpoint that is being written
-        self._write = save
-        self._prefix = None if folder is None else os.path.join(folder, gather(unique_name())[0])
+        self._write, self._optimizers = save, list(map(innermost, optimizers))
+        self._prefix = None if folder is None else os.path.join(folder, first(unique_name()) or "")
         self._kept: dict[int, str] = {}  # by the step that follows it, oldest first
         self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
         self._tried = False  # to keep a healthy state
@@ -75,6 +78,8 @@ class Stop:
             return
         self._tried = True
         path = self._own[step] = f"{self._prefix}-step={step}.ckpt"
+        # torch.distributed.checkpoint takes a mock step if an optimizer has no state. Adam would count it.
+        unused = [optimizer for optimizer in self._optimizers if not getattr(optimizer, "state", True)]
         try:
             self.saving = step
             with together():
@@ -93,6 +98,8 @@ class Stop:
             raise
         finally:
             self.saving = None
+            for optimizer in unused:
+                optimizer.state.clear()
         self._kept[step] = written
         self._remove(*sorted(self._kept)[:-2])
 
@@ -102,7 +109,7 @@ class Stop:
             found = {s: path for s, path in self._kept.items() if is_first_rank() and _exists(path)}
         except Exception:  # the storage does not answer, so they may well be there
             found = self._kept
-        return gather(found)[0]
+        return first(found) or {}
 
     def _remove(self, *steps: int) -> None:
         for step in steps:  # first, so that the ranks agree even if a removal fails

@@ -5,6 +5,7 @@ The state is a list of batches under one more key of each parameter group. There
 The hooks are the last before a step and the first after it, so that all other hooks see Ŵ and its gradient.
 """
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._torch import move_step_hooks_inward, version
+from .._torch import is_priming_optimizer, move_step_hooks_inward, version
+from ..dtensors import local, reshard
 from ..optimizers import Arguments, around_closure
 from ..patterns import Patterns
 from ..ranks import is_alone
@@ -48,6 +50,7 @@ def choose_weights(
             f"sigma_reparam changed nothing, because it cannot train γ inside {name}. Use Adam, AdamW, SGD "
             "or Muon, or leave optimizer= out to wrap the layers before you build the optimizer."
         )
+    reshard(model)
     held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     taken = {
         id(weight) for optimizer in optimizers for batch in batches(optimizer) for weight in batch.weights
@@ -82,6 +85,19 @@ def restart(optimizer: Optimizer) -> None:
             with aside(batch.weights[0].device):
                 batch.restart()
         attach(optimizer).take_on(batches(optimizer), rescale=False, may_resume=False)
+
+
+def stored(optimizer: Optimizer) -> list[Any]:
+    """Its state for each parameter group. Not a copy."""
+    return [group.get(KEY) for group in optimizer.param_groups]
+
+
+def resume(optimizer: Optimizer, states: Sequence[Any]) -> None:
+    """Go on from what was `stored`, where the optimizer has not loaded a state of its own."""
+    for group, state in zip(optimizer.param_groups, states, strict=False):
+        if state:
+            group.setdefault(KEY, copy.deepcopy(state))
+    attach(optimizer).resumed = True
 
 
 def batches(optimizer: Optimizer) -> list[Batch]:
@@ -151,9 +167,13 @@ class _Hooks:
     def __init__(self, optimizer: Optimizer) -> None:
         self._stepping: list[Batch] = []  # whose weights are divided
         self._versions: dict[int, int | None] = {}  # of each weight as it was left, by id
+        self._primed: list[Tensor] = []
         self._rescaled: dict[int, _Rescaled] = {}
         self._before_loading: list[Any] = []
-        outside_graphs = torch.compiler.disable
+        self.resumed = False
+        outside_graphs = torch.compiler.disable  # not as a decorator, which would import Dynamo with us
+        for method in (self._order_hooks, self._divide, self._undo):
+            setattr(self, method.__name__, outside_graphs(method))
         self._handles = (
             optimizer.register_step_pre_hook(outside_graphs(self._before_step)),
             optimizer.register_step_post_hook(outside_graphs(self._after_step)),
@@ -167,9 +187,9 @@ class _Hooks:
             for weight, scale in zip(batch.weights, batch.scales(), strict=True):
                 with aside(weight.device):
                     if rescale and may_resume:
-                        self._rescaled[id(weight)] = _Rescaled(weight, scale)
+                        self._rescaled[id(weight)] = _Rescaled(local(weight), scale)
                     elif rescale:
-                        weight.mul_(scale)
+                        local(weight).mul_(scale)
                 self._versions[id(weight)] = version(weight)
 
     def _guard_step(self, optimizer: Any) -> None:
@@ -187,7 +207,6 @@ class _Hooks:
         vars(step).pop("__wrapped__", None)
         optimizer.step = MethodType(step, optimizer)
 
-    @torch.compiler.disable
     def _order_hooks(self, optimizer: Optimizer) -> None:
         move_step_hooks_inward(optimizer, *self._handles)
 
@@ -199,9 +218,12 @@ class _Hooks:
             self._divide(optimizer)
         return later
 
-    @torch.compiler.disable
     def _divide(self, optimizer: Optimizer) -> None:
         if self._stepping:  # a subclass's step has called its parent's, and with it the hooks again
+            return
+        if not optimizer.state and is_priming_optimizer():  # which changes no weight, but counts as a write
+            weights = (weight for batch in batches(optimizer) for weight in batch.weights)
+            self._primed = [weight for weight in weights if self._versions.get(id(weight)) == version(weight)]
             return
         self._rescaled.clear()
         for batch in batches(optimizer):
@@ -216,7 +238,7 @@ class _Hooks:
         if not any(written):
             return
         # DDP has just replaced each rank's own weights by the first's, whose original σ only that one knows.
-        broadcast = not is_alone() and not batch.state["step"].any()
+        broadcast = not is_alone() and not self.resumed and not batch.state["step"].any()
         batch.start(written if broadcast else batch.misfits())
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -225,9 +247,9 @@ class _Hooks:
             with aside(batch.weights[0].device):
                 batch.multiply(grad_scale=getattr(optimizer, "grad_scale", None), sgd=sgd)
             self._versions |= {id(weight): version(weight) for weight in batch.weights}
-        self._stepping = []
+        self._versions |= {id(weight): version(weight) for weight in self._primed}
+        self._stepping, self._primed = [], []
 
-    @torch.compiler.disable
     def _undo(self) -> None:
         while self._stepping:
             batch = self._stepping.pop()
@@ -235,7 +257,7 @@ class _Hooks:
                 batch.undo()
 
     def _before_load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        self._before_loading = [group.get(KEY) for group in optimizer.param_groups]
+        self._before_loading = stored(optimizer)
 
     def _after_load(self, optimizer: Optimizer) -> None:
         for batch in batches(optimizer):
@@ -246,8 +268,8 @@ class _Hooks:
                     self._versions.pop(id(weight), None)
                     if rescaled is not None:
                         with aside(weight.device):
-                            self._rescaled.pop(id(weight)).undo(weight)
+                            self._rescaled.pop(id(weight)).undo(local(weight))
         for group, own in zip(optimizer.param_groups, self._before_loading, strict=True):
             if own and KEY not in group:  # a state from before the switch
                 group[KEY] = own
-        self._before_loading = []
+        self._before_loading, self.resumed = [], True

@@ -8,19 +8,22 @@ From one optimizer step to the next (`advance`): training drives the largest sin
 swaps them, so a single vector keeps being overtaken by a direction that it knows nothing of. A large matrix
 therefore carries *leaders*, right vectors that span its top few directions. Each step multiplies them by W
 four times, and takes the best combination of what comes out (block Lanczos).
+
+That needs only products with a few vectors, so a large matrix may be `Sharded`. A small one is gathered.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from stabilizer._torch import has_dispatch_modes, without_dispatch_modes
+from stabilizer.reparam.sharded import Matrix, Sharded
 
 _TINY = 1e-30
 _HOST_DEVICES = ("cpu",)
@@ -54,17 +57,17 @@ def as_matrix(weight: Tensor) -> Tensor:
     return matrix if matrix.itemsize >= 4 else matrix.float()
 
 
-def _pieces_for(matrix: Tensor) -> int:
+def _pieces_for(matrix: Matrix) -> int:
     """Into how many to cut the rows: a CPU's BLAS gives a thin product to one thread unless it is a batch."""
-    if not matrix.is_cpu or _is_small(matrix) or torch.compiler.is_compiling():
+    if isinstance(matrix, Sharded) or not matrix.is_cpu or _is_small(matrix) or torch.compiler.is_compiling():
         return 1
     return math.gcd(matrix.shape[-2], 8)
 
 
-def left_product(matrix: Tensor, u: Tensor, *, out: Tensor | None = None) -> Tensor:
+def left_product(matrix: Matrix, u: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Wᵀu [columns], or [matrices, columns] for a stack."""
-    if matrix.ndim == 3:
-        product = torch.bmm(u[:, None], matrix)[:, 0]
+    if isinstance(matrix, Sharded) or matrix.ndim == 3:
+        product = (u.reshape(-1, 1, u.shape[-1]) @ matrix).view(*matrix.shape[:-2], -1)
         return product if out is None else out.copy_(product)
     if (pieces := _pieces_for(matrix)) > 1:
         parts = torch.bmm(u.reshape(pieces, 1, -1), matrix.reshape(pieces, -1, matrix.shape[1]))
@@ -72,62 +75,67 @@ def left_product(matrix: Tensor, u: Tensor, *, out: Tensor | None = None) -> Ten
     return torch.mv(matrix.T, u, out=out)
 
 
-def stretch(matrix: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+def stretch(matrix: Matrix, u: Tensor) -> tuple[Tensor, Tensor]:
     """Wᵀu [columns] and its length σ [1]. With v = Wᵀu/σ, that length is uᵀWv."""
     product = left_product(matrix, u.to(matrix.dtype))
     return product, vector_norm(product, dim=-1, keepdim=True)
 
 
-def batches(weights: Sequence[Tensor]) -> Iterator[list[int]]:
+def batches(weights: Sequence[Matrix]) -> Iterator[list[int]]:
     """Which weights to iterate together."""
     alike: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
     for i, weight in enumerate(weights):
         alike[weight.shape, weight.dtype, weight.device].append(i)
-    for (shape, _, device), found in alike.items():
-        size = _at_once(shape.numel(), device)
+    for found in alike.values():
+        size = _at_once(weights[found[0]])
         yield from (found[first : first + size] for first in range(0, len(found), size))
 
 
-def _at_once(entries: int, device: torch.device) -> int:
+def _at_once(weight: Matrix) -> int:
     """How many weights to copy into one stack: many to save launches, on a CPU few enough to stay cached."""
-    return max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // entries)
+    if isinstance(weight, Sharded) and not _is_small(weight):
+        return 1 << 16  # nothing is copied
+    return max(1, (1 << 18 if weight.device.type == "cpu" else 1 << 26) // weight.shape.numel())
 
 
-def _is_small(matrix: Tensor) -> bool:
+def _is_small(matrix: Matrix) -> bool:
     return min(matrix.shape[-2:]) <= _SMALL
 
 
-def _joined(weights: Sequence[Tensor]) -> Tensor:
+def _joined(weights: Sequence[Any]) -> Matrix:
     """Matrices or stacks of them -> [n, rows, columns], in at least single precision. One is not copied."""
+    if any(isinstance(weight, Sharded) for weight in weights):
+        sharded = Sharded.join(weights)
+        return sharded.whole() if _is_small(sharded) else sharded
     stacks = [weight if weight.ndim == 3 else weight[None] for weight in weights]
     stack = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
     return stack if stack.itemsize >= 4 else stack.float()
 
 
-def _chirps(count: int, length: int, *, like: Tensor) -> Tensor:
+def _chirps(count: int, length: int, *, like: Matrix) -> Tensor:
     """[count, length]. As unlikely as noise to be orthogonal to the answer, and they need no generator."""
     index = torch.arange(1, count * length + 1, device=like.device).view(count, length)
     return (index * index % 65521).to(like.dtype).sin()
 
 
-def converge(matrix: Tensor) -> Tensor:
+def converge(matrix: Matrix) -> Tensor:
     """The left singular vector [rows] of σ(matrix), from the matrix alone; [matrices, rows] for a stack."""
     stack = _joined([matrix])
     start = _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1)
     return _iterate(stack, start, steps=64, rounds=7)[0].view(matrix.shape[:-1])
 
 
-def estimate(matrices: Sequence[Tensor]) -> Tensor:
+def estimate(matrices: Sequence[Matrix]) -> Tensor:
     """σ [n] of matrices or stacks of one shape, within 1% even for random ones, which are the hardest."""
     stack = _joined(matrices)
     return _iterate(stack, _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1))[1][:, 0]
 
 
-def _iterate(stack: Tensor, start: Tensor, *, steps: int = 24, rounds: int = 2) -> tuple[Tensor, Tensor]:
+def _iterate(stack: Matrix, start: Tensor, *, steps: int = 24, rounds: int = 2) -> tuple[Tensor, Tensor]:
     """u [n, rows] and σ [n, 1] of a stack, for a fixed amount of work."""
     start = _unit(start[:, None])
     rows, columns = stack.shape[1:]
-    if not _is_small(stack):
+    if isinstance(stack, Sharded) or not _is_small(stack):
         best = _lanczos(stack, start, steps, rounds + 1)
     elif rows <= columns:
         best = _top_eigenvector(stack @ stack.mT, rounds)
@@ -140,7 +148,7 @@ def _iterate(stack: Tensor, start: Tensor, *, steps: int = 24, rounds: int = 2) 
     return best[:, 0], vector_norm(best @ stack, dim=2)
 
 
-def _lanczos(stack: Tensor, start: Tensor, steps: int, rounds: int) -> Tensor:
+def _lanczos(stack: Matrix, start: Tensor, steps: int, rounds: int) -> Tensor:
     """[n, rows, columns] and [n, 1, rows] -> [n, 1, rows]."""
     basis, products = start, start @ stack
     noise = 8 * torch.finfo(stack.dtype).eps
@@ -179,19 +187,20 @@ class Vectors(NamedTuple):
     leaders: Tensor | None  # [n, leaders, columns], unless the matrices are small
 
 
-def blank_leaders(shape: Sequence[int], *, like: Tensor) -> Tensor | None:
+def blank_leaders(shape: Sequence[int], *, like: Matrix) -> Tensor | None:
     """Leaders [n, leaders, columns] that know nothing yet, for weights of shape [n, rows, columns]."""
     if min(shape[1:]) <= _SMALL:
         return None
     return _chirps(_LEADERS, shape[2], like=like).repeat(shape[0], 1, 1)
 
 
-def first_leaders(matrix: Tensor, u: Tensor) -> Tensor | None:
+def first_leaders(matrix: Matrix, u: Tensor) -> Tensor | None:
     """Leaders [leaders, columns] for a matrix of which only u is known; with one more axis for a stack."""
+    if _is_small(matrix):
+        return None
     with aside(matrix.device):
         stack = _joined([matrix])
-        if (leaders := blank_leaders(stack.shape, like=stack)) is None:
-            return None
+        leaders = _chirps(_LEADERS, stack.shape[2], like=stack).repeat(len(stack), 1, 1)
         u = u.reshape(stack.shape[:2])
         product, sigma = stretch(stack, u)
         leaders[:, 0] = torch.where(sigma > 0, product / sigma, leaders[:, 0])
@@ -207,14 +216,14 @@ def enough_leaders(stored: Tensor) -> Tensor:
     return stored[:_LEADERS].clone() if len(stored) > _LEADERS else stored
 
 
-def advance(groups: Sequence[tuple[Sequence[Tensor], Vectors]]) -> list[Vectors]:
+def advance(groups: Sequence[tuple[Sequence[Matrix], Vectors]]) -> list[Vectors]:
     """The vectors of each group of weights, given those of one step ago. Call it `aside`.
 
     A group's weights have one shape, as matrices or as stacks. All have one dtype and device.
     """
     after, large, spans = [before for _, before in groups], [], []
     for i, (weights, before) in enumerate(groups):
-        size = _at_once(weights[0].numel(), weights[0].device)
+        size = _at_once(weights[0])
         rows = size * len(before.u) // len(weights)
         stacks = (_joined(weights[first : first + size]) for first in range(0, len(weights), size))
         if before.leaders is None:
@@ -240,16 +249,17 @@ def _cat(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
-def _span(stack: Tensor, leaders: Tensor) -> tuple[Tensor, Tensor]:
+def _span(stack: Matrix, leaders: Tensor) -> tuple[Tensor, Tensor]:
     """Left vectors [n, 8, rows], and their products with W [n, 8, columns] up to a common factor."""
     count = len(stack)
     pieces = _pieces_for(stack) if count == 1 else 1
-    stack = stack.reshape(count * pieces, -1, stack.shape[2])
+    if isinstance(stack, Tensor):
+        stack = stack.reshape(count * pieces, -1, stack.shape[2])
     flipped = stack.mT
 
     def there_and_back(right: Tensor) -> tuple[Tensor, Tensor]:
-        left = torch.bmm(right.expand(len(stack), -1, -1), flipped)  # [n · pieces, 4, rows of a piece]
-        back = torch.bmm(left, stack)
+        left = right.expand(len(stack), -1, -1) @ flipped  # [n · pieces, 4, rows of a piece]
+        back = left @ stack
         return left, back.sum(0, keepdim=True) if pieces > 1 else back
 
     first, first_right = there_and_back(leaders)

@@ -8,11 +8,13 @@ Between steps a parameter holds Ŵ = cW, with c = γ/σ(W). With G the gradient 
    multiplied by the new c.
 
 The weights and gradients are rescaled in place, one by one. Everything else is done for a whole batch of
-weights at once, and stays on the device.
+weights at once, and stays on the device. Of a DTensor each rank rescales its own shard, and the state is the
+same on all.
 """
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -20,7 +22,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..dtensors import is_dtensor, local
 from .power_iteration import Vectors, advance, blank_leaders, converge, first_leaders, left_product
+from .sharded import Matrix, Part, Sharded, as_operand, complete
 from .state import divisor
 
 State = dict[str, Any]
@@ -50,7 +54,7 @@ def blank_state(places: Sequence[int], shapes: Sequence[Sequence[int]], like: Te
     count = sum(math.prod(shape[:-2]) for shape in shapes)
     lengths = dict.fromkeys(_COLUMNS, 1) | {"u": max(s[-2] for s in shapes), "v": max(s[-1] for s in shapes)}
     dtype = torch.promote_types(like.dtype, torch.float32)
-    tensors = {name: like.new_zeros(count, length, dtype=dtype) for name, length in lengths.items()}
+    tensors = {name: torch.zeros(count, n, dtype=dtype, device=like.device) for name, n in lengths.items()}
     runs = [[math.prod(shape[:-2]) * len(list(run)), *shape[-2:]] for shape, run in groupby(shapes)]
     leaders = [blank_leaders(shape, like=tensors["u"]) for shape in runs]
     return {
@@ -65,12 +69,22 @@ class Batch:
     """Weights of one parameter group, and their state. Use it `aside`, and for one step only."""
 
     def __init__(self, group: dict[str, Any], state: State) -> None:
-        self.weights: list[Tensor] = [group["params"][place] for place in state["params"]]
+        held = group["params"]
+        self.weights: list[Tensor] = [held[place] for place in state["params"] if place < len(held)]
         self.group, self.state, self.shapes = group, state, state["shapes"]
+        if [len(weight) for weight in self.weights if weight.ndim > 1] != [shape[0] for shape in self.shapes]:
+            raise RuntimeError(
+                "This optimizer no longer holds the matrices that σReparam was switched on for. FSDP1 and "
+                "DeepSpeed flatten them, so use fully_shard instead. Otherwise build the same optimizer."
+            )
         for name in (*_COLUMNS, "u", "v"):  # The model may have moved, or the state be just loaded.
             state[name] = state[name].to(self.weights[0].device)
         state["leaders"] = [x if x is None else x.to(self.weights[0].device) for x in state["leaders"]]
-        self._divided: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._divided: list[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]] = []
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return [Part.of(weight, shape) for weight, shape in zip(self.weights, self.shapes, strict=True)]
 
     def start(self, chosen: Sequence[bool], *, gamma: float | None = None) -> None:
         """Take the chosen weights for W as they are. With ``gamma``, the caller multiplies by ``scales``."""
@@ -106,8 +120,8 @@ class Batch:
         state["scale"].mul_(scale)
 
     def scales(self) -> Iterator[Tensor]:
-        """Each weight's c, in a shape that multiplies it."""
-        return (_along_first(c, w) for c, w in zip(self._rows("scale"), self.weights, strict=True))
+        """Each weight's c, in a shape that multiplies this rank's part of it."""
+        return self._factors(self.state["scale"])
 
     def misfits(self) -> list[bool]:
         """Which weights are no longer those that the state describes. Waits for the device."""
@@ -127,36 +141,36 @@ class Batch:
             torch.ones_like(state["scale"], dtype=torch.bool),
         )
         views = _per_weight(inner, self.shapes), _per_weight(self._live, self.shapes)
-        for weight, shape, own, live in zip(self.weights, self.shapes, *views, strict=True):
-            if weight.grad is None:
+        gradients = list(map(_local_gradient, self.weights))
+        for part, gradient, own, live in zip(self.parts, gradients, *views, strict=True):
+            if gradient is None:
                 live.fill_(False)
             else:
-                _inner(weight.grad.reshape(shape), weight.reshape(shape), out=own)
+                _inner(part.matrix(gradient), part.matrix(), out=part.own(own))
+        complete(inner, self.parts)
         if skipped is not None:
             self._live &= skipped.to(inner.device) == 0
         below = divisor(state["sigma"], state["floor"])
         pull = torch.where(self._live, inner / below, 0)
         self._slope, scale = pull / state["scale"], torch.where(self._live, state["scale"], 1)
         left = state["u"] * (pull * (state["sigma"] >= below))  # Under the floor, σ plays no part.
-        rows = _per_weight(scale, self.shapes), _per_weight(left, self.shapes, -2), self._rows("v")
-        for weight, c, u, v in zip(self.weights, *rows, strict=True):
-            if weight.grad is not None:
-                c = _along_first(c, weight)
-                u, v = (
-                    (u[..., None], v[:, None])
-                    if u.ndim == 2
-                    else (_along_first(u, weight), v.view(weight.shape[1:]))
-                )
-                weight.grad.mul_(c).addcmul_(u, v, value=-1)
-                self._divided.append((weight.div_(c), c, u, v))
+        rows = self._factors(scale), _per_weight(left, self.shapes, -2), self._rows("v")
+        for part, gradient, c, u, v in zip(self.parts, gradients, *rows, strict=True):
+            if gradient is not None:
+                weight, u, v = part.values, part.own(u, part.rows), part.own(v, part.columns)
+                if u.ndim == 2:
+                    u, v = u[..., None], v[:, None]
+                else:
+                    u, v = _along_first(u, weight), v.view(weight.shape[1:])
+                gradient.mul_(c).addcmul_(u, v, value=-1)
+                self._divided.append((weight.div_(c), gradient, c, u, v))
 
     def undo(self) -> None:
         """Back to Ŵ and G, after a step that failed."""
         while self._divided:
-            weight, c, u, v = self._divided.pop()
+            weight, gradient, c, u, v = self._divided.pop()
             weight.mul_(c)
-            if weight.grad is not None:
-                weight.grad.addcmul_(u, v).div_(c)
+            gradient.addcmul_(u, v).div_(c)
 
     def multiply(self, *, grad_scale: Tensor | None, sgd: bool) -> None:
         """γ and σ move on, and W becomes Ŵ."""
@@ -177,23 +191,27 @@ class Batch:
             for old, value, live in zip(state["leaders"], moved, self._by_run(self._live), strict=True)
             if value is not None
         ]
-        factors = _per_weight(torch.where(self._live, new["scale"], 1), self.shapes)
+        factors = self._factors(torch.where(self._live, new["scale"], 1))
         # From here on nothing is allocated, and so nothing fails.
-        for weight, c in zip(self.weights, factors, strict=True):
-            weight.mul_(_along_first(c, weight))
+        for part, c in zip(self.parts, factors, strict=True):
+            part.values.mul_(c)
         self._divided.clear()
         for old, value in [*((state[name], value) for name, value in new.items()), *leaders]:
             old.copy_(value)
 
+    def _factors(self, column: Tensor) -> Iterator[Tensor]:
+        pairs = zip(_per_weight(column, self.shapes), self.parts, strict=True)
+        return (_along_first(part.own(c), part.values) for c, part in pairs)
+
     def _by_run(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.split([math.prod(shape[:-2]) * len(list(run)) for shape, run in groupby(self.shapes)])
 
-    def _runs(self) -> list[tuple[list[Tensor], Vectors]]:
-        runs = groupby(zip(self.weights, self.shapes, strict=True), lambda pair: pair[1])
-        parts = zip(runs, self._by_run(self.state["u"]), self.state["leaders"], strict=True)
+    def _runs(self) -> list[tuple[list[Matrix], Vectors]]:
+        runs = groupby(self.parts, lambda part: part.shape)
+        found = zip(runs, self._by_run(self.state["u"]), self.state["leaders"], strict=True)
         return [
-            ([weight.reshape(shape) for weight, _ in run], Vectors(u[:, : shape[-2]], leaders))
-            for (shape, run), u, leaders in parts
+            (list(map(as_operand, run)), Vectors(u[:, : shape[-2]], leaders))
+            for (shape, run), u, leaders in found
         ]
 
     def _advanced(self) -> tuple[Tensor, list[Tensor | None]]:
@@ -206,15 +224,18 @@ class Batch:
     def _rows(self, name: str) -> Iterator[Tensor]:
         return _per_weight(self.state[name], self.shapes, {"u": -2, "v": -1}.get(name))
 
-    def _matrices(self) -> Iterator[Tensor]:
+    def _matrices(self) -> Iterator[Matrix]:
         dtype = self.state["u"].dtype
-        return (
-            weight.reshape(shape).to(dtype) for weight, shape in zip(self.weights, self.shapes, strict=True)
-        )
+        return (as_operand(part) if part.groups else part.matrix().to(dtype) for part in self.parts)
 
     def _products(self, u: Tensor) -> Tensor:
         """Wᵀu [matrices, padded columns]."""
         products = torch.zeros_like(self.state["v"])
+        if any(part.groups for part in self.parts):  # one collective for each shape
+            for (run, _), left, right in zip(self._runs(), *map(self._by_run, (u, products)), strict=True):
+                stack = Sharded.join(run)
+                left_product(stack, left[:, : stack.shape[1]], out=right[:, : stack.shape[2]])
+            return products
         views = _per_weight(u, self.shapes, -2), _per_weight(products, self.shapes, -1)
         for matrix, left, right in zip(self._matrices(), *views, strict=True):
             left_product(matrix, left, out=right)
@@ -233,9 +254,15 @@ def _per_weight(rows: Tensor, shapes: Sequence[Sequence[int]], axis: int | None 
         first = end
 
 
+def _local_gradient(weight: Any) -> Tensor | None:
+    if is_dtensor(weight.grad) and weight.grad.placements != weight.placements:  # a sum that is still to come
+        weight.grad = weight.grad.redistribute(placements=weight.placements)
+    return None if weight.grad is None else local(weight.grad)
+
+
 def _along_first(values: Tensor, weight: Tensor) -> Tensor:
     """Never 0-d, which a GPU would round to the weight's dtype before it multiplies."""
-    return values.view(-1, *[1] * (weight.ndim - 1))
+    return values.view(len(values), *[1] * (weight.ndim - 1))
 
 
 def _inner(a: Tensor, b: Tensor, *, out: Tensor) -> None:

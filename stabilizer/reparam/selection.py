@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
+from stabilizer.dtensors import is_dtensor, is_flattened, local
 from stabilizer.patterns import Patterns, select
 from stabilizer.ranks import is_first_rank
 from stabilizer.reparam.layer import Wrapped, is_conv1d
-from stabilizer.reparam.state import all_keys, is_whole
+from stabilizer.reparam.sharded import Part, complete
+from stabilizer.reparam.state import all_keys
 
 _LOG = logging.getLogger("stabilizer.reparam")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -57,7 +59,7 @@ def _expert_names(name: str, layer: nn.Module) -> tuple[str, ...]:
 def matrix_shape(name: str, layer: nn.Module, weight: Tensor) -> list[int]:
     """[rows, columns], or [experts, rows, columns]. A convolution has a row for each output channel."""
     packed = weight.ndim == 3 and not weight_names(layer) and _expert_names(name, layer)
-    return list(weight.shape) if packed else [len(weight), weight[0].numel()]
+    return list(weight.shape) if packed else [len(weight), weight.shape[1:].numel()]
 
 
 def choose(
@@ -87,16 +89,12 @@ def choose(
             skipped[name] = "its weight is tied to another layer's"
         elif any(type(w) is nn.Parameter and w.ndim > 1 and 0 in w.shape for w in weights):
             skipped[name] = "its weight is empty"
-        elif (
-            unfit
-            and not is_managed_by_fsdp(module)
-            and all(reasons := [unfit(getattr(module, n)) for n in names])
-        ):
+        elif unfit is None or is_flattened(module):
+            chosen[name] = list(names)
+        elif all(reasons := [unfit(getattr(module, n)) for n in names]):
             skipped[name] = str(reasons[0])
         else:
-            chosen[name] = [
-                n for n in names if not unfit or is_managed_by_fsdp(module) or not unfit(getattr(module, n))
-            ]
+            chosen[name] = [n for n, reason in zip(names, reasons, strict=True) if not reason]
     if not chosen and not any(skipped.get(name, "").startswith("already") for name in wanted):
         raise ValueError(
             f"sigma_reparam found no layer to wrap in {type(model).__name__} with include={include!r} and "
@@ -146,21 +144,35 @@ def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
     weight = getattr(layer, name, None)
     if weight is not None and nn.parameter.is_lazy(weight):
         return "the weight is lazy; run one forward pass, then wrap"
-    if weight is None or is_managed_by_fsdp(layer) or not is_whole(weight):
+    if weight is None or is_flattened(layer) or weight.ndim < 2:
         order = "load and initialise, then wrap, then shard, then build the optimizer"
-        return f"the weight is sharded; {'leave optimizer= out, ' * (not wraps)}{order}"
+        return f"the weight is sharded; {'use fully_shard, or leave optimizer= out, ' * (not wraps)}{order}"
+    if wraps and is_dtensor(weight):
+        return "the weight is sharded; build the optimizer and pass it as optimizer=, or wrap, then shard"
     if weight.is_meta:
-        return "the weight is on the meta device; materialise it, initialise or load it, then wrap"
-    if weight.dtype not in _DTYPES or type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return (
+            "the weight is on the meta device; materialise it, initialise or load it, then wrap. If it must "
+            "be sharded before that, build the optimizer too, and pass it as optimizer="
+        )
+    plain = type(weight) is nn.Parameter or (
+        is_dtensor(weight) and type(local(weight)) in (Tensor, nn.Parameter)
+    )
+    if weight.dtype not in _DTYPES or not plain or weight.layout != torch.strided:
         return (
             f"the weight is quantised or packed ({type(weight).__name__} of {weight.dtype}); exclude it, or "
             "wrap and train in floating point, then merge_reparam, then quantise"
         )
-    if not weight.isfinite().all():
+    if not _is_finite(weight):
         return "the weight holds NaN or infinity; load a checkpoint from before that, then wrap"
     if wraps and (taken := [key for key in (*all_keys(name), "_trackers") if hasattr(layer, key)]):
         return f"the layer already has an attribute {taken[0]!r}; exclude it"
     return None
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """The same on every rank."""
+    part = Part.of(weight, [len(weight), weight.shape[1:].numel()])
+    return not complete(part.values.isfinite().all().logical_not().float()[None], [part])
 
 
 def _grouped(reasons: Iterable[tuple[str, str]]) -> list[str]:

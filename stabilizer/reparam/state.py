@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from stabilizer._torch import copy_format_versions
+from stabilizer.dtensors import is_dtensor
 from stabilizer.reparam.power_iteration import (
     Vectors,
     as_matrix,
@@ -99,7 +100,7 @@ def parts_of(layer: nn.Module, name: str) -> Parts:
 
 def is_whole(weight: Tensor) -> bool:
     """False for a DTensor, and for the flat pieces that FSDP1 and DeepSpeed leave between forwards."""
-    return weight.ndim >= 2 and not hasattr(weight, "device_mesh")
+    return weight.ndim >= 2 and not is_dtensor(weight)
 
 
 def split(weight: Tensor, *, gamma: float | None = None) -> Parts:

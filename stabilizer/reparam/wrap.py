@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stabilizer._torch import is_managed_by_fsdp
-from stabilizer.optimizers import innermost, listed
+from stabilizer.optimizers import innermost, listed, zero_optimizer
 from stabilizer.patterns import Patterns
 from stabilizer.reparam import in_optimizer
 from stabilizer.reparam.export import guard_export, unguard_export
@@ -51,6 +51,11 @@ def sigma_reparam(
     """
     _check_arguments(model, gamma)
     if optimizer is not None:
+        if any(map(zero_optimizer, listed(optimizer))):
+            raise ValueError(
+                "sigma_reparam changed nothing, because DeepSpeed's optimizer holds the weights as flat "
+                "pieces. Shard with fully_shard instead."
+            )
         optimizers = [innermost(one) for one in listed(optimizer)]
         choice = in_optimizer.choose_weights(model, optimizers, include, exclude)
         in_optimizer.switch_on(optimizers, choice, gamma)

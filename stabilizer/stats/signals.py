@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..dtensors import local
+
 ENTRIES = 1024  # of each matrix
 
 # (before, after), both [matrices, ENTRIES] -> the numerator's and the denominator's entries
@@ -40,7 +42,7 @@ def probe(model: nn.Module, names: Mapping[int, str]) -> Probe | None:
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(parameter, nn.UninitializedParameter) or not parameter.requires_grad:
                 continue
-            weight = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            weight = local(parameter)
             plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
             if plain and weight.ndim > 1 and weight.numel() and weight.is_floating_point():
                 found.setdefault(id(parameter), ((names[id(module)], name, tuple(weight.shape)), weight))

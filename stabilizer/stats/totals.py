@@ -28,28 +28,31 @@ def no_totals(heads: int, device: torch.device | None = None) -> Tensor:
     return totals
 
 
-def attention_totals(call: AttentionCall, *, max_queries: int | None = None, phase: int = 0) -> Tensor:
+def attention_totals(
+    call: AttentionCall, *, max_queries: int | None = None, phase: int = 0, layer_heads: int | None = None
+) -> Tensor:
     """Totals [6, heads] of one call. Nothing here waits for the device.
 
     With ``max_queries``, entropy and max logit come from that many real queries of each sequence at most,
     each standing for its neighbours; ``phase`` shifts which ones. q-similarity always uses all of them.
-    Packed sequences count as separate ones.
+    How many depends on ``layer_heads``, by default the call's. Packed sequences count as separate ones.
     """
     device = source_of(call).device
     kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
     with torch.no_grad(), torch.autocast(kind, enabled=False):
         batches = [call] if call.packing is None or 0 in call.shape else padded_batches(call)
-        parts = [_totals(batch, max_queries, phase) for batch in batches if 0 not in batch.shape]
+        parts = [_totals(batch, max_queries, phase, layer_heads) for batch in batches if 0 not in batch.shape]
         return reduce(add_totals, parts) if parts else no_totals(call.shape[1], device)
 
 
-def _totals(call: AttentionCall, max_queries: int | None, phase: int) -> Tensor:
+def _totals(call: AttentionCall, max_queries: int | None, phase: int, layer_heads: int | None) -> Tensor:
     sequences, heads, queries, _ = call.shape
     real = real_queries(call)
     rows: Rows = range(queries)
     weights = None  # [B or 1, H or 1, t]: how many queries each row stands for
-    if max_queries is not None and queries > sample_size(queries, heads, max_queries):
-        rows, shares = choose_queries(real, queries, heads, max_queries, phase, source_of(call).device)
+    layer_heads = layer_heads or heads
+    if max_queries is not None and queries > sample_size(queries, layer_heads, max_queries):
+        rows, shares = choose_queries(real, queries, layer_heads, max_queries, phase, source_of(call).device)
         weights = shares.unsqueeze(1)
     entropy, peak, keys = row_statistics(call, rows)
     terms = torch.stack([entropy, keys.log()])

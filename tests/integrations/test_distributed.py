@@ -94,8 +94,11 @@ def test_a_checkpoint_that_the_first_rank_cannot_write_hangs_nobody(ranks):
     assert ranks[0]["checkpoint"] == ranks[1]["checkpoint"] == (9, ["collapse", "warning"], None)
 
 
-def test_a_sharded_model_is_refused_a_rescue(ranks):
-    assert 'FSDP does not give. Use one device or DDP, or on_collapse="stop"' in ranks[0]["refusal"]
+def test_an_optimizer_that_hides_its_state_is_refused_a_rescue(ranks):
+    assert (
+        'ZeroRedundancyOptimizer hides its state. Change that, or use on_collapse="stop"'
+        in ranks[0]["refusal"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -205,5 +205,5 @@ def test_an_optimizer_without_a_rate_is_refused():
 
 @pytest.mark.parametrize("action", ["rescue", "repair"])
 def test_a_sharding_strategy_is_refused_at_set_up(action):
-    with pytest.raises(ValueError, match=r'FSDPStrategy.*on_collapse="stop"'):
+    with pytest.raises(ValueError, match=r'FSDPStrategy.*ModelParallelStrategy.*on_collapse="stop"'):
         stabilizer.EntropyCallback(on_collapse=action).setup(mock.Mock(strategy=FSDPStrategy()), None, "fit")

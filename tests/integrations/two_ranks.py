@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import stabilizer
@@ -151,11 +152,9 @@ def trainer_run(action, folder):
 
 
 def refusal():
-    model = fsdp2(Tiny())
+    optimizer = ZeroRedundancyOptimizer((model := Tiny()).parameters(), torch.optim.SGD, lr=0.1)
     try:
-        stabilizer.AttentionMonitor(
-            model, optimizer=torch.optim.SGD(model.parameters()), on_collapse="rescue"
-        )
+        stabilizer.AttentionMonitor(model, optimizer=optimizer, on_collapse="rescue")
     except ValueError as error:
         return str(error)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -37,7 +38,11 @@ def figures(plan: Plan) -> Iterator[Figure]:
             copies = (kept[arm] - kept["plain"]) / weights
             yield Figure(case, f"{arm}, copies of the weights kept", "×", copies)
         steps = {arm: partial(step, _BATCHES) for arm, step in steps.items()}
-        yield from _beside_peer(f"{case}, {_BATCHES} batches", steps, plan, targets={_INSIDE: 0.25})
+        del steps[
+            _WRAPPER
+        ]  # whose time goes to more rounds, since these steps are long and their costs small
+        longer = replace(plan, least_rounds=3 * plan.least_rounds)
+        yield from _beside_peer(f"{case}, {_BATCHES} batches", steps, longer, targets={_INSIDE: 0.25})
     if plan.device == "cuda" and plan.seconds:
         yield from _compiled_gpt2(plan)
 
@@ -49,7 +54,8 @@ def _beside_peer(
     yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
     added = {
         arm: summarise(case, arm, "%", percent_more(times[arm], times["plain"]))
-        for arm in (_WRAPPER, _INSIDE, _PEER)
+        for arm in steps
+        if arm != "plain"
     }
     yield from added.values()
     for arm, target in targets.items():

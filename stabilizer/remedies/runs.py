@@ -1,0 +1,165 @@
+"""A run as the remedies see it: its state, how to put that back whole or not at all, and its weights.
+
+`Run` serves one device, DDP and DTensors. flat.py has the stacks that flatten their weights.
+"""
+
+import copy
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._torch import is_managed_by_fsdp, tree_map
+from ..dtensors import is_dtensor, local, reshard
+from ..optimizers import innermost, unwrapped
+from ..ranks import greatest, together
+from ..reparam.in_optimizer import KEY, stored
+from .limits import Weights, trained
+
+State = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that going back in time has to restore."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    others: Mapping[str, Stateful]
+    split: bool = False  # the user says that other ranks hold other layers or heads
+    flat: ClassVar[bool] = False
+
+    @cached_property
+    def is_split(self) -> bool:
+        """Whether this rank knows nothing of some weights, as in a pipeline. Every rank must ask at first."""
+        digest = zlib.crc32(repr([name for name, _ in self.model.named_parameters()]).encode())
+        most, least = greatest([digest, -digest])
+        return self.split or most != -least
+
+    @property
+    def is_sharded(self) -> bool:
+        fsdp = any(map(is_managed_by_fsdp, self.model.modules()))
+        return self.flat or fsdp or any(map(is_dtensor, self.model.parameters()))
+
+    def obstacle(self) -> str | None:
+        """What keeps its state out of reach, if anything does."""
+        for optimizer in (inner for outer in self.optimizers for inner in unwrapped(outer)):
+            if hasattr(optimizer, "consolidate_state_dict"):
+                return f"{type(optimizer).__name__} hides its state"
+        return None
+
+    def weights(self) -> Weights:
+        reshard(self.model)
+        return trained(self.model, list(map(innermost, self.optimizers)))
+
+    def for_weights(self, act: Callable[[Weights], Result], *, write: bool) -> list[Result]:
+        """Call ``act`` on all trained weights, in as many parts as it takes. Use it inside `together`."""
+        return [act(self.weights())]
+
+    def state(self) -> State:
+        """Not a copy."""
+        return self._own_state() | {"others": {name: one.state_dict() for name, one in self.others.items()}}
+
+    def restore(self, state: State) -> None:
+        """Load ``state`` on every rank, or raise on every rank with nothing changed. It is used up."""
+        with together():
+            present = host_copy(self.state())
+        try:
+            with together():
+                self._load(state)
+        except Exception:
+            # Loading goes in a fixed order, so if it fails at the same place again, all before it is undone.
+            with suppress(Exception):
+                self._load(present)
+            raise
+        finally:
+            self._share_loaded()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+    def _load(self, state: State) -> None:
+        self._load_own(
+            tree_map(lambda x: x["layout"].of(x["shard"]) if _is_shard(x) else x, state, is_leaf=_is_shard)
+        )
+        for name, other in self.others.items():
+            if saved := state["others"].get(name):
+                other.load_state_dict(saved)
+
+    def _own_state(self) -> State:
+        """Of the optimizers' groups, which hold the present rate, it has only σReparam's part."""
+        return {
+            "model": self._model_state(),
+            "optimizers": [optimizer.state_dict()["state"] for optimizer in self.optimizers],
+            KEY: list(map(stored, self.optimizers)),
+        }
+
+    def _load_own(self, state: State) -> None:
+        self._load_model(state["model"])
+        reparams = state.get(KEY) or [[] for _ in self.optimizers]  # format 1 had none
+        for optimizer, moments, reparam in zip(self.optimizers, state["optimizers"], reparams, strict=True):
+            loaded = optimizer.state_dict() | {"state": moments}
+            for group, batches in zip(loaded["param_groups"], reparam, strict=False):
+                group.update({KEY: batches} if batches else {})
+            optimizer.load_state_dict(loaded)
+
+    def _model_state(self) -> State:
+        return self.model.state_dict()
+
+    def _load_model(self, state: State) -> None:
+        self.model.load_state_dict(state)
+
+    def _share_loaded(self) -> None:
+        """Whatever part of loading needs the other ranks."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """All of a DTensor but its values."""
+
+    mesh: Any
+    placements: Any
+    shape: Any
+    stride: Any
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def of(self, shard: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        return DTensor.from_local(shard, self.mesh, self.placements, shape=self.shape, stride=self.stride)
+
+
+def _is_shard(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("layout"), _Layout)
+
+
+def own_shards(state: State) -> State:
+    """With each DTensor as this rank's shard and its layout, which `Run.restore` takes too. Not a copy."""
+
+    def apart(x: Any) -> Any:
+        if not is_dtensor(x):
+            return x
+        return {"shard": local(x), "layout": _Layout(x.device_mesh, x.placements, x.shape, x.stride())}
+
+    plain: State = tree_map(apart, state)
+    return plain
+
+
+def host_copy(state: State) -> State:
+    def duplicate(value: Any) -> Any:
+        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+    copied: State = tree_map(duplicate, own_shards(state))
+    return copied

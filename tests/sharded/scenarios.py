@@ -1,0 +1,87 @@
+"""What is done with a stack, alike on one process and on several."""
+
+import warnings
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import stabilizer
+from tests.sharded.decoder import STEPS, tokens
+from tests.sharded.stacks import STACKS
+
+ACTIONS = ("stop", "rescue", "repair")
+
+
+def watch(stack, **options):
+    return stabilizer.AttentionMonitor(
+        stack.model, optimizer=stack.optimizer, every_n_steps=2, **stack.options | options
+    )
+
+
+def train(stack, monitor, steps=range(STEPS), *, length=9, after=lambda step: None):
+    """The samples, the events, this rank's own losses, and the warnings."""
+    samples, losses = {}, []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in steps:
+            with monitor.watch(step) if monitor else nullcontext():
+                loss = stack.backward(tokens(step, length))
+            stack.step()
+            losses.append(loss.item() if isinstance(loss, torch.Tensor) else loss)
+            if monitor:
+                monitor.update(step, loss=loss)
+                samples |= {monitor.latest.step: monitor.latest} if monitor.latest else {}
+                after(step)
+                if monitor.should_stop:
+                    break
+    said = [str(one.message) for one in caught if "stabilizer" in one.filename]
+    return {"samples": samples, "events": monitor and monitor.events, "losses": losses, "warnings": said}
+
+
+def scenario(build, name):
+    """Its outcome, or the message with which it was refused."""
+    stack = build(name in ACTIONS)
+    try:
+        if name == "σReparam":
+            module = stack.model[0].submod if isinstance(stack.model, list) else stack.model
+            stabilizer.sigma_reparam(module, optimizer=stack.optimizer, gamma=1.0)
+        action = name.split()[-1] if name.endswith(ACTIONS) else "warn"
+        monitor = None if name == "unwatched" else watch(stack, on_collapse=action)
+    except ValueError as error:
+        return str(error)
+    if name == "long":  # so that only some queries are measured
+        return train(stack, monitor, range(1), length=300)
+    return train(stack, monitor, range(STEPS if name in ACTIONS else 5))
+
+
+def scenarios(folder, stack, names):
+    return {name: scenario(STACKS[stack], name) for name in names}
+
+
+def without_sigma_reparam():
+    return mock.patch("stabilizer.remedies.comeback.Comeback.reparam_choice", lambda _: None)
+
+
+def assert_alike(found, expected, *, exactly=False):
+    """The same events and layers in the same order, and per-head statistics and losses to 1e-4."""
+    assert not isinstance(found, str), found
+    assert found["warnings"] == []
+    assert [(e.step, e.kind, e.layers) for e in found["events"]] == [
+        (e.step, e.kind, e.layers) for e in expected["events"]
+    ]
+    assert found["samples"].keys() == expected["samples"].keys()
+    for step, sample in found["samples"].items():
+        other, tolerance = expected["samples"][step], 0 if exactly else 1e-4
+        assert sample.loss == pytest.approx(other.loss, abs=tolerance, rel=tolerance)
+        # A cap leaves equal singular values, among which rounding picks σReparam's direction.
+        tolerance *= 10 if any(e.kind == "repaired" and e.step < step for e in found["events"]) else 1
+        assert list(sample.layers) == list(other.layers)
+        values = [
+            {
+                "lr": one.lr and 1e3 * one.lr,
+                **{name: vars(x) for name, x in one.layers.items()},
+            }
+            for one in (sample, other)
+        ]
+        torch.testing.assert_close(*values, atol=tolerance, rtol=tolerance, msg=lambda m, s=step: f"{s}: {m}")

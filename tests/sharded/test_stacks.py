@@ -1,0 +1,89 @@
+"""On every stack, several processes equal one, or are refused before training starts."""
+
+from contextlib import nullcontext
+from functools import cache, partial
+
+import pytest
+
+from tests.sharded.decoder import HEADS
+from tests.sharded.launch import on_ranks
+from tests.sharded.scenarios import assert_alike, scenario, scenarios, without_sigma_reparam
+from tests.sharded.stacks import STACKS, alone, in_halves
+
+QUICK = ("tensor", "fsdp2")
+FOUR = ("hybrid", "tensor and fsdp2")
+NAMES = ("long", "stop", "rescue", "repair", "σReparam", "unwatched", "healthy, rescue", "healthy, repair")
+
+
+def is_flat(stack):
+    return stack.startswith(("fsdp1", "zero"))
+
+
+def is_split(stack):
+    return stack.startswith(("pipeline", "tensor by hand"))
+
+
+@cache
+def one_process(name, layers, reparam, zero):
+    with nullcontext() if reparam else without_sigma_reparam():
+        return scenario(in_halves if zero else partial(alone, layers=layers), name)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.sharded] * (name not in QUICK)) for name in STACKS],
+)
+def run(request):
+    stack = request.param
+    names = [name for name in NAMES if (stack, name) != ("tensor by hand", "σReparam")]
+    return stack, on_ranks(4 if stack.startswith(FOUR) else 2, scenarios, stack, names)
+
+
+def check(run, name):
+    stack, ranks = run
+    layers, reparam = 4 if "interleaved" in stack else 2, not is_flat(stack) and not is_split(stack)
+    expected = one_process(name, layers, reparam, stack.startswith("zero"))
+    assert_alike(ranks[0][name], expected)
+    for rank in ranks[1:]:
+        assert_alike(rank[name], ranks[0][name], exactly=True)
+        assert rank[name]["events"] == ranks[0][name]["events"]
+    return ranks[0][name], expected
+
+
+def test_every_head_keeps_its_index(run):
+    found, _ = check(run, "stop" if "gathered" in run[0] else "long")  # that one samples other queries
+    assert {len(stats.entropy) for stats in found["samples"][0].layers.values()} == {HEADS}
+
+
+def test_stop(run):
+    found, _ = check(run, "stop")
+    assert [event.kind for event in found["events"]] == ["warning", "collapse", "warning"]
+
+
+def test_rescue(run):
+    found, expected = check(run, "rescue")
+    assert found["events"][-1].kind == "rescued"
+    assert found["events"][-1].message == expected["events"][-1].message
+
+
+def test_repair(run):
+    if is_split(run[0]):
+        assert all('Use on_collapse="rescue" or "stop"' in rank["repair"] for rank in run[1])
+    else:
+        found, expected = check(run, "repair")
+        assert found["events"][-1].kind == "repaired"
+        assert found["events"][-1].message == expected["events"][-1].message
+
+
+def test_sigma_reparam_inside_the_optimizer(run):
+    stack, ranks = run
+    if is_flat(stack):
+        assert all("fully_shard" in rank["σReparam"] for rank in ranks)
+    elif stack not in ("tensor by hand", "pipeline, interleaved"):  # where one call does not take all weights
+        check(run, "σReparam")
+
+
+def test_a_healthy_run_is_bit_identical(run):
+    for rank in run[1]:
+        for name in ["healthy, rescue"] + ["healthy, repair"] * (not is_split(run[0])):
+            assert (rank[name]["losses"], rank[name]["warnings"]) == (rank["unwatched"]["losses"], [])
