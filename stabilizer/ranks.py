@@ -99,14 +99,21 @@ class Pool:
         if is_alone():
             return dict(own)
         places = {(key, len(one.sums), len(one.peaks)): i for i, (key, one) in enumerate(own.items())}
-        known = set(self._layout)
-        self._layout += union([slot for slot in places if slot not in known])
-        sums, peaks = list[float](), list[float]()
-        for slot in self._layout:
-            entry = own[slot[0]] if slot in places else Entry([0] * slot[1], [-inf] * slot[2])
-            sums += entry.sums
-            peaks += [-(_rank() << 24) - places.get(slot, inf), *entry.peaks]
-        all_sums, all_peaks, found = iter(_reduce(sums, "SUM")), iter(greatest(peaks)), []
+        entries = dict(zip(places, own.values(), strict=True))
+        while True:
+            known = set(self._layout)
+            news = [slot for slot in places if slot not in known]
+            peaks = [float(bool(news))]  # whether any rank has news
+            for slot in self._layout:
+                peaks.append(-(_rank() << 24) - places.get(slot, inf))  # which gives the order
+                peaks += entries[slot].peaks if slot in entries else [-inf] * slot[2]
+            if not next(all_peaks := iter(greatest(peaks))):
+                break
+            self._layout += union(news)
+        sums = [
+            x for slot in self._layout for x in (entries[slot].sums if slot in entries else [0] * slot[1])
+        ]
+        all_sums, found = iter(_reduce(sums, "SUM")), []
         for slot in self._layout:
             order = -next(all_peaks)
             found.append((order, slot, Entry([*islice(all_sums, slot[1])], [*islice(all_peaks, slot[2])])))

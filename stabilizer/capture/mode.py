@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -25,6 +26,7 @@ from .traces import PRODUCTS, Traces, operands
 
 _KINDS: dict[Callable[..., Any], ModuleType] = {
     F.scaled_dot_product_attention: fused,
+    torch.ops.aten.scaled_dot_product_attention.default: fused,  # as an exported graph calls it
     F.multi_head_attention_forward: multihead,
 }
 _SUMS_BY_INDEX = frozenset({"scatter_add", "scatter_reduce", "index_add"})

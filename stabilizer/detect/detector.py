@@ -50,6 +50,11 @@ class Detector:
         """Whether attention has collapsed or an alarm stands, so that going back to here would not help."""
         return self.collapsed or bool(self._incident and self._incident.alarm)
 
+    @property
+    def began_new(self) -> bool:
+        """Whether the run has been watched from initialisation, and so is no pretrained model's."""
+        return rule.is_fresh(self._history)
+
     def update(self, sample: Sample) -> list[Event]:
         history = self._history
         rule.remember(history, sample)

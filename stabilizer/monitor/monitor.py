@@ -135,12 +135,16 @@ class AttentionMonitor:
 
     def start(self, step: int) -> None:
         """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
-        if not self._started and self._remedy is not None and not self._detector.sick:
+        if self._started:
+            return
+        self._started = True
+        if isinstance(self._remedy, Rescue | Repair):
+            with self._warnings.guard("switch σReparam on again"):
+                self._remedy.comeback.keep_reparam_on()
+        if self._remedy is not None and not self._detector.sick:
             with self._warnings.guard("keep a snapshot or checkpoint"):
                 self._remedy.start(int(step))
-        if not self._started:
-            self._resuming.at_start()
-        self._started = True
+        self._resuming.at_start()
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:
@@ -251,7 +255,7 @@ class AttentionMonitor:
         if self._options.on_collapse == "rescue":
             return Rescue(self._run, folder)
         if self._options.on_collapse == "repair":
-            return Repair(self._run)
+            return Repair(self._run, began_new=lambda: self._detector.began_new)
         if not self._options.stops:
             return None
         if save is not None and (folder is None or not callable(save)):

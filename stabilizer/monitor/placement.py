@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._torch import is_managed_by_fsdp
 from ..capture.names import Stages, all_names
 from ..dtensors import is_dtensor, reshard
+from ..patterns import Patterns, matches, select
 from ..ranks import union
 
 _DATA_PARALLEL = ("dp", "fsdp", "data")  # how the names of such mesh dimensions begin
@@ -44,6 +45,20 @@ class Placement:
         self._given = None if tensor_parallel is None else _share_in(tensor_parallel)
         self._matrices: list[tuple[str, Share, Tensor | None]] | None = None
         self._near: dict[str, list[tuple[Share, Tensor | None]]] = {}
+
+    def own_patterns(self, include: Patterns, exclude: Patterns) -> tuple[Patterns, Patterns]:
+        """Without those that are meant for other ranks' stages. A mistyped one fails now, on every rank."""
+        names, aliases = all_names(self.model)
+        if not self._stages or (include is None and exclude is None):
+            select(names.values(), include, exclude, aliases=aliases)
+            return include, exclude
+        select(union(list(names.values())), include, exclude)
+
+        def own(patterns: Patterns) -> Patterns:
+            listed = [patterns] if isinstance(patterns, str) else patterns
+            return None if listed is None else [p for p in listed if matches(p, *names.values())]
+
+        return own(include), own(exclude)
 
     def survey(self) -> None:
         """Once, outside a forward pass: FSDP hides its own dimensions of the mesh during one."""

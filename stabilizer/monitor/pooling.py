@@ -1,6 +1,6 @@
 """One rank's readings to those of the whole run.
 
-Every number either adds up or is a maximum, so a sample takes three all-reduces on any number of ranks.
+Every number either adds up or is a maximum, so a sample takes two all-reduces on any number of ranks.
 Each share of a layer's heads is pooled on its own, and the shares are then put side by side.
 """
 

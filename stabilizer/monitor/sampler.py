@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from ..capture.compiled import keep_compiled
-from ..capture.names import all_names, module_names
+from ..capture.names import all_names
 from ..capture.session import intercept
+from ..dtensors import is_dtensor, reshard
 from ..measuring import Tally
 from ..ranks import Entry, Pool, is_alone, is_first_rank
 from ..records import AttentionCall, Sample, loss_noise
@@ -31,7 +32,7 @@ _MAX_QUERIES = 256  # per sequence
 class Sampler:
     def __init__(self, placement: Placement, options: Options, warnings: Warnings) -> None:
         model, self._placement, self._pool = placement.model, placement, Pool()
-        module_names(model, options.include, options.exclude)  # a mistyped pattern fails now
+        self._include, self._exclude = placement.own_patterns(options.include, options.exclude)
         self.fresh = True  # a run's first step is sampled, whatever its number
         self.loss_sum: Tensor | float = 0.0  # since the last sample
         self.loss_count = 0
@@ -62,8 +63,8 @@ class Sampler:
                 stack.enter_context(
                     intercept(
                         self._model,
-                        include=options.include,
-                        exclude=options.exclude,
+                        include=self._include,
+                        exclude=self._exclude,
                         observe=self._observe,
                         miss=self._tally.miss,
                         learned=self._learned,
@@ -75,7 +76,8 @@ class Sampler:
         if not self._placement.has_loss:  # loops pass a placeholder on the earlier stages
             return
         with self._warnings.guard("read the loss"):
-            value = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
+            value: Any = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
+            value = value.full_tensor().clone() if is_dtensor(value) else value  # as from `loss_parallel`
             self.loss_sum, self.loss_count = self.loss_sum + value, self.loss_count + 1
             self.losses.append(value)
 
@@ -98,7 +100,8 @@ class Sampler:
                 readings.witnesses = {layer: some for layer, some in seen.items() if some is not None}
             own = entries_of(readings, self._placement)
         whole, self._compared = pooled(own, self._pool), True
-        self._introduce(whole)
+        if own:  # or this rank has said why it has nothing
+            self._introduce(whole)
         return Sample(
             step=step,
             layers=whole.tally.stats(),
@@ -115,6 +118,7 @@ class Sampler:
 
     def _probe(self) -> Probe | None:
         with self._warnings.guard("measure the weights' update"):
+            reshard(self._model)
             return probe(self._model, all_names(self._model)[0])
         return None
 

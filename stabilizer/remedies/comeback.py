@@ -71,7 +71,7 @@ class Comeback:
         return lr, min(1.0, _DECAY_FROM * lr / self._peak) if self._peak else 1.0
 
     def has_little_to_lose(self, healthy_step: int) -> bool:
-        """Whether the model was seen new, and was last healthy in its first steps or in its warm-up."""
+        """Whether the model was seen new, and ``healthy_step`` is among its first or in its warm-up."""
         if self._new_at is None or self.count:
             return False
         return healthy_step - self._new_at < _EARLY or not self.steady
@@ -92,6 +92,8 @@ class Comeback:
         run = self._run
         if run.flat or run.is_split or in_optimizer.is_reparametrized(run.model, self._optimizers):
             return None
+        for optimizer in self._optimizers:  # the weights have moved on without it
+            in_optimizer.drop_idle(optimizer)
         try:
             return in_optimizer.choose_weights(self._run.model, self._optimizers, None, None)
         except ValueError:
@@ -102,6 +104,11 @@ class Comeback:
         self._reparam = True
         scale = "which keep their scale" if gamma is None else f"whose spectral norms are reset to {gamma:g}"
         return f"σReparam now runs inside the optimizer for {len(choice.layers)} layers, {scale}."
+
+    def keep_reparam_on(self) -> None:
+        """For a run that goes on with a new optimizer, as in Lightning's second ``fit``."""
+        if self._reparam and (choice := self.reparam_choice()) is not None:
+            self.switch_on(choice, None)
 
     def restart_optimizers(self) -> list[str]:
         """Only those that are known to set their state up again."""

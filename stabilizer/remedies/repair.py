@@ -8,6 +8,7 @@ saturated, its limits count only once the loss has risen, which shows that there
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from statistics import median_low
@@ -28,10 +29,10 @@ _GO_BACK = "Go on at a lower rate from a checkpoint that was saved before the tr
 
 
 class Repair:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, began_new: Callable[[], bool]) -> None:
         self.should_stop = False
         self.comeback = Comeback(run, "repair")
-        self._run = run
+        self._run, self._began_new = run, began_new
         self._kept: dict[int, State] = {}  # by the step that follows it, oldest first
         self._saturated_loss: float | None = None  # of the first sample, while the run is saturated since
 
@@ -52,7 +53,7 @@ class Repair:
             began, self._saturated_loss = self._saturated_loss, None
             if began is not None and (sample.loss or 0) <= _RISEN * began:
                 self.forget()
-            kind, what = self._answer(sample)
+            kind, what = self._answer(sample, alarm)
             self.should_stop = kind != "repaired"
             return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
         if safe and is_due(sample.step + 1, self._kept):
@@ -83,7 +84,7 @@ class Repair:
             }
         self._kept = dict(list(self._kept.items())[-1:]) | {step: kept}
 
-    def _answer(self, sample: Sample) -> tuple[str, str]:
+    def _answer(self, sample: Sample, alarm: Event) -> tuple[str, str]:
         """The kind of event, and what it says."""
         if self.comeback.count == MAX_TRIES:
             return "warning", (
@@ -94,7 +95,7 @@ class Repair:
             return "warning", f"no repair, as {obstacle}. Nothing was changed, and training stops. {_GO_BACK}"
         try:
             with together():
-                changes = self._repair(sample)
+                changes = self._repair(sample, alarm)
         except Exception as error:
             return "warning", (
                 f"the repair failed ({brief(error)}), and may have changed some weights. Training stops. "
@@ -118,7 +119,7 @@ class Repair:
             return "no healthy state was seen, and σReparam is already on or cannot run in this optimizer"
         return None
 
-    def _repair(self, sample: Sample) -> list[str]:
+    def _repair(self, sample: Sample, alarm: Event) -> list[str]:
         comeback = self.comeback
         if self._kept:
             step = min(self._kept)
@@ -127,6 +128,7 @@ class Repair:
         else:
             changes = ["No healthy state was seen, so there are no limits to put back."]
             afresh = (entropy := mean_entropy(sample)) < _SELECTIVE[0] or entropy > _SELECTIVE[1]
+            afresh |= alarm.kind in ("collapse", "uniform") and self._began_new()  # even in single layers
             if (choice := comeback.reparam_choice()) is not None and afresh:
                 changes.append(self._cap_at_one(choice))
         changes += comeback.restart_optimizers()

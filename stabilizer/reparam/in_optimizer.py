@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import is_priming_optimizer, move_step_hooks_inward, version
 from ..dtensors import local, reshard
@@ -31,6 +32,9 @@ _HOOKS = "stabilizer_hooks"
 # γ has no place among the parameters, so its rule has to be known. Other packages' AdamW and Muon fit too.
 _KNOWN = re.compile(r"SGD|(Paged)?AdamW?(\d+bit|Fp8)?|\w*Muon\w*")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Each weight's version as σReparam last left it. Lightning builds a new optimizer for a second `fit`, and
+# ``gamma=`` must not reset what the first has learned.
+_TRAINED = WeakIdKeyDictionary()
 
 
 def unknown_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
@@ -121,6 +125,12 @@ def is_idle(optimizer: Optimizer) -> bool:
     return _HOOKS not in vars(optimizer) and any(group.get(KEY) for group in optimizer.param_groups)
 
 
+def drop_idle(optimizer: Optimizer) -> None:
+    if is_idle(optimizer):
+        for group in optimizer.param_groups:
+            group.pop(KEY, None)
+
+
 def is_reparametrized(model: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
     """In either form."""
     return any(map(is_on, optimizers)) or any(isinstance(module, Wrapped) for module in model.modules())
@@ -137,7 +147,9 @@ def _new_batches(optimizer: Optimizer, shapes: dict[int, list[int]], gamma: floa
                 places, sizes = zip(*(found[i] for i in chosen), strict=True)
                 with aside(device):
                     batch = Batch(group, blank_state(places, sizes, group["params"][places[0]]))
-                    batch.start([True] * len(places), gamma=gamma)
+                    trained = [_TRAINED.get(weight, -1) == version(weight) for weight in batch.weights]
+                    batch.start([not kept for kept in trained], gamma=gamma)
+                    batch.start(trained)
                 yield batch
 
 
@@ -246,7 +258,8 @@ class _Hooks:
         for batch in self._stepping:
             with aside(batch.weights[0].device):
                 batch.multiply(grad_scale=getattr(optimizer, "grad_scale", None), sgd=sgd)
-            self._versions |= {id(weight): version(weight) for weight in batch.weights}
+            for weight in batch.weights:
+                self._versions[id(weight)] = _TRAINED[weight] = version(weight)
         self._versions |= {id(weight): version(weight) for weight in self._primed}
         self._stepping, self._primed = [], []
 
@@ -260,16 +273,16 @@ class _Hooks:
         self._before_loading = stored(optimizer)
 
     def _after_load(self, optimizer: Optimizer) -> None:
+        plain = bool(optimizer.state) and not any(stored(optimizer))  # a state from before the switch
+        for group, own in zip(optimizer.param_groups, self._before_loading, strict=True):
+            if own and KEY not in group:
+                group[KEY] = own
+        self._before_loading, self.resumed = [], True
         for batch in batches(optimizer):
             for weight, scale in zip(batch.weights, batch.scales(), strict=True):
                 rescaled = self._rescaled.get(id(weight))
-                is_own = rescaled is not None and torch.equal(rescaled.scale.cpu(), scale.cpu())
-                if not is_own:
+                if plain or rescaled is None or not torch.equal(rescaled.scale.cpu(), scale.cpu()):
                     self._versions.pop(id(weight), None)
                     if rescaled is not None:
                         with aside(weight.device):
                             self._rescaled.pop(id(weight)).undo(local(weight))
-        for group, own in zip(optimizer.param_groups, self._before_loading, strict=True):
-            if own and KEY not in group:  # a state from before the switch
-                group[KEY] = own
-        self._before_loading, self.resumed = [], True

@@ -74,8 +74,9 @@ class Batch:
         self.group, self.state, self.shapes = group, state, state["shapes"]
         if [len(weight) for weight in self.weights if weight.ndim > 1] != [shape[0] for shape in self.shapes]:
             raise RuntimeError(
-                "This optimizer no longer holds the matrices that σReparam was switched on for. FSDP1 and "
-                "DeepSpeed flatten them, so use fully_shard instead. Otherwise build the same optimizer."
+                "This optimizer no longer holds the matrices that σReparam was switched on for. Keep the "
+                "parameters in order, and do not copy a group's 'sigma_reparam' entry into a new group. "
+                "FSDP1 and DeepSpeed flatten the matrices, so use fully_shard instead."
             )
         for name in (*_COLUMNS, "u", "v"):  # The model may have moved, or the state be just loaded.
             state[name] = state[name].to(self.weights[0].device)

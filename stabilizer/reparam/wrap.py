@@ -59,7 +59,7 @@ def sigma_reparam(
         optimizers = [innermost(one) for one in listed(optimizer)]
         choice = in_optimizer.choose_weights(model, optimizers, include, exclude)
         in_optimizer.switch_on(optimizers, choice, gamma)
-        choice.tell("runs inside the optimizer for")
+        choice.tell("runs inside the optimizer for" if choice.layers else "goes on as it was, and adds")
         return model
     choice = choose(model, include, exclude)
     layers = [model.get_submodule(name) for name in choice.layers]

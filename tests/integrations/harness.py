@@ -67,7 +67,7 @@ def assert_identical(first, second):
 class Scripted:
     """Stands in for the detector: safe before step ``onset``, with an alarm at each step in ``alarms``."""
 
-    collapsed = sick = False
+    collapsed = sick = began_new = False
 
     def __init__(self, onset, alarms):
         self.onset, self.alarms, self.steps = onset, alarms, []

@@ -11,7 +11,7 @@ from torch.linalg import matrix_norm, svdvals
 
 import stabilizer
 from stabilizer.remedies import limits
-from tests.integrations.harness import assert_identical, scripted, selective
+from tests.integrations.harness import Module, assert_identical, loader, scripted, selective, trainer
 from tests.integrations.loops import KINDS, LOOPS, LR, STEPS, Run
 from tests.models import Tiny, batches, nothing_attached
 
@@ -147,6 +147,36 @@ def test_the_trainer_resumes_a_repaired_run_exactly(tmp_path):
     resumed = Run(tmp_path, REPAIR).trainer(str(tmp_path / "checkpoint-20"))
     assert resumed.rates == whole.rates[20:] and resumed.kinds == whole.kinds
     assert_identical(resumed.net, whole.net)
+
+
+def test_a_second_fit_keeps_sigma_reparam_on_in_its_new_optimizer():
+    module, data = Module(), loader(batches(6))
+    with scripted(1, 4):
+        (fitter := trainer(stabilizer.EntropyCallback(2, "repair"))).fit(module, data)
+        before, fitter.fit_loop.max_epochs = matrix_norm(module.net.head.weight, 2).item(), 2
+        fitter.fit(module, data)
+    steps = [batch["step"].unique().item() for batch in fitter.optimizers[0].param_groups[0]["sigma_reparam"]]
+    assert set(steps) == {6} and matrix_norm(module.net.head.weight, 2).item() == pytest.approx(
+        before, abs=0.01
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer's state is from")
+def test_a_state_of_sigma_reparam_that_nothing_acts_on_does_not_hinder_a_repair(tmp_path):
+    run = Run(tmp_path, {"on_collapse": "rescue"}).plain()
+    optimizer, monitor = watched(net := sharpen(run.net, 100))
+    optimizer.load_state_dict(run.optimizer.state_dict())
+    assert train(net, optimizer, monitor, range(6))[-1] == "repaired" and entropy(monitor) > 0.8
+
+
+def test_one_collapsed_layer_is_reset_if_the_model_is_known_not_to_be_pretrained():
+    optimizer, warning = watched(net := Tiny(), on_collapse="warn")
+    train(net, optimizer, warning, range(12))
+    net.blocks[0].attn.qkv.weight.data[:32] *= 60
+    assert train(net, optimizer, warning, range(12, 20))[-1] == "collapse"
+    _, monitor = watched(net, optimizer)
+    monitor.load_state_dict(warning.state_dict())
+    assert train(net, optimizer, monitor, range(20, 24))[-1] == "repaired" and entropy(monitor) > 0.8
 
 
 def test_a_resume_that_loses_the_repair_is_warned_of(tmp_path):

@@ -172,7 +172,7 @@ def test_fsdp_resumes_bit_for_bit(ranks):
 @pytest.mark.parametrize(
     ("attempt", "words"),
     [
-        ("wrap after FSDP2", "then wrap, then shard"),
+        ("wrap after FSDP2", "pass it as optimizer=, or wrap, then shard"),
         ("wrap after FSDP1", "then wrap, then shard"),
         ("wrap after DDP", "wrap before DDP"),
         ("merge a sharded model", "Gather its full state dict"),

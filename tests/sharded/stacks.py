@@ -200,6 +200,18 @@ def pipeline(collapses, *, each=1, as_module=False, renumbered=False):
     return Stack(stages[0].submod if as_module else stages, optimizer, backward)
 
 
+def traced(collapses):
+    def backward(batch):
+        inputs = (batch[:, :-1],) if stage.is_first else ()
+        schedule.step(*inputs, target=batch[:, 1:] if stage.is_last else None, losses=(losses := []))
+        return torch.stack(losses).mean() if losses else None
+
+    example, cut = torch.zeros(2, 8, dtype=torch.long), {"blocks.1": pipelining.SplitPoint.BEGINNING}
+    stage = pipelining.pipeline(Decoder(), (example,), split_spec=cut).build_stage(dist.get_rank(), "cpu")
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=loss_of)
+    return Stack(stage, adam(stage.submod.parameters(), collapses=collapses), backward)
+
+
 STACKS = {
     "fsdp2": fsdp2,
     "hybrid": hybrid,

@@ -58,14 +58,14 @@ def test_only_a_sampled_step_communicates_and_at_most_twice(layers):
     monitor, collectives = stabilizer.AttentionMonitor(model, every_n_steps=2), []
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
-        for number in range(3):
+        for number in range(5):  # the first sample also agrees on the layers' names
             with Traffic() as traffic:
                 step(monitor, model, number)
             collectives.append(traffic.collectives)
     finally:
         dist.destroy_process_group()
-    assert collectives[1] == 0 and 0 < collectives[0] == collectives[2] <= 2
-    assert monitor.latest.step == 2
+    assert collectives[1:] == [0, 2, 0, 2]
+    assert monitor.latest.step == 4
 
 
 @pytest.mark.parametrize("name", ["causal", "padded on either side", "bias by head", "everything"])
