@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.nn.functional import all_reduce
 from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -106,8 +107,9 @@ def tensor(collapses, **plan):
 
 
 def dtensor_attention(collapses):
+    """The CPU's fused kernel takes no DTensor, and the other one makes its causal mask a plain tensor."""
     stack = tensor(collapses, use_local_output=False)
-    stack.backward = sdpa_kernel(SDPBackend.MATH)(stack.backward)  # the CPU's fused kernel takes no DTensor
+    stack.backward = sdpa_kernel(SDPBackend.MATH)(implicit_replication()(stack.backward))
     return stack
 
 
@@ -182,7 +184,7 @@ def pipeline(collapses, *, each=1, as_module=False, renumbered=False):
     """One block for each stage, and ``each`` stages on a rank."""
 
     def backward(batch):
-        inputs = (batch[:, :-1],) if stages[0].is_first else ()
+        inputs = (batch[:, :-1].contiguous(),) if stages[0].is_first else ()
         schedule.step(*inputs, target=batch[:, 1:] if stages[-1].is_last else None, losses=(losses := []))
         return torch.stack(losses).mean() if losses else None if as_module else -1.0
 
@@ -202,7 +204,7 @@ def pipeline(collapses, *, each=1, as_module=False, renumbered=False):
 
 def traced(collapses):
     def backward(batch):
-        inputs = (batch[:, :-1],) if stage.is_first else ()
+        inputs = (batch[:, :-1].contiguous(),) if stage.is_first else ()
         schedule.step(*inputs, target=batch[:, 1:] if stage.is_last else None, losses=(losses := []))
         return torch.stack(losses).mean() if losses else None
 
