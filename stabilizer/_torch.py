@@ -367,6 +367,7 @@ def _first_argument(frame: FrameType) -> Any:
 
 # Operators
 
+EXPORTED_SDPA = torch.ops.aten.scaled_dot_product_attention.default  # what an exported graph calls
 # The back ends of scaled_dot_product_attention, which compiled code calls by name.
 SDPA_FLASH = "_scaled_dot_product_flash_attention"
 SDPA_KERNELS = (

@@ -11,12 +11,12 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._torch import EXPORTED_SDPA
 from . import fused, handwritten, kernels, multihead
 from .fused import SPLIT_SEQUENCES, Unmeasurable
 from .handwritten import Softmax
@@ -26,7 +26,7 @@ from .traces import PRODUCTS, Traces, operands
 
 _KINDS: dict[Callable[..., Any], ModuleType] = {
     F.scaled_dot_product_attention: fused,
-    torch.ops.aten.scaled_dot_product_attention.default: fused,  # as an exported graph calls it
+    EXPORTED_SDPA: fused,
     F.multi_head_attention_forward: multihead,
 }
 _SUMS_BY_INDEX = frozenset({"scatter_add", "scatter_reduce", "index_add"})

@@ -23,7 +23,7 @@ from .runs import Result, Run, State, Stateful
 def run_of(
     model: nn.Module, optimizers: Sequence[Optimizer], others: Mapping[str, Stateful], *, split: bool
 ) -> Run:
-    marked = any(hasattr(p, "ds_id") or hasattr(p, "_hp_mapping") for p in model.parameters())
+    marked = any(hasattr(p, "ds_id") or hasattr(p, "get_full_hp_param") for p in model.parameters())
     zero = marked or any(map(zero_optimizer, [*optimizers, getattr(model, "optimizer", None)]))
     kind = _Zero if zero else _Fsdp1 if any(map(is_managed_by_fsdp1, model.modules())) else Run
     return kind(model, optimizers, others, split)

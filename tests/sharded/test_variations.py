@@ -38,7 +38,7 @@ def variations(_):
         runs[option] = train(stack, watch(stack, **{option: "blocks.1"}), range(1))
     runs["mistyped"] = refusal(stack, include="blocks.2")
     stack = stacks.zero(False, stage=2)
-    stack.optimizer = innermost(stack.optimizer)
+    stack.model, stack.optimizer = stack.model.module, innermost(stack.optimizer)
     return runs | {"own optimizer": refusal(stack, on_collapse="rescue")}
 
 
