@@ -17,7 +17,7 @@ def speed(
     ] = False,
     out: Out = None,
 ) -> None:
-    """Time the monitor and σReparam beside their peers. Takes about 8 minutes on two idle cores."""
+    """Time the monitor and σReparam beside their peers. Takes about 9 minutes on two idle cores."""
     from ..benchmarks.speed.plan import choose_plan
     from ..benchmarks.speed.report import run
     from ..output import new_folder
