@@ -196,11 +196,12 @@ def blank_leaders(shape: Sequence[int], *, like: Matrix) -> Tensor | None:
 
 def first_leaders(matrix: Matrix, u: Tensor) -> Tensor | None:
     """Leaders [leaders, columns] for a matrix of which only u is known; with one more axis for a stack."""
-    if _is_small(matrix):
+    if _is_small(matrix):  # before `_joined`, which would gather it
         return None
     with aside(matrix.device):
         stack = _joined([matrix])
-        leaders = _chirps(_LEADERS, stack.shape[2], like=stack).repeat(len(stack), 1, 1)
+        leaders = blank_leaders(stack.shape, like=stack)
+        assert leaders is not None
         u = u.reshape(stack.shape[:2])
         product, sigma = stretch(stack, u)
         leaders[:, 0] = torch.where(sigma > 0, product / sigma, leaders[:, 0])
