@@ -1,5 +1,6 @@
 """The ``stabilizer`` command."""
 
+import io
 import sys
 
 import typer
@@ -33,6 +34,9 @@ def about() -> None:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a job's output may take only ASCII, and ours has σ
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="stabilizer")
     except InputError as error:

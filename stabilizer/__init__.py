@@ -14,18 +14,20 @@ if TYPE_CHECKING:
     from . import compress as compress
     from . import heads as heads
     from . import temperature as temperature
+    from .diagnosis import diagnose
     from .integrations.huggingface import EntropyTrainerCallback as EntropyTrainerCallback
     from .integrations.lightning import EntropyCallback
     from .metrics import AttentionEntropy, QuerySimilarity
     from .temperature import attention_temperature
 
-# These load on first use: most bring in Lightning, torchmetrics or transformers.
+# These load on first use: most bring in Lightning, TensorBoard, torchmetrics or transformers.
 _LAZY = {
     "AttentionEntropy": ".metrics",
     "EntropyCallback": ".integrations.lightning",
     "EntropyTrainerCallback": ".integrations.huggingface",
     "QuerySimilarity": ".metrics",
     "attention_temperature": ".temperature",
+    "diagnose": ".diagnosis",
 }
 _NAMESPACES = ("compress", "heads", "temperature")
 
@@ -40,6 +42,7 @@ __all__ = [
     "QuerySimilarity",
     "attention_temperature",
     "decay_groups",
+    "diagnose",
     "entropy_bound",
     "measure",
     "merge_reparam",

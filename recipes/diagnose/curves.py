@@ -8,16 +8,17 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.ticker import MaxNLocator
 
+from stabilizer.diagnosis.runs import Run
+from stabilizer.diagnosis.stretches import Series
+from stabilizer.diagnosis.verdict import Verdict
 from stabilizer.records import ALARMS
 from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 
 from .. import style
-from .eventfiles import Series
-from .runs import Run
-from .verdict import Verdict
 
 ENTROPY_COLOURS = matplotlib.colormaps["RdYlBu"].with_extremes(bad="#c8c8c8")
 _ENTROPY = "Normalised entropy (1 = uniform, 0 = one key)"
@@ -69,24 +70,52 @@ def draw_run(run: Run, verdict: Verdict, path: Path) -> None:
             _finish(by_layer[0], _ENTROPY, ylim=(0, 1.03))
             _finish(by_layer[1], "Max logit", log=True)
             _finish(by_layer[2], "q-similarity (1 = all queries alike)")
-            _layer_map(by_layer[3], run, names)
+            entropy = run.by_layer("normalized_entropy")
+            mesh = _map(by_layer[3], run, [entropy.get(name, {}) for name in names], top=1)
+            by_layer[3].set(title="Normalised entropy by layer", ylabel="Layer")
+            figure.colorbar(mesh, ax=by_layer[3], pad=0.01)
+            key = ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(list(colours.values())))
+            bar = figure.colorbar(key, ax=by_layer[1], pad=0.01, ticks=_whole_numbers(), label="Layer")
+            bar.ax.invert_yaxis()  # as in the map below it
         for axes in grid.flat:
             axes.set_xlabel("Step" if axes in grid[-1] else "")
-            for event in verdict.events:
-                axes.axvline(event.step, color=_EVENT_COLOURS.get(event.kind, style.GREEN), ls="--", lw=1.2)
+            _mark(axes, verdict)
 
 
-def _layer_map(axes: Axes, run: Run, names: list[str]) -> None:
-    entropy = run.by_layer("normalized_entropy")
-    values = [[entropy.get(name, {}).get(step, math.nan) for step in run.steps] for name in names]
+def draw_heads(run: Run, verdict: Verdict, layers: Sequence[int], path: Path) -> None:
+    """A map of heads and steps for each of these layers, which go by their numbers."""
+    heads = [run.by_head(verdict.layers[layer].name) for layer in layers]
+    top = max((x for one in heads for head in one for x in head.values() if math.isfinite(x)), default=1)
+    columns = min(len(layers), 4)
+    rows = math.ceil(len(layers) / columns)
+    with style.figure(path, width=11, height=0.4 + 2.2 * rows) as figure:
+        panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(layers))]
+        for axes, layer, series in zip(panels, layers, heads, strict=True):
+            mesh = _map(axes, run, series, top=top)
+            axes.set(title=f"Layer {layer}", xlabel="Step", ylabel="Head")
+            _mark(axes, verdict, "black")
+        figure.colorbar(mesh, ax=panels, pad=0.01, label="Entropy in nats")
+
+
+def _map(axes: Axes, run: Run, rows: list[Series], *, top: float) -> ScalarMappable:
+    values = [[series.get(step, math.nan) for step in run.steps] for series in rows]
     edges = [*run.steps, run.steps[-1] + max(run.interval, 1)]
     mesh = axes.pcolormesh(
-        edges, np.arange(len(names) + 1) - 0.5, values, cmap=ENTROPY_COLOURS, vmin=0, vmax=1
+        edges, np.arange(len(rows) + 1) - 0.5, values, cmap=ENTROPY_COLOURS, vmin=0, vmax=top
     )
-    axes.figure.colorbar(mesh, ax=axes, pad=0.01)
-    axes.set(title="Normalised entropy by layer", ylabel="Layer", ylim=(len(names) - 0.5, -0.5))
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.yaxis.set_major_locator(_whole_numbers())
     axes.grid(False)
+    return mesh
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator(integer=True, min_n_ticks=1)
+
+
+def _mark(axes: Axes, verdict: Verdict, ink: str | None = None) -> None:
+    for event in reversed(verdict.events):  # so that an alarm lies over the answer at its step
+        axes.axvline(event.step, color=ink or _EVENT_COLOURS.get(event.kind, style.GREEN), ls="--", lw=1.2)
 
 
 def _line(axes: Axes, series: Series, colour: Any) -> None:

@@ -10,13 +10,15 @@ from tempfile import TemporaryDirectory
 import jinja2
 from matplotlib.colors import to_hex
 
+from stabilizer.diagnosis.runs import Run
+from stabilizer.diagnosis.verdict import SHARP, Verdict, last
 from stabilizer.records import ALARMS, ENDINGS
 from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 
 from .. import style
-from .curves import draw_comparison, draw_run, run_colours
-from .runs import Run
-from .verdict import SHARP, Verdict, last
+from .curves import draw_comparison, draw_heads, draw_run, run_colours
+
+_HEAD_MAPS = 12  # for one run
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -49,9 +51,9 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 <div class="scroll"><table>
 <tr><th class="name">Run<th class="words">Verdict<th>Flagged at<th>Steps<th>Peak rate<th>Last loss
 <th>Last entropy<th>Last max logit
-{% for run, verdict, colour, _, _ in sections %}
+{% for run, verdict, colour, _, _, _ in sections %}
 <tr><td class="name">{{ key(colour) if comparison }}<a href="#run-{{ loop.index }}">{{ run.name }}</a>
-<td class="words">{{ tag(verdict.status) }}<td>{{ verdict.cause.step if verdict.cause else "–" }}
+<td class="words">{{ tag(verdict.status) }}<td>{{ verdict.incident.step if verdict.incident else "–" }}
 <td>{{ "%d–%d" % (run.steps[0], run.steps[-1]) if run.steps else "–" }}
 <td>{{ run.series.get(LR, {}).values() | max | default(none) | number(".3g") }}
 <td>{{ run.loss | last | number(".4g") }}
@@ -64,7 +66,7 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 <p class="aside">A cross marks an alarm.</p>
 {% endif %}
 
-{% for run, verdict, _, colours, picture in sections %}
+{% for run, verdict, _, colours, picture, heads in sections %}
 <h2 id="run-{{ loop.index }}">{{ run.name }}</h2>
 <div class="verdict {{ verdict.status | tone }}">
 <p>{{ tag(verdict.status) }} <strong>{{ verdict.headline }}</strong> {{ verdict.onset }}</p>
@@ -76,12 +78,12 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 <h3>Layers</h3>
 <div class="scroll"><table>
 <tr><th>Layer<th class="name">Name
-{% if verdict.cause %}<th>Entropy at step {{ verdict.cause.step }}{% endif %}
+{% if verdict.incident %}<th>Entropy at step {{ verdict.incident.step }}{% endif %}
 <th>Lowest entropy<th>Last entropy<th>Below {{ SHARP }} since step<th>Last max logit<th>Last q-similarity
 {% for layer in verdict.layers %}
 <tr><td>{{ loop.index0 }}<td class="name">{{ key(colours[loop.index0]) }}{{ layer.name }}
-{{ tag(verdict.cause.kind) if layer.named }}
-{% if verdict.cause %}<td>{{ layer.at_event | number(".2f") }}{% endif %}
+{{ tag(verdict.incident.kind) if layer.flagged }}
+{% if verdict.incident %}<td>{{ layer.at_incident | number(".2f") }}{% endif %}
 <td>{{ layer.lowest | number(".2f") }}<td>{{ layer.last | number(".2f") }}
 <td>{{ "–" if layer.sharp_since is none else layer.sharp_since }}
 <td>{{ layer.max_logit | number(",.1f") }}<td>{{ layer.q_similarity | number(".2f") }}
@@ -89,10 +91,19 @@ th, td { border-bottom: 1px solid #e4e4e4; padding: .3rem .6rem; text-align: rig
 </table></div>
 <p class="aside">Entropy is normalised: 1 is uniform, and 0 is all attention on one key. A sharp layer alone
 is no fault: some tasks need one.
-{% if verdict.layers | selectattr("named") | list %}
-A tag marks the layers that the event is about.
+{% set flagged = verdict.layers | selectattr("flagged") | list %}
+{% if flagged %}
+A tag marks the layers of the incident that was flagged at step {{ verdict.incident.step }}.
+{{ "Pass log_heads=True to the monitor to see their heads here." if not heads }}
 {% endif %}
 </p>
+{% if heads %}
+<h3>Heads of the affected layers</h3>
+<p><img alt="The entropy of each head" src="{{ heads }}"></p>
+{% if flagged | length > HEAD_MAPS %}
+<p class="aside">These are the {{ HEAD_MAPS }} with the lowest entropy, of {{ flagged | length }}.</p>
+{% endif %}
+{% endif %}
 {% endif %}
 {% if verdict.events %}
 <h3>Events</h3>
@@ -129,6 +140,7 @@ def render(runs: Sequence[Run], verdicts: Sequence[Verdict]) -> str:
             colour,
             [to_hex((r, g, b)) for r, g, b, _ in style.layer_colours(len(verdict.layers))],
             _picture(partial(draw_run, run, verdict)) if run.steps or run.loss else None,
+            _heads(run, verdict),
         )
         for run, verdict, colour in zip(runs, verdicts, run_colours(len(runs)), strict=True)
     ]
@@ -139,7 +151,16 @@ def render(runs: Sequence[Run], verdicts: Sequence[Verdict]) -> str:
         MEAN_ENTROPY=MEAN_ENTROPY,
         MAX_LOGIT=MAX_LOGIT,
         SHARP=SHARP,
+        HEAD_MAPS=_HEAD_MAPS,
     )
+
+
+def _heads(run: Run, verdict: Verdict) -> str | None:
+    lowest = {
+        i: one.lowest or 0 for i, one in enumerate(verdict.layers) if one.flagged and one.head_entropies
+    }
+    shown = sorted(sorted(lowest, key=lowest.__getitem__)[:_HEAD_MAPS])
+    return _picture(partial(draw_heads, run, verdict, shown)) if shown else None
 
 
 def _picture(draw: Callable[[Path], None]) -> str:

@@ -1,209 +1,21 @@
-"""Stretches of training to runs: which one resumes which, and what a resume abandoned."""
+"""Reading logs for the command line: with a progress bar, and errors as one line."""
 
-import math
-import os
-import re
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median_high
 
 from rich.console import Console
 from rich.progress import Progress
 
-from stabilizer.records import Event
-from stabilizer.report.scalars import LOSS
+from stabilizer.diagnosis import runs
 
 from ..errors import InputError
-from .eventfiles import OWN_LOSSES, Series, Stretch, read_stretches
-
-MAX_FOLDERS = 100
-# The folders that Lightning and EntropyTrainerCallback make afresh at every start, a resume included.
-_RESTART = re.compile(r"version_\d+|stabilizer-\d{8}-\d{6}")
-_TRAINERS_OWN = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")  # the Hugging Face Trainer's log
-_TOGETHER = 120  # seconds between the starts of two logs of one run
 
 
-@dataclass(eq=False)
-class Run:
-    """One line of training. Where a resume went over steps again, the later values stand."""
-
-    name: str
-    folder: Path  # where it was last written
-    steps: list[int] = field(default_factory=list)
-    series: dict[str, Series] = field(default_factory=dict)
-    events: list[Event] = field(default_factory=list)
-    abandoned: list["Run"] = field(default_factory=list)  # what each resume went back over
-    notes: list[str] = field(default_factory=list)
-    keeps_events: bool = False
-
-    def by_layer(self, statistic: str) -> dict[str, Series]:
-        prefix = f"attention_{statistic}/"
-        return {tag.removeprefix(prefix): s for tag, s in self.series.items() if tag.startswith(prefix) and s}
-
-    @property
-    def loss(self) -> Series:
-        """The monitor's, or else the one that the user logged."""
-        return next((self.series[tag] for tag in (LOSS, *OWN_LOSSES) if self.series.get(tag)), {})
-
-    @property
-    def interval(self) -> int:
-        return _interval(self.steps)
-
-
-def read_runs(logdirs: Sequence[Path]) -> list[Run]:
-    """The runs below these folders. Stretches are joined only within one of them."""
-    found = {logdir: _event_files(logdir) for logdir in logdirs}
-    files = [path for paths in found.values() for path in paths]
-    if (folders := len({path.parent for path in files})) > MAX_FOLDERS:
-        raise InputError(
-            f"Found event files in {folders} folders, and one report takes {MAX_FOLDERS}. "
-            "Pass the folders of the runs that you want."
-        )
-    root = Path(os.path.commonpath([path.absolute().parent for path in files]))
+def read_runs(logdirs: Sequence[Path]) -> list[runs.Run]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Reading", total=sum(path.stat().st_size for path in files))
-        runs = []
-        for paths in found.values():
-            stretches = [
-                s for path in paths for s in read_stretches(path, lambda n: progress.advance(task, n))
-            ]
-            runs += _join(sorted(stretches, key=lambda stretch: stretch.started), root)
-    seen: dict[str, int] = {}
-    for run in runs:
-        seen[run.name] = count = seen.get(run.name, 0) + 1
-        run.name += f" (start {count})" if count > 1 else ""
-    return runs
-
-
-def _event_files(logdir: Path) -> list[Path]:
-    if not logdir.exists():
-        raise InputError(f"There is no folder {logdir}. Pass the one that you give to tensorboard --logdir.")
-    paths = [logdir] if logdir.is_file() else sorted(_files_below(logdir))
-    # A copy made on a Mac has a "._" file beside each real one.
-    paths = [path for path in paths if path.is_file() and "tfevents" in path.name and path.name[:2] != "._"]
-    if not paths:
-        raise InputError(
-            f"{logdir} holds no TensorBoard event files (events.out.tfevents.*). Train with a "
-            "TensorBoardLogger, or give the monitor a SummaryWriter, and pass its folder."
-        )
-    return paths
-
-
-def _files_below(logdir: Path) -> Iterator[Path]:
-    """Links are followed, as people gather runs that way, but a folder reached twice is read once."""
-    seen = set()
-    for folder, subfolders, files in os.walk(logdir, followlinks=True):
-        subfolders.sort(key=lambda name: Path(folder, name).is_symlink())
-        if (real := Path(folder).resolve()) in seen:
-            subfolders.clear()
-        else:
-            seen.add(real)
-            yield from (Path(folder, name) for name in files)
-
-
-def _join(stretches: list[Stretch], root: Path) -> list[Run]:
-    runs: list[Run] = []
-    home: dict[Path, Run] = {}
-    for stretch in (stretch for stretch in stretches if stretch.steps):
-        folder = stretch.path.parent
-        earlier = [run for run in runs if _could_resume(stretch, run)]
-        if earlier:
-            # Newest first, so that it wins a tie.
-            run = min(reversed(earlier), key=lambda run: (run.folder != folder, _distance(stretch, run)))
-            _resume(run, stretch, _name(folder, root))
-        else:
-            runs.append(run := Run(_name(folder, root), folder))
-        _extend(run, stretch)
-        home[folder] = run
-    # Files without the monitor's tags: a test pass, the user's own writer, or a run that was not watched.
-    for stretch in (stretch for stretch in stretches if not stretch.steps):
-        folder = stretch.path.parent
-        if folder not in home:
-            if any(_belongs_to(stretch, other) for other in stretches if other.steps):
-                continue
-            runs.append(home.setdefault(folder, Run(_name(folder, root), folder)))
-        _extend(home[folder], stretch)
-    return runs
-
-
-def _belongs_to(side: Stretch, watched: Stretch) -> bool:
-    """Whether a log is the Trainer's beside the monitor's, or a subfolder as ``add_hparams`` makes."""
-    folder, main = side.path.parent, watched.path.parent
-    if folder.parent == main.parent and _TRAINERS_OWN.fullmatch(folder.name):
-        return main.name.startswith("stabilizer-") and abs(side.started - watched.started) < _TOGETHER
-    return main in folder.parents and not side.series
-
-
-def _name(folder: Path, root: Path) -> str:
-    name = folder.resolve().name if folder.absolute() == root else str(folder.absolute().relative_to(root))
-    return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
-
-
-def _interval(steps: list[int]) -> int:
-    return median_high([later - earlier for earlier, later in pairwise(steps)] or [0])
-
-
-def _could_resume(stretch: Stretch, run: Run) -> bool:
-    folder, first = stretch.path.parent, stretch.steps[0]
-    siblings = folder.parent == run.folder.parent and all(
-        _RESTART.fullmatch(f.name) for f in (folder, run.folder)
-    )
-    # A loop that counts from 1 takes its first sample one interval in.
-    afresh = first <= run.steps[0] or 0 < run.steps[0] < first <= _interval(stretch.steps)
-    return (folder == run.folder or siblings) and not afresh and _distance(stretch, run) < math.inf
-
-
-def _distance(stretch: Stretch, run: Run) -> float:
-    """How unlike the run's attention is where the stretch begins. Nothing in a log names its checkpoint."""
-    first = stretch.steps[0]
-    nearest = min(run.steps, key=lambda step: abs(step - first))
-    tags = [tag for tag in stretch.series if tag.startswith("attention_entropy/")]
-    shared = [tag for tag in tags if nearest in run.series.get(tag, {}) and first in stretch.series[tag]]
-    if not shared:
-        return math.inf if tags and run.by_layer("entropy") and not set(tags) & set(run.series) else 1e9
-    gaps = [abs(stretch.series[tag][first] - run.series[tag][nearest]) for tag in shared]
-    beyond = first > run.steps[-1] + 2 * run.interval  # possible, since a killed run loses its last records
-    return sum(gap if math.isfinite(gap) else 10 for gap in gaps) / len(gaps) + 100 * beyond
-
-
-def _resume(run: Run, stretch: Stretch, name: str) -> None:
-    first, last = stretch.steps[0], run.steps[-1]
-    place = "" if stretch.path.parent == run.folder else f" in {name}"
-    note = f"Resumed at step {first}{place}."
-    if first <= last:
-        note += f" The earlier values for steps {first} to {last} are replaced, and drawn in grey."
-        run.abandoned.append(_part(run, range(first, sys.maxsize)))
-    elif first > last + 2 * max(run.interval, _interval(stretch.steps)) > last:
-        note += f" Nothing was recorded since step {last}."
-    run.notes.append(note)
-    kept = _part(run, range(first))
-    run.steps, run.series, run.events = kept.steps, kept.series, kept.events
-    if place:
-        run.name, run.folder = f"{run.name} + {stretch.path.parent.name}", stretch.path.parent
-
-
-def _part(run: Run, steps: range) -> Run:
-    return Run(
-        run.name,
-        run.folder,
-        [step for step in run.steps if step in steps],
-        {tag: {s: v for s, v in series.items() if s in steps} for tag, series in run.series.items()},
-        [event for event in run.events if event.step in steps],
-    )
-
-
-def _extend(run: Run, stretch: Stretch) -> None:
-    run.steps += stretch.steps
-    run.events += stretch.events
-    run.keeps_events |= stretch.keeps_events and bool(stretch.steps)
-    for tag, series in stretch.series.items():
-        run.series[tag] = dict(sorted({**run.series.get(tag, {}), **series}.items()))
-    if stretch.unread:
-        run.notes.append(
-            f"The last {stretch.unread:,} bytes of {stretch.path.name} could not be read: the run was killed "
-            "or is still writing, or the file is damaged. Whatever they hold is missing here."
-        )
+        task = progress.add_task("Reading", total=1)
+        try:
+            return runs.read_runs(logdirs, lambda share: progress.advance(task, share))
+        except ValueError as error:
+            raise InputError(str(error)) from error

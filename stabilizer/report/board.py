@@ -11,16 +11,16 @@ from ..records import Event, Sample
 from .heatmap import heat_map
 from .scalars import EVENT_DATA, EVENTS, LOSS, LR
 
-_LAYOUT = {
-    "Overview": {
-        "Loss": ["Multiline", [f"^{LOSS}$"]],
-        "Learning rate": ["Multiline", [f"^{LR}$"]],
-        "Normalised entropy, all layers": ["Multiline", ["^attention_normalized_entropy/"]],
-        "Entropy in nats, all layers": ["Multiline", ["^attention_entropy/"]],
-        "Max logit, all layers": ["Multiline", ["^attention_max_logit/"]],
-        "Update ratio, all blocks": ["Multiline", ["^update_ratio/"]],
-    }
+_CHARTS = {
+    "Loss": f"{LOSS}$",
+    "Learning rate": f"{LR}$",
+    "Normalised entropy, all layers": "attention_normalized_entropy/",
+    "Entropy in nats, all layers": "attention_entropy/",
+    "Max logit, all layers": "attention_max_logit/",
+    "Update ratio, all blocks": "update_ratio/",
 }
+# Lightning joins a logger's prefix to each tag with a hyphen.
+_LAYOUT = {"Overview": {title: ["Multiline", [f"^(.*-)?{tag}"]] for title, tag in _CHARTS.items()}}
 _STEPS_BETWEEN_MAPS = 100
 _LONGEST_PAUSE = 255  # samples
 

@@ -1,6 +1,7 @@
 """The layer × head picture. Drawn with Pillow, because a plotting library would slow the training step."""
 
 import math
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -10,6 +11,7 @@ from .scalars import label
 
 # TensorBoard shrinks images without smoothing, which drops the strokes of smaller digits.
 _FONT, _CELL, _ROW, _MARGIN = 22, 64, 36, 12
+_KEY = 492  # where the colour key ends
 _STOPS = np.array([(140, 20, 30), (238, 120, 60), (250, 235, 190), (130, 185, 215), (40, 90, 160)])
 _UNMEASURED = (200, 200, 200)
 
@@ -21,12 +23,12 @@ def heat_map(sample: Sample) -> np.ndarray:
         for name, stats in sample.layers.items()
     }
     font = ImageFont.load_default(_FONT)
-    title = f"Normalised entropy by head, step {sample.step} (0 saturated, 1 uniform)"
+    title = f"Normalised entropy by head, step {sample.step}"
     heads = max([1, *map(len, rows.values())])
     left = 2 * _MARGIN + int(max(map(font.getlength, rows), default=0))
-    width = max(left + heads * _CELL, _MARGIN + int(font.getlength(title))) + _MARGIN
+    width = max(left + heads * _CELL, _MARGIN + int(font.getlength(title)), _KEY) + _MARGIN
     cell = (width - _MARGIN - left) // heads
-    image = Image.new("RGB", (width, (len(rows) + 2) * _ROW + _MARGIN), "white")
+    image = Image.new("RGB", (width, (len(rows) + 4) * _ROW + _MARGIN), "white")
     draw = ImageDraw.Draw(image)
     draw.text((_MARGIN, _ROW // 2), title, "black", font, "lm")
     for head in range(heads):
@@ -43,7 +45,16 @@ def heat_map(sample: Sample) -> np.ndarray:
             if numbered:
                 ink = "white" if value < 0.2 or value > 0.85 else "black"
                 draw.text((x + cell // 2, top + _ROW // 2), f"{value:.2f}", ink, font, "mm")
+    _draw_key(draw, font, top=(len(rows) + 2) * _ROW + _MARGIN)
     return np.asarray(image)
+
+
+def _draw_key(draw: ImageDraw.ImageDraw, font: Any, *, top: int) -> None:
+    for x in range(_MARGIN, _KEY, 4):
+        draw.rectangle((x, top, x + 3, top + _ROW // 2), _colour((x - _MARGIN) / (_KEY - _MARGIN - 4)))
+    marks = [(_MARGIN, "0 saturated", "lm"), ((_MARGIN + _KEY) // 2, "0.5", "mm"), (_KEY, "1 uniform", "rm")]
+    for x, text, anchor in marks:
+        draw.text((x, top + _ROW), text, "black", font, anchor)
 
 
 def _colour(value: float) -> tuple[int, ...]:

@@ -8,6 +8,8 @@ from ..records import Event, Sample
 STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
 LOSS, LR = "stabilizer/loss", "stabilizer/lr"
 EVENTS, EVENT_DATA = "stabilizer/events", "stabilizer/event_data"  # TensorBoard's text: prose, and JSON
+EVENT_MARK, EVENT_LAYERS = "stabilizer/event/{}", "event_{}/"  # with the kind, and then a layer
+HEADS = "attention_head_entropy/"
 MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit"
 
 
@@ -21,8 +23,10 @@ def is_by_layer(tag: str) -> bool:
 
 
 def event_marks(events: Sequence[Event]) -> dict[str, float]:
-    """Events as scalars, which every logger takes."""
-    return {f"stabilizer/event/{event.kind}": 1.0 for event in events}
+    """Events and their layers as scalars, which every logger takes."""
+    kinds = [EVENT_MARK.format(event.kind) for event in events]
+    layers = [EVENT_LAYERS.format(event.kind) + label(layer) for event in events for layer in event.layers]
+    return dict.fromkeys(kinds + layers, 1.0)
 
 
 def summary(sample: Sample) -> dict[str, float]:
@@ -48,5 +52,5 @@ def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
     if per_head:
         for layer, stats in sample.layers.items():
             for head, value in enumerate([] if stats.entropy is None else stats.entropy.tolist()):
-                values[f"attention_head_entropy/{label(layer)}/{head}"] = value
+                values[f"{HEADS}{label(layer)}/{head}"] = value
     return values

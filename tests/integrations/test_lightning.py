@@ -1,9 +1,12 @@
+import io
+
 import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import stabilizer
@@ -32,6 +35,9 @@ def test_every_logger_gets_scalars_and_tensorboard_gets_more(tmp_path):
     own = [point.value for point in logs.Scalars("own_loss")]
     assert logs.Scalars("stabilizer/loss")[-1].value == pytest.approx(sum(own[6:11]) / 5)
     assert logs.Tags()["images"] == ["stabilizer/heads"]
+    picture = Image.open(io.BytesIO(logs.Images("stabilizer/heads")[0].encoded_image_string))
+    key = [picture.getpixel((x, picture.height - 60)) for x in (13, 490)]
+    assert key == [(140, 20, 30), (40, 90, 160)]  # from saturated to uniform
     assert "custom_scalars__config__" in logs.Tags()["tensors"]
     assert not any("head_entropy" in tag for tag in logs.Tags()["scalars"])
     assert "attention_max_logit/net.blocks.0.attn" in (tmp_path / "table/version_0/metrics.csv").read_text()

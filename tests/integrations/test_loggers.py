@@ -26,6 +26,7 @@ def assert_complete(curves, run):
     assert run.kinds == ["warning", "collapse", "rescued"]
     for event in run.watcher.events:
         assert curves[f"stabilizer/event/{event.kind}"] == {event.step: 1}
+        assert all(curves[f"event_{event.kind}/{layer}"] == {event.step: 1} for layer in event.layers)
 
 
 def by_tag(rows, step="step"):

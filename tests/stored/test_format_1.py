@@ -9,8 +9,6 @@ import pytest
 import torch
 
 import stabilizer
-from stabilizer.recipes.diagnose.runs import read_runs
-from stabilizer.recipes.diagnose.verdict import judge
 from tests.integrations.harness import Module, fit
 from tests.models import Tiny
 from tests.stored import runs
@@ -134,13 +132,14 @@ def test_a_trainer_checkpoint_resumes_with_its_events_and_history(tmp_path):
 
 
 def test_an_event_folder_gives_its_curves_events_and_layers():
-    (run,) = read_runs([STORED / "events"])
-    verdict = judge(run)
-    assert (verdict.status, run.steps) == ("collapse", list(range(0, 25, 2)))
-    assert [event.message for event in run.events] == [
+    (verdict,) = stabilizer.diagnose(STORED / "events")
+    assert (verdict.status, verdict.first_step, verdict.last_step) == ("collapse", 0, 24)
+    assert [event.message for event in verdict.events] == [
         event["message"] for event in EXPECTED["monitor_events"]
     ]
-    assert [layer.name for layer in verdict.layers if layer.named] == EXPECTED["monitor_events"][-1]["layers"]
+    assert [layer.name for layer in verdict.layers if layer.flagged] == EXPECTED["monitor_events"][-1][
+        "layers"
+    ]
 
 
 def test_a_sweep_goes_on_from_its_summary(tmp_path):

@@ -1,0 +1,70 @@
+"""Reading one TensorBoard event file."""
+
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+from tensorboard.util.tensor_util import make_ndarray
+
+from ..report.scalars import EVENT_DATA, EVENTS
+from .stretches import Collector, Stretch, Unread
+
+_LAYOUT = "custom_scalars__config__"
+_HEADER = struct.Struct("<QI")  # before each record: its length, and a checksum of that
+_FRAMING = _HEADER.size + 4  # with the record's own checksum
+
+
+def is_event_file(path: Path) -> bool:
+    return "tfevents" in path.name
+
+
+def read_event_file(path: Path, advance: Callable[[int], object]) -> list[Stretch]:
+    """``advance`` is told how many bytes have been read, for a progress bar."""
+    with path.open("rb") as file:  # first, as TensorBoard's reader would report an OSError as something else
+        collector, size, read, began = Collector(path), path.stat().st_size, 0, None
+        # Not the accumulator: it thins the points, and on a restart it discards or mixes them without a word.
+        for record in RawEventFileLoader(str(path)).Load():
+            try:
+                entry = event_pb2.Event.FromString(record)
+            except DecodeError:
+                break
+            read += len(record) + _FRAMING
+            advance(len(record) + _FRAMING)
+            began = entry.wall_time if began is None else began
+            for value in entry.summary.value:
+                _add(collector, entry, value)
+        file.seek(read)
+        # A run that is still going may have added to the file, so that more than `size` has been read.
+        unread = _unread(path, size - read, file.read(_HEADER.size)) if read < size else None
+    stretches = collector.finish(unread, time=path.stat().st_mtime)
+    stretches[0].started = began or stretches[0].started
+    return stretches
+
+
+def _add(collector: Collector, entry: Any, value: Any) -> None:
+    if value.tag == _LAYOUT:
+        collector.add_layout()
+    elif value.tag == f"{EVENTS}/text_summary":
+        collector.add_prose(entry.step, b"".join(value.tensor.string_val).decode(errors="replace"))
+    elif value.tag == f"{EVENT_DATA}/text_summary":
+        collector.add_data(b"".join(value.tensor.string_val).decode())
+    elif value.HasField("simple_value"):
+        collector.add_scalar(value.tag, entry.step, value.simple_value, time=entry.wall_time)
+    elif value.HasField("tensor") and collector.wants(value.tag):  # as new_style=True and tf.summary write
+        array = make_ndarray(value.tensor)
+        if array.size == 1 and array.dtype.kind in "fiu":
+            collector.add_scalar(value.tag, entry.step, float(array.item()), time=entry.wall_time)
+
+
+def _unread(path: Path, size: int, header: bytes) -> Unread:
+    unfinished = len(header) < _HEADER.size
+    if not unfinished:
+        length, checksum = _HEADER.unpack(header)
+        unfinished = checksum == masked_crc32c(header[:8]) and length + _FRAMING > size
+    why = "the run was killed or is still writing" if unfinished else "the file is damaged"
+    return Unread(f"The last {size:,} bytes of {path.name} could not be read: {why}.", damaged=not unfinished)

@@ -1,0 +1,139 @@
+"""Whatever logger a real run had, the findings are those of its monitor."""
+
+import csv
+import io
+import re
+
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from torch.utils.tensorboard import SummaryWriter
+
+import stabilizer
+from stabilizer.diagnosis.runs import read_runs
+from stabilizer.report import board
+from tests.diagnosis.logs import log
+from tests.integrations.loops import Run
+
+
+def assert_found(folder, run, status):
+    (verdict,) = stabilizer.diagnose(folder)
+    said = [(event.step, event.kind, event.layers) for event in run.watcher.events]
+    assert (verdict.status, [(e.step, e.kind, e.layers) for e in verdict.events]) == (status, said)
+    latest = run.watcher.latest
+    assert verdict.last_loss == pytest.approx(latest.loss)
+    entropies = {layer.name: layer.last for layer in verdict.layers}
+    assert entropies == pytest.approx(latest.layer_means("normalized_entropy"))
+    return verdict
+
+
+@pytest.mark.parametrize(("action", "status"), [("warn", "collapse"), ("rescue", "rescued")])
+@pytest.mark.parametrize("prefix", ["", "x"])
+@pytest.mark.parametrize("kinds", [[CSVLogger], [TensorBoardLogger], [CSVLogger, TensorBoardLogger]])
+def test_lightnings_loggers(tmp_path, kinds, prefix, action, status):
+    loggers = [kind(tmp_path, prefix=prefix) for kind in kinds]
+    run = Run(tmp_path, {"on_collapse": action, "log_heads": True}).lightning(logger=loggers)
+    verdict = assert_found(tmp_path, run, status)
+    for layer in verdict.layers:
+        assert layer.head_entropies == pytest.approx(run.watcher.latest.layers[layer.name].entropy.tolist())
+    alarm = next(event for event in verdict.events if event.kind == "collapse")
+    assert "attention has collapsed" in alarm.message
+
+
+def test_the_trainers_own_log_is_the_same_run_and_stands_alone(tmp_path):
+    run = Run(tmp_path, {}).trainer(report_to="tensorboard", logging_steps=4)
+    assert assert_found(tmp_path, run, "collapse").events == run.watcher.events
+    (own,) = (path for path in tmp_path.glob("runs/*") if not path.name.startswith("stabilizer"))
+    assert_found(own, run, "collapse")
+
+
+def test_scalars_as_tensors_under_two_prefixes(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+
+        def under(prefix):
+            return lambda values, step: [
+                writer.add_scalar(prefix + tag, value, step, new_style=True) for tag, value in values.items()
+            ]
+
+        Run(tmp_path, {}).plain(writer=under("student/"))
+        Run(tmp_path, {}, collapses=False).plain(writer=under("teacher/"))
+        writer.add_tensor("student/train_loss", torch.ones(3), 30)
+        writer.add_scalar("val/attention_entropy/own", 1.0, 30)
+    found = [(verdict.name.split()[-1], verdict.status) for verdict in stabilizer.diagnose(tmp_path)]
+    assert found == [("(student)", "collapse"), ("(teacher)", "healthy")]
+
+
+def test_the_users_own_loss_as_a_tensor(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step in range(3):
+            writer.add_scalar("train/loss", step / 2, step, new_style=True, double_precision=step == 1)
+    assert read_runs([tmp_path])[0].loss == {0: 0, 1: 0.5, 2: 1}
+
+
+def test_the_overview_finds_prefixed_tags():
+    charts = board._LAYOUT["Overview"]
+    for tag in ("attention_entropy/a", "x-attention_entropy/a"):
+        assert [name for name, (_, [pattern]) in charts.items() if re.match(pattern, tag)] == [
+            "Entropy in nats, all layers"
+        ]
+
+
+def test_a_copy_that_goes_further_than_the_original_is_kept(tmp_path):
+    log(tmp_path / "original", range(0, 100, 10))
+    log(tmp_path / "same", range(0, 100, 10), board=False)
+    log(tmp_path / "longer", range(0, 200, 10), board=False)
+    assert [verdict.name for verdict in stabilizer.diagnose(tmp_path)] == ["original", "longer"]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """The run, and the rows that it logged."""
+    folder = tmp_path_factory.mktemp("table")
+    run = Run(folder, {}).lightning(logger=CSVLogger(folder))
+    return run, list(csv.reader(next(folder.rglob("metrics.csv")).read_text().splitlines()))
+
+
+def as_text(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+SAVED = {
+    "excel": lambda rows: "\ufeff" + as_text(rows),
+    "german": lambda rows: as_text(
+        [rows[0], *([cell.replace(".", ",") for cell in row] for row in rows[1:])], delimiter=";"
+    ),
+    "titled": lambda rows: as_text([["My run"], [], *rows, [""] * len(rows[0])], delimiter="\t"),
+    "pandas": lambda rows: as_text(
+        [["", *rows[0]], *([i, *(cell and float(cell) for cell in row)] for i, row in enumerate(rows[1:]))]
+    ),
+    "no last line end": lambda rows: as_text(rows).rstrip(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_people_save_it(table, tmp_path, form):
+    run, rows = table
+    (path := tmp_path / "my run.csv").write_bytes(SAVED[form](rows).encode())
+    assert not assert_found(path, run, "collapse").damaged
+
+
+def test_a_bad_row_is_named_and_an_unfinished_one_is_no_damage(table, tmp_path):
+    rows, path = [list(row) for row in table[1][:8]], tmp_path / "metrics.csv"
+    path.write_text(as_text(rows))
+    assert stabilizer.diagnose(tmp_path)[0].status == "healthy"
+    path.write_text(as_text(rows)[:-90])
+    (cut,) = stabilizer.diagnose(tmp_path)
+    assert (cut.status, cut.damaged, cut.last_step) == ("no alarm", False, 10)
+    rows[3][rows[0].index("stabilizer/loss")] = "#VALUE!"
+    path.write_text(as_text(rows))
+    (bad,) = stabilizer.diagnose(tmp_path)
+    assert (bad.status, bad.damaged) == ("no alarm", True) and "line 4 has '#VALUE!'" in bad.notes[0]
+
+
+def test_tables_are_joined_in_the_order_of_their_versions(table, tmp_path):
+    run, (header, *rows) = table
+    for name, part in [("version_10", rows[5:]), ("version_9", rows[:7])]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.csv").write_text(as_text([header, *part]))
+    assert assert_found(tmp_path, run, "collapse").name == "version_9 + version_10"
