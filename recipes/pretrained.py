@@ -5,8 +5,11 @@ model, tokenizer = load_model("openai-community/gpt2", causal=True), load_tokeni
 
 import importlib.util
 import json
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,16 @@ import torch
 
 from .errors import InputError
 
+# What DDP, torch.compile, FSDP and activation checkpointing add to the names in a state dict.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_BUFFERS = re.compile(r"(att(n|ention)\.bias|masked_bias|causal_mask|inv_freq)$")  # as older versions saved
+
 
 def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = torch.float32) -> Any:
     """The model in eval mode on the CPU, as the class it was saved from, or as a language model.
 
-    Every weight comes from the checkpoint. ``dtype="auto"`` keeps the checkpoint's precision.
+    Every weight comes from the checkpoint, and every weight of its blocks is used. Other weights that are
+    left over get a warning. ``dtype="auto"`` keeps the checkpoint's precision.
     """
     with _loading(source, "model") as transformers:
         folder = Path(source)
@@ -29,7 +37,8 @@ def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = 
             remedy = f"such as {inside[0]}" if inside else "as written by save_pretrained"
             raise InputError(f"{source} has no config.json. Pass a checkpoint folder, {remedy}.")
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        model, found = _model_class(transformers, config, source, causal=causal).from_pretrained(
+        load = partial(
+            _model_class(transformers, config, source, causal=causal).from_pretrained,
             source,
             dtype=dtype,
             trust_remote_code=False,
@@ -40,7 +49,14 @@ def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = 
             ignore_mismatched_sizes=True,  # to be reported below, in one line
             output_loading_info=True,
         )
+        model, found = load()
+        if wrapped := [key for key in found["unexpected_keys"] if _WRAPPERS.search(key)]:
+            del model
+            model, found = load(
+                key_mapping={f"^{re.escape(key)}$": _WRAPPERS.sub("", key) for key in wrapped}
+            )
     _require_every_weight(source, type(model).__name__, found)
+    _require_all_used(source, model, found["unexpected_keys"])
     return model.eval()
 
 
@@ -83,6 +99,7 @@ def _load_adapter(folder: Path, *, causal: bool, dtype: torch.dtype | str) -> An
     wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(str(folder)))
     found = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
     _require_every_weight(str(folder), type(model).__name__, found._asdict())
+    _require_all_used(str(folder), wrapped, found.unexpected_keys, config="adapter_config.json")
     return wrapped.merge_and_unload().eval()
 
 
@@ -100,6 +117,35 @@ def _require_every_weight(source: str, kind: str, found: dict[str, Any]) -> None
             else "Check that config.json belongs to these weights."
         )
     )
+
+
+def _require_all_used(source: str, model: Any, keys: Collection[str], *, config: str = "config.json") -> None:
+    """A spare head, such as BERT's pooler, changes no attention. A spare part of a block does."""
+    parts = tuple(
+        key.removesuffix("raw") for key in keys if key.endswith("weight_raw")
+    )  # σReparam's, beside Ŵ
+    spare = sorted(key for key in keys if not _BUFFERS.search(key) and not key.startswith(parts))
+    # A checkpoint's names may have the base model's prefix where the model's lack it, or the other way round.
+    stacks = {_stack(name) for name, _ in model.named_parameters()} - {""}
+    inside = [
+        k for k in spare if (its := _stack(k)) and any(its.endswith(s) or s.endswith(its) for s in stacks)
+    ]
+    if inside:
+        raise InputError(
+            f"{source} has {len(inside)} weights that {type(model).__name__}'s blocks have no place for, "
+            f"such as {inside[0]}, so only part of it would be measured. Check that {config} is theirs."
+        )
+    if spare:
+        names = ", ".join(dict.fromkeys(key.rpartition(".")[0] or key for key in spare[:6]))
+        warnings.warn(
+            f"stabilizer left {len(spare)} weights of {source} unused, such as {names}.", stacklevel=3
+        )
+
+
+def _stack(name: str) -> str:
+    """The list of blocks that a weight is in: ".encoder.layer" for encoder.layer.3.dense.weight."""
+    match = re.match(r"(.*?)\.\d+\.", f".{name}")
+    return match[1] if match else ""
 
 
 @contextmanager

@@ -94,9 +94,9 @@ def sweep_gpt(*, data: Path | None = None) -> Setup:
 
 def vit(*, data: Path | None = None, large: bool = False) -> Setup:
     """A ViT on a folder of images, by default scikit-learn's digits, cut into 4×4 patches or 8×8 if large."""
-    task = Classify(
-        *(read_images(data) if data else digits()), batch_size=128 if large else 32, label_smoothing=0.1
-    )
+    skipped: list[Path] = []
+    images = read_images(data, skipped.append) if data else digits()
+    task = Classify(*images, batch_size=128 if large else 32, label_smoothing=0.1)
     patch = max(task.side // (8 if large else 4), 1)
     return Setup(
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
@@ -112,6 +112,9 @@ def vit(*, data: Path | None = None, large: bool = False) -> Setup:
             "images": len(task.train.labels),
             "held_out": len(task.held_out.labels),
             "classes": task.classes,
+            "skipped": [
+                str(path.relative_to(data or "")).encode(errors="replace").decode() for path in skipped
+            ],
             "patch": patch,
             "batch": task.batch_size,
             "label_smoothing": task.label_smoothing,

@@ -45,7 +45,7 @@ def collapse(
 
     from .. import setups
     from ..experiments.collapse import compare
-    from ..experiments.collapse_report import conclusion, search_table, table
+    from ..experiments.collapse_report import conclusion, images_found, search_table, table
     from ..hardware import Hardware, is_first_rank
     from ..output import new_folder
 
@@ -56,9 +56,7 @@ def collapse(
     search = find_lr or (large and lr is None)
     folder = new_folder(out, name=f"collapse-{model}") if is_first_rank() else Path()
     if data and model == Model.vit and is_first_rank():
-        print(
-            "{images:,} images to train on, {held_out:,} held out, {classes} classes.".format(**setup.about)
-        )
+        print(images_found(setup.about))
     lr = lr or (setup.lr / 4 if search else setup.lr)
     summary = compare(setup, folder, lr=lr, search=search, seed=seed, hardware=hardware)
     if is_first_rank():

@@ -4,7 +4,7 @@ import gzip
 import math
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,8 +76,11 @@ def digits() -> tuple[Images, Images]:
     )
 
 
-def read_images(folder: Path) -> tuple[Images, Images]:
-    """(training, held-out): the data set's own test files, or else a fixed fifth of each class."""
+def read_images(folder: Path, skip: Callable[[Path], object] = lambda _: None) -> tuple[Images, Images]:
+    """(training, held-out): the data set's own test files, or else a fixed fifth of each class.
+
+    Of class folders, ``skip`` is told each file that is left out, unless it is hidden.
+    """
     try:
         names = _visible(folder)
         if any(path.name.startswith("train-images") and path.is_file() for path in names):
@@ -86,7 +89,7 @@ def read_images(folder: Path) -> tuple[Images, Images]:
         if batches := [path for path in names if path.match("data_batch_*.bin")]:
             test = folder / "test_batch.bin"
             return (_cifar(batches), _cifar([test])) if test.exists() else _split(_cifar(batches))
-        return _class_folders(folder)
+        return _class_folders(folder, skip)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or folder}: {error.strerror}. --data takes a folder with {FORMATS}."
@@ -145,8 +148,13 @@ def _cifar(paths: list[Path]) -> Images:
     return Images(table[:, 1:].reshape(-1, 3, 32, 32), table[:, 0].long())
 
 
-def _class_folders(folder: Path) -> tuple[Images, Images]:
-    classes = {path.name: files for path in _visible(folder) if path.is_dir() and (files := _files(path))}
+def _class_folders(folder: Path, skip: Callable[[Path], object]) -> tuple[Images, Images]:
+    classes = {}
+    for path in _visible(folder):
+        if not path.is_dir():
+            skip(path)  # it has no class
+        elif files := _files(path, skip):
+            classes[path.name] = files
     if "train" in map(str.lower, classes) and {"test", "val", "valid", "validation"} & {
         *map(str.lower, classes)
     }:
@@ -165,13 +173,15 @@ def _class_folders(folder: Path) -> tuple[Images, Images]:
     return _split(Images(torch.stack([_decode(path) for path in paths]), labels))
 
 
-def _files(folder: Path) -> list[Path]:
+def _files(folder: Path, skip: Callable[[Path], object]) -> list[Path]:
     found = []
     for path in _visible(folder):
         if path.is_dir():
-            found += _files(path)
+            found += _files(path, skip)
         elif path.suffix.lower() in SUFFIXES:
             found.append(path)
+        else:
+            skip(path)
     return found
 
 

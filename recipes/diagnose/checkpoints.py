@@ -91,8 +91,13 @@ def inspect_all(
     for source, name, own in zip(sources, _names(sources), _tokenizers(sources, tokenizer), strict=True):
         console.print(Text(f"Measuring {name}", "dim"), soft_wrap=True)
         try:
-            model = load_model(source, dtype=dtype).to(device)
-            results.append(_inspect(name, model, _encode(text, path, own, model, source, tokens)))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", "stabilizer")
+                model = load_model(source, dtype=dtype).to(device)
+                results.append(_inspect(name, model, _encode(text, path, own, model, source, tokens)))
+            results[-1].notes[:0] = [
+                str(w.message) for w in caught if str(w.message).startswith("stabilizer")
+            ]
         except InputError as error:
             failures[name] = str(error)
         model = None  # so that two are never held at once
@@ -169,11 +174,9 @@ def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
         inputs["decoder_input_ids"] = F.pad(ids, (1, -1), value=model.config.decoder_start_token_id or 0)
     if "use_cache" in inspect.signature(model.forward).parameters:
         inputs["use_cache"] = False
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "stabilizer")
-        with torch.no_grad(), describe(model) as kinds, stabilizer.measure(model) as stats:
-            output = model(**inputs, return_dict=True)
-    notes = [str(warning.message) for warning in caught if str(warning.message).startswith("stabilizer")]
+    with torch.no_grad(), describe(model) as kinds, stabilizer.measure(model) as stats:
+        output = model(**inputs, return_dict=True)
+    notes = []
     layers = {layer: _heads(layer, stats[layer], kinds.get(layer, LayerHeads())) for layer in stats}
     if not any(layers.values()):
         raise InputError(f"{name} has no softmax attention that can be measured.")

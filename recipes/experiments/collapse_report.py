@@ -34,6 +34,22 @@ def search_table(results: list[Result]) -> Table:
     return _table([("Search", result) for result in results])
 
 
+def images_found(about: dict[str, Any]) -> str:
+    text, skipped = (
+        "{images:,} images to train on, {held_out:,} held out, {classes} classes.",
+        about["skipped"],
+    )
+    lines = [text.format(**about)]
+    if skipped:
+        lines += [
+            "Skipped, as they are not images in a class's subfolder:",
+            *(f"  {n}" for n in skipped[:10]),
+        ]
+    if len(skipped) > 10:
+        lines.append(f"  and {len(skipped) - 10:,} more, which the summary lists")
+    return "\n".join(lines)
+
+
 def conclusion(results: dict[str, Result], *, searched: bool) -> str:
     baseline, doubled, fixed = (results[name]["final_loss"] for name in TITLES)
     if not 0 < baseline < math.inf:

@@ -70,7 +70,10 @@ def test_an_ordinary_folder_of_photos(photos):
 def test_the_recipe_learns_from_a_folder(photos, tmp_path, capsys):
     run("collapse", "vit", "--data", photos, "--steps", 8, "--lr", 0.002, "--out", tmp_path / "out")
     assert summary_in(tmp_path / "out")["runs"]["baseline"]["accuracy"] == 1
-    assert "6 images to train on, 2 held out, 2 classes" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "6 images to train on, 2 held out, 2 classes" in printed
+    skipped = ["README.md", *(f"{c}/{n}" for c in ("dark cats", "pâle") for n in ("Thumbs.db", "notes.txt"))]
+    assert summary_in(tmp_path / "out")["skipped"] == skipped and all(name in printed for name in skipped)
 
 
 def test_a_broken_file_is_named(photos, tmp_path):

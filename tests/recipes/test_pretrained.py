@@ -60,6 +60,43 @@ def test_weights_that_would_be_random_are_refused(tmp_path, change):
     refused(load_model, tmp_path, "would be random.*config.json")
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module.{}".format,
+        "module._orig_mod.{}".format,
+        lambda key: key.replace(".1.", ".1._orig_mod."),
+    ],
+)
+def test_names_from_a_compiled_or_distributed_model(tmp_path, rename, name):
+    model = llama(tie_word_embeddings=True)
+    save(model, tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    weights = {rename(key): value.clone() for key, value in model.state_dict().items()}
+    (torch.save if name.endswith("bin") else save_file)(weights, tmp_path / name)
+    assert torch.equal(load_model(str(tmp_path))(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("saved", [lambda model: model, lambda model: model.model])
+@pytest.mark.parametrize("change", [{"num_hidden_layers": 1}, {"attention_bias": False}])
+def test_part_of_a_checkpoint_is_not_measured(tmp_path, change, saved):
+    save(saved(llama(attention_bias=True, tie_word_embeddings=True)), tmp_path)
+    edit_config(tmp_path, **change)
+    for causal in (False, True):
+        refused(load_model, tmp_path, "only part of it.*config.json", causal=causal)
+
+
+def test_a_spare_head_is_named_and_an_old_buffer_is_not(tmp_path):
+    model = llama()
+    save(model, tmp_path)
+    spare = {"v_head.0.weight": torch.ones(2), "model.layers.0.self_attn.masked_bias": torch.ones(1)}
+    save_file(model.state_dict() | spare, tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match=r"left 1 weights .* such as v_head\.0\.$"):
+        assert torch.equal(load_model(str(tmp_path))(IDS).logits, model(IDS).logits)
+
+
 def test_wrong_paths_name_the_remedy(tmp_path):
     save(llama(), tmp_path / "checkpoint-1", with_tokenizer=False)
     refused(load_model, tmp_path / "missing", "no folder")
