@@ -11,7 +11,8 @@ from .options import Out
 
 def detect(
     family: Annotated[
-        list[str] | None, typer.Option(help="Only this family of runs. Can be repeated.", show_default="all")
+        list[str] | None,
+        typer.Option(help="Only this family of runs. Can be repeated.", show_default="all small ones"),
     ] = None,
     traces: Annotated[
         Path, typer.Option(help="Where runs are stored. Those already there are replayed, not trained.")
@@ -20,6 +21,7 @@ def detect(
         bool, typer.Option(help="Train the runs with an alarm again, with rescue and with repair.")
     ] = True,
     out: Out = None,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Untreated runs to train side by side.")] = 1,
 ) -> None:
     """Train runs that fail and runs that do not. Score the alarm beside simpler rules, and the remedies."""
     from importlib.util import find_spec
@@ -27,12 +29,12 @@ def detect(
 
     import rich
 
-    from ..benchmarks.detection.families import FAMILIES
+    from ..benchmarks.detection.families import FAMILIES, HELD_OUT, TUNING
     from ..benchmarks.detection.report import mistake_table, outcome_table, remedy_table, rule_table
     from ..benchmarks.detection.run import run
     from ..output import new_folder, write_summary
 
-    names = list(dict.fromkeys(family or FAMILIES))
+    names = list(dict.fromkeys(family or TUNING | HELD_OUT))
     for name in names:
         if name not in FAMILIES:
             raise InputError(f"There is no family {name!r}. --family takes {', '.join(FAMILIES)}.")
@@ -49,7 +51,7 @@ def detect(
         raise InputError(f"Cannot write to {traces}: {error.strerror}. Pass another --traces.") from error
 
     folder = new_folder(out, name="bench-detect")
-    summary = run(names, traces, rescue=rescue)
+    summary = run(names, traces, rescue=rescue, jobs=jobs)
     write_summary(folder / "summary.json", summary)
     rich.print(
         rule_table(summary), "", outcome_table(summary), "", remedy_table(summary), "", mistake_table(summary)

@@ -100,7 +100,8 @@ def test_the_spike_rule_agrees_with_lightning(spike, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, family in families.FAMILIES.items() if family.held_out is None]
+    "name",
+    [name for name, family in (families.TUNING | families.HELD_OUT).items() if family.held_out is None],
 )
 def test_every_family_trains_and_is_measured(name):
     family = replace(families.FAMILIES[name], steps=2)
@@ -128,6 +129,21 @@ def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, mo
         run(*options, tmp_path / "stale")
     (tmp_path / "traces" / "vit_0.2_0.format-2.json").write_text("{")
     assert "vit_0.2_0.format-2.json" in refusal(*options, tmp_path / "third")
+
+
+def test_the_large_family_trains_side_by_side_and_only_on_request(tmp_path, monkeypatch):
+    options = ["bench", "detect", "--no-rescue", "--traces", tmp_path / "traces", "--out"]
+    monkeypatch.setattr(families, "train", Mock(side_effect=RuntimeError("trained in this process")))
+    run(*options, tmp_path / "out", "--family", "gpt-512-trial", "--jobs", 2)
+    assert [row["held_out"] for row in summary_in(tmp_path / "out")["runs"]] == [True, True]
+    for path in (tmp_path / "traces").iterdir():
+        assert [len(layer["entropy"]) for layer in Trace.load(path).samples[0]["layers"].values()] == [8] * 8
+    monkeypatch.setattr(
+        "stabilizer.recipes.benchmarks.detection.run.run", asked := Mock(side_effect=LookupError)
+    )
+    with pytest.raises(LookupError):
+        run(*options, tmp_path / "all")
+    assert "gpt" in asked.call_args.args[0] and not set(asked.call_args.args[0]) & set(families.ON_REQUEST)
 
 
 def test_an_unknown_family_is_refused():

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -30,10 +31,35 @@ def test_without_a_gpu_it_stops_at_once(tmp_path):
     assert done.returncode and "--reduced" in done.stderr and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("limit", "status"), [(60, "failed"), (0.01, "out of time"), (-1, "out of time")])
-def test_a_step_that_fails_or_overruns_is_reported(tmp_path, limit, status):
-    step = gpu_check.Step("nonsense", "", 60)
-    assert gpu_check._run(step, tmp_path, tmp_path / "step", reduced=False, limit=limit) == status
+def jobs_in(folder, **programs):
+    """Step a_1 and step a_2 are two jobs of step a."""
+    for name, program in programs.items():
+        (folder / f"{name}.py").write_text(f"import os, time\n{program}")
+    return [gpu_check.Job(name[0], [name], folder / f"{name}.log", {}) for name in programs]
+
+
+def test_a_waves_jobs_run_side_by_side(tmp_path):
+    """Each of the two ends only once the other has begun."""
+    meet = "open({!r}, 'w')\nwhile not os.path.exists({!r}): time.sleep(0.01)".format
+    jobs = jobs_in(tmp_path, a=meet("x", "y"), b=meet("y", "x"), c_1="", c_2="exit(1)", c_3="")
+    found = dict(gpu_check.run_wave(jobs, tmp_path, until=time.monotonic() + 100, cores=2))
+    assert found == {"a": "passed", "b": "passed", "c": "failed"}
+
+
+def test_what_overruns_is_stopped_and_what_waits_is_not_begun(tmp_path):
+    jobs = jobs_in(tmp_path, a="time.sleep(999)", b="")
+    found = dict(gpu_check.run_wave(jobs, tmp_path, until=time.monotonic() + 0.5, cores=1))
+    assert found == {"a": "out of time", "b": "out of time"} and not (tmp_path / "b.log").exists()
+    assert not [
+        child
+        for child in pytest.importorskip("psutil").Process().children()
+        if child.cmdline()[-2:] == ["-m", "a"]
+    ]
+
+
+def test_every_step_has_a_wave_and_the_last_wave_has_time():
+    assert [name for names, _ in gpu_check.WAVES for name in names] == list(gpu_check.STEPS)
+    assert sum(share for _, share in gpu_check.WAVES[:-1]) + 120 <= gpu_check.DEADLINE < 600
 
 
 @pytest.mark.cuda

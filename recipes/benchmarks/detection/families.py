@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import stabilizer
 
 from ...data.images import Classify, digits
-from ...data.tokens import Copy, NextToken, Reverse, python_manual
+from ...data.tokens import Copy, NextToken, Reverse, library_source, python_manual
 from ...model import GPT, Architecture
 from ...runner import Run, Schedule, Task, train, warmup_cosine
 from ...setups import build_model
@@ -184,4 +184,16 @@ HELD_OUT = {
     "llama-late": _llama(model=partial(decoder, layers=2), seeds=(11,), **_LATE),
     "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
 }
-FAMILIES = TUNING | HELD_OUT
+
+# For a GPU, and so only on request: 25 million parameters, on 8,192 bytes a step.
+_LARGE = Family(
+    model=partial(gpt, layers=8, width=512, heads=8, length=256, small_head=True),
+    task=lambda: NextToken(library_source(), 256, 32),
+    rates=_doublings(0.00025, 8),
+    seeds=(11, 12),
+    steps=600,
+    warmup=60,
+)
+_TRIAL = replace(_LARGE, task=lambda: NextToken(library_source(), 256, 1), seeds=(11,), steps=6, warmup=2)
+ON_REQUEST = {"gpt-512": _LARGE, "gpt-512-trial": replace(_TRIAL, rates=_LARGE.rates[::7])}
+FAMILIES = TUNING | HELD_OUT | ON_REQUEST
