@@ -6,6 +6,7 @@ run = train(GPT(Architecture()), NextToken(python_manual()), lr=0.016, steps=600
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -90,12 +91,13 @@ def train(
 
     ``model(inputs)`` returns logits, or an object with ``.logits``. ``seed`` fixes the batches; seed torch
     yourself before building the model. ``schedule`` defaults to ``warmup_cosine(steps)``. ``logdir`` turns on
-    event files, and ``progress`` a bar with that title, with the monitor's warnings. ``muon`` gives the
-    blocks' matrices to Muon, scaled so that the same rate suits both optimizers.
+    event files, and in a terminal ``progress`` a bar with that title, with the monitor's warnings.
+    ``muon`` gives the blocks' matrices to Muon, scaled so that the same rate suits both optimizers.
     """
     kind = _MuonTraining if muon else _Training
     module = kind(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
     recorder = _Recorder(monitor)
+    progress = progress if sys.stdout.isatty() else None
     watchers = [monitor, recorder] if monitor else []
     with console(messages=progress is not None), cpu_settings():
         trainer = lightning.Trainer(
@@ -200,6 +202,11 @@ class _Bar(TQDMProgressBar):
     def __init__(self, title: str) -> None:
         super().__init__(refresh_rate=20)
         self.title = title
+
+    def init_train_tqdm(self) -> Any:
+        bar = super().init_train_tqdm()
+        bar.leave = False  # the caller prints how the run ended
+        return bar
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, *args: Any) -> None:
         super().on_train_epoch_start(trainer, *args)

@@ -50,6 +50,9 @@ class Setup:
         """With that many steps, if given, and a warm-up that is at most half of them."""
         return self if steps is None else replace(self, steps=steps, warmup=min(self.warmup, steps // 2))
 
+    def changed(self, **architecture: Any) -> Self:
+        return replace(self, architecture=replace(self.architecture, **architecture))
+
     def build(self, seed: int, *, reparam: bool = False) -> nn.Module:
         return build_model(partial(self.model, self.architecture), seed, reparam=reparam)
 
@@ -83,6 +86,11 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
     )
 
 
+def post_norm_gpt(*, data: Path | None = None) -> Setup:
+    """The demo's. Past its best rate the loss goes over a cliff, where a pre-norm GPT's goes up a slope."""
+    return replace(gpt(data=data).changed(norm="post"), lr=0.0085, steps=600, warmup=40)
+
+
 def sweep_gpt(*, data: Path | None = None) -> Setup:
     """A smaller GPT, since a sweep trains hundreds, with a warm-up long enough to be missed.
 
@@ -102,7 +110,7 @@ def vit(*, data: Path | None = None, large: bool = False) -> Setup:
         model=partial(ViT, channels=task.channels, side=task.side, patch=patch, classes=task.classes),
         architecture=_LARGE if large else Architecture(heads=2, split_qkv=True, weight_std=0.125),
         task=task,
-        lr=0.008 if large else 0.0075,
+        lr=0.008 if large else 0.007,
         steps=500,
         warmup=50 if large else 60,
         weight_decay=0.05,

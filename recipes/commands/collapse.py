@@ -10,6 +10,7 @@ import typer
 from .options import Out, Seed, Steps, check_rate
 
 Model = StrEnum("Model", ["gpt", "vit"])
+Norm = StrEnum("Norm", ["pre", "post"])
 Size = StrEnum("Size", ["small", "large"])
 
 
@@ -37,33 +38,54 @@ def collapse(
     steps: Steps = None,
     devices: Annotated[str, typer.Option(help="Lightning's devices, such as 2 or 0,1.")] = "1",
     strategy: Annotated[str, typer.Option(help="Lightning's strategy, such as ddp.")] = "auto",
+    ladder: Annotated[
+        bool, typer.Option("--ladder", help="Also train at six more rates, to find the best plain one.")
+    ] = False,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds, counted up from --seed.")] = 1,
+    norm: Annotated[
+        Norm | None,
+        typer.Option(help="Where LayerNorm goes.", show_default="post in the small GPT, else pre"),
+    ] = None,
 ) -> None:
-    """Double the learning rate, see the collapse flagged, and see σReparam prevent it."""
+    """Double the learning rate, and see the collapse flagged, repaired, and prevented by σReparam."""
     check_rate(lr)
 
     import rich
 
     from .. import setups
     from ..experiments.collapse import compare
-    from ..experiments.collapse_report import conclusion, images_found, search_table, table
+    from ..experiments.collapse_figures import draw_ladder
+    from ..experiments.collapse_report import conclusion, images_found, seeds_table, table
     from ..hardware import Hardware, is_first_rank
     from ..output import new_folder
 
     large = size == Size.large
-    setup = (setups.gpt if model == Model.gpt else setups.vit)(data=data, large=large).lasting(steps)
-    hardware = Hardware(devices=devices, strategy=strategy)
+    if model == Model.gpt and not large and norm != Norm.pre:
+        setup = setups.post_norm_gpt(data=data)
+    else:
+        setup = (setups.gpt if model == Model.gpt else setups.vit)(data=data, large=large)
+        setup = setup.changed(norm="post") if norm == Norm.post else setup
+    setup, hardware = setup.lasting(steps), Hardware(devices=devices, strategy=strategy)
     hardware.check()
     search = find_lr or (large and lr is None)
     folder = new_folder(out, name=f"collapse-{model}") if is_first_rank() else Path()
     if data and model == Model.vit and is_first_rank():
         print(images_found(setup.about))
-    lr = lr or (setup.lr / 4 if search else setup.lr)
-    summary = compare(setup, folder, lr=lr, search=search, seed=seed, hardware=hardware)
-    if is_first_rank():
-        if search:
-            rich.print(search_table(summary["search"]))
-        rich.print(table(summary["runs"]))
-        print(conclusion(summary["runs"], searched=search), end="\n\n")
-        print(f"Figure:  {folder / 'collapse.png'}")
-        print(f"Summary: {folder / 'summary.json'}")
-        print(f"Curves:  tensorboard --logdir {shlex.quote(str(folder))}")
+    lr, summaries = lr or (setup.lr / 4 if search else setup.lr), []
+    for one in range(seed, seed + seeds):
+        own = folder / f"seed-{one}" if seeds > 1 else folder
+        summaries.append(
+            compare(setup, own, lr=lr, search=search, seed=one, hardware=hardware, ladder=ladder)
+        )
+    if not is_first_rank():
+        return
+    if seeds > 1:
+        rich.print(seeds_table(summaries))
+        if ladder:
+            draw_ladder(summaries, folder / "ladder.png")
+    else:
+        rich.print(table(summaries[0]))
+        print(conclusion(summaries[0]), end="\n\n")
+    print(f"Figure:  {own / 'collapse.png'}" + f"\nLadder:  {folder / 'ladder.png'}" * ladder)
+    print(f"Summary: {own / 'summary.json'}")
+    print(f"Curves:  tensorboard --logdir {shlex.quote(str(folder))}")

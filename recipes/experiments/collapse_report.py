@@ -1,7 +1,6 @@
-"""The collapse experiment's tables and figure."""
+"""The collapse experiment's tables and conclusion."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -9,14 +8,14 @@ from rich.table import Column, Table
 
 from stabilizer.records import ALARMS
 
-from .. import style
-from ..runner import FINAL_STEPS, Run
-from .run_curves import plot_entropy, smooth_loss
-
-TITLES = {"baseline": "Baseline", "doubled": "Doubled rate", "doubled_reparam": "Doubled + σReparam"}
-COLOURS = {"baseline": style.BLUE, "doubled": style.RED, "doubled_reparam": style.GREEN}
+TITLES = {
+    "baseline": "Baseline",
+    "doubled": "Doubled rate",
+    "doubled_repaired": "Doubled + repair",
+    "doubled_reparam": "Doubled + σReparam",
+}
 _COLUMNS = [
-    ("lr", "Rate", "{:g}"),
+    ("lr", "Rate", "{:.3g}"),
     ("final_loss", "Final loss", "{:.3f}"),
     ("accuracy", "Held-out accuracy", "{:.1%}"),
     ("normalized_entropy", "Norm. entropy", "{:.2f}"),
@@ -25,13 +24,35 @@ _COLUMNS = [
 Result = dict[str, Any]
 
 
-def table(results: dict[str, Result]) -> Table:
-    """One row per run of a summary."""
-    return _table([(TITLES[name], result) for name, result in results.items()])
+def table(summary: dict[str, Any]) -> Table:
+    """One row for each run, after those of any ladder or search."""
+    further = summary.get("ladder") or summary.get("search", [])
+    rows = [("σReparam" if result.get("reparam") else "Plain", result) for result in further]
+    return _table(rows + [(TITLES[name], result) for name, result in summary["runs"].items()], len(rows))
 
 
-def search_table(results: list[Result]) -> Table:
-    return _table([("Search", result) for result in results])
+def seeds_table(summaries: list[dict[str, Any]]) -> Table:
+    """Each seed's final losses, against its best plain run."""
+    headers = ["Best plain", *TITLES.values(), "Alarm at"]
+    columns = [Column(header.replace(" ", "\n", 1), justify="right") for header in headers]
+    drawn = Table("Seed", *columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for summary in summaries:
+        best, runs = best_plain(summary), summary["runs"]
+        cells = [_against(runs[name], best) + "!" * bool(alarms(runs[name])) for name in TITLES]
+        step = next((str(e["step"]) for e in runs["doubled"]["events"] if e["kind"] in ALARMS), "none")
+        drawn.add_row(str(summary["seed"]), f"{best['final_loss']:.3f} at {best['lr']:.2g}", *cells, step)
+    drawn.caption = "! marks a run with an alarm."
+    return drawn
+
+
+def best_plain(summary: dict[str, Any]) -> Result:
+    tried = [*summary.get("search", []), *summary.get("ladder", [])]
+    plain = [
+        summary["runs"]["baseline"],
+        summary["runs"]["doubled"],
+        *(r for r in tried if not r.get("reparam")),
+    ]
+    return min(plain, key=lambda result: result["final_loss"])
 
 
 def images_found(about: dict[str, Any]) -> str:
@@ -50,38 +71,30 @@ def images_found(about: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def conclusion(results: dict[str, Result], *, searched: bool) -> str:
-    baseline, doubled, fixed = (results[name]["final_loss"] for name in TITLES)
-    if not 0 < baseline < math.inf:
-        return "The baseline's final loss gives nothing to compare with. --find-lr looks for a stable rate."
-    plain, wrapped = (
-        "diverged" if math.isinf(x) else f"ends at {x / baseline - 1:+.0%}" for x in (doubled, fixed)
-    )
-    text = f"Beside the baseline's loss, the doubled run {plain}; with σReparam it {wrapped}."
-    if not searched and (_alarms(results["baseline"]) or not _alarms(results["doubled"])):
-        text += "\nThe limit of stability is not between these two rates. --find-lr looks for it."
-    return text
+def conclusion(summary: dict[str, Any]) -> str:
+    best, runs = best_plain(summary), summary["runs"]
+    if not 0 < best["final_loss"] < math.inf:
+        return "No plain run's final loss gives anything to compare with. --find-lr looks for a stable rate."
+    _, doubled, repaired, wrapped = (_against(runs[name], best) for name in TITLES)
+    lines = [
+        f"Against the best plain run here (rate {best['lr']:.3g}), the doubled rate ends at {doubled}, "
+        f"with a repair at {repaired}, and with σReparam at {wrapped}."
+    ]
+    if "search" not in summary and (alarms(runs["baseline"]) or not alarms(runs["doubled"])):
+        lines.append("The limit of stability is not between these two rates. --find-lr looks for it.")
+    elif "ladder" not in summary:
+        lines.append("--ladder trains at more rates, to check that no plain run does much better.")
+    return "\n".join(lines)
 
 
-def draw(runs: dict[str, Run], results: dict[str, Result], path: Path) -> None:
-    """Loss above and each layer's normalised entropy below, one column per run, alarms marked."""
-    with style.figure(path, width=11, height=5.4) as figure:
-        axes = figure.subplots(2, len(runs), sharex=True, sharey="row")
-        for (name, run), above, below in zip(runs.items(), *axes, strict=True):
-            above.set_title(f"{TITLES[name]}\nrate {results[name]['lr']:g}, final loss {run.final_loss:.2f}")
-            if name != "baseline":
-                baseline = smooth_loss(runs["baseline"], FINAL_STEPS)
-                above.plot(*baseline, color=style.GREY, lw=1, ls=":", label="baseline")
-                above.legend(loc="upper right")
-            above.plot(*smooth_loss(run, FINAL_STEPS), color=COLOURS[name], lw=2)
-            alarms = [event for event in run.events if event.kind in ALARMS]
-            for event in alarms:
-                above.axvline(event.step, color=style.RED, ls="--", lw=1.2)
-            plot_entropy(below, run, alarms)
-        axes[0, 0].set_ylabel("Training loss")
+def _against(result: Result, best: Result) -> str:
+    if math.isinf(result["final_loss"]) or not best["final_loss"]:
+        return "no finite ratio"
+    stopped = f" (stopped at step {result['stopped_at']})" if "stopped_at" in result else ""
+    return f"{result['final_loss'] / best['final_loss'] - 1:+.1%}{stopped}"
 
 
-def _table(rows: list[tuple[str, Result]]) -> Table:
+def _table(rows: list[tuple[str, Result]], first_section: int) -> Table:
     columns = [column for column in _COLUMNS if column[0] in rows[0][1]]
     numbers = [Column(header.replace(" ", "\n"), justify="right") for _, header, _ in columns]
     drawn = Table(
@@ -92,12 +105,12 @@ def _table(rows: list[tuple[str, Result]]) -> Table:
         pad_edge=False,
         padding=(0, 1, 0, 0),
     )
-    for title, result in rows:
+    for number, (title, result) in enumerate(rows, 1):
         cells = ["unknown" if result[key] is None else form.format(result[key]) for key, _, form in columns]
-        alarms = _alarms(result)
-        drawn.add_row(title, *cells, "[bold red]" + "\n".join(alarms) if alarms else "none")
+        said = "[bold red]" + "\n".join(alarms(result)) if alarms(result) else "none"
+        drawn.add_row(title, *cells, said, end_section=number == first_section)
     return drawn
 
 
-def _alarms(result: Result) -> list[str]:
+def alarms(result: Result) -> list[str]:
     return [f"{event['kind']} at {event['step']}" for event in result["events"] if event["kind"] in ALARMS]

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from statistics import fmean
@@ -17,27 +18,29 @@ from stabilizer.recipes.runner import Run
 from stabilizer.records import ALARMS, Event
 from tests.recipes.command import refusal, run, summary_in
 
-NAMES = ["baseline", "doubled", "doubled_reparam"]
+NAMES = ["baseline", "doubled", "doubled_repaired", "doubled_reparam"]
 
 
 def alarms(result):
     return [event["kind"] for event in result["events"] if event["kind"] in ALARMS]
 
 
-def test_doubling_the_rate_collapses_and_reparam_prevents_it(tmp_path, capsys):
-    """On the first published seed. The default seed's baseline is so near the alarm that rounding decides."""
-    run("collapse", "gpt", "--seed", 101, "--out", tmp_path)
-    baseline, doubled, fixed = (summary_in(tmp_path)["runs"][name] for name in NAMES)
-    assert doubled["lr"] == fixed["lr"] == 2 * baseline["lr"]
-    assert doubled["final_loss"] >= 1.15 * baseline["final_loss"]
-    assert fixed["final_loss"] <= 1.06 * baseline["final_loss"]
-    assert (alarms(baseline), alarms(doubled)[:1], alarms(fixed)) == ([], ["collapse"], [])
+def test_doubling_the_rate_collapses_and_both_remedies_help(tmp_path, capsys):
+    run("collapse", "gpt", "--steps", 400, "--out", tmp_path)
+    baseline, doubled, repaired, fixed = results = [summary_in(tmp_path)["runs"][name] for name in NAMES]
+    assert doubled["lr"] == repaired["lr"] == fixed["lr"] == 2 * baseline["lr"]
+    assert doubled["final_loss"] >= 1.2 * baseline["final_loss"]
+    assert max(repaired["final_loss"], fixed["final_loss"]) <= 0.95 * doubled["final_loss"]
+    assert list(map(alarms, results)) == [[], ["collapse"], ["collapse"], []]
+    assert repaired["events"][-1]["kind"] == "repaired" and repaired["max_logit"] < doubled["max_logit"] / 10
 
     curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
     last = [curves.Scalars(tag)[-1].value for tag in curves.Tags()["scalars"] if "normalized_entropy/" in tag]
     assert fmean(last) == pytest.approx(doubled["normalized_entropy"], abs=1e-5)
     assert Image.open(tmp_path / "collapse.png").width > 1000
-    assert f"tensorboard --logdir {tmp_path}" in capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
+    assert f"tensorboard --logdir {tmp_path}" in printed
+    assert "\r" not in printed and printed.count("\n") < 25  # no terminal, so no progress bars
 
 
 def test_the_vit_learns_digits_and_says_when_the_rates_are_too_low(tmp_path, capsys):
@@ -115,7 +118,7 @@ def test_two_processes_write_one_result(tmp_path):
     assert done.returncode == 0 and done.stdout.count(b"Summary:") == 1, done.stderr.decode()
     (folder,) = (tmp_path / "logs").iterdir()
     assert [path.name for path in tmp_path.iterdir()] == ["logs"]
-    assert [len(list((folder / name).glob("events.*"))) for name in NAMES] == [1, 1, 1]
+    assert [len(list((folder / name).glob("events.*"))) for name in NAMES] == [1, 1, 1, 1]
     assert summary_in(folder)["hardware"]["devices"] == "2"
 
 
@@ -144,6 +147,35 @@ def test_the_search_stops_at_the_first_harmed_rate():
 def test_the_search_goes_down_from_a_rate_that_already_fails():
     lr, tried = find_pair(scripted({2: 2.0, 4: 3.0, 8: math.nan}, alarmed=[4]), 8)
     assert (lr, list(tried)) == (2, [8, 4, 2])
+
+
+def test_seeds_are_compared_with_their_best_plain_rate(tmp_path, capsys):
+    run(
+        "collapse",
+        "gpt",
+        "--norm",
+        "pre",
+        "--lr",
+        0.001,
+        "--steps",
+        6,
+        "--ladder",
+        "--seeds",
+        2,
+        "--out",
+        tmp_path,
+    )
+    printed = capsys.readouterr().out
+    for seed in (0, 1):
+        summary = summary_in(tmp_path / f"seed-{seed}")
+        plain = {row["lr"]: row["final_loss"] for row in summary["ladder"] if not row["reparam"]}
+        assert list(plain) == pytest.approx([0.00025, 0.0005, 0.000707, 0.001, 0.001414, 0.002], rel=1e-3)
+        assert (summary["seed"], summary["architecture"]["norm"]) == (seed, "pre")
+        gap = summary["runs"]["doubled_reparam"]["final_loss"] / min(plain.values()) - 1
+        assert re.search(
+            rf"^ *{seed} +{min(plain.values()):.3f} .* {re.escape(f'{gap:+.1%}')}", printed, re.M
+        )
+    assert (tmp_path / "ladder.png").exists()
 
 
 def test_the_search_gives_up():

@@ -21,6 +21,9 @@ UNPRUNED, COMBINED, INFLUENCE, EVEN = (
 )
 
 
+BETA = 0.2  # the middle of the values in the TAPPA paper
+
+
 def evenly_spaced(count: int, layers: int) -> list[int]:
     """``count`` layers that split the stack into equal runs, and so spare its two ends.
 
@@ -32,7 +35,7 @@ def evenly_spaced(count: int, layers: int) -> list[int]:
 
 def compare_pruning(model: Any, calibration: Tensor, passages: Tensor) -> dict[str, Any]:
     """Rank layers on ``calibration``, and measure perplexity on ``passages`` with up to a fifth removed."""
-    ranked = rank_layers(model, calibration)
+    ranked = rank_layers(model, calibration, beta=BETA)
     layers = len(ranked.order)
     by_influence = ranked.block_influence.argsort(stable=True).tolist()
     choices: list[tuple[str, list[int]]] = [(UNPRUNED, [])]
