@@ -1,5 +1,6 @@
 """The little that the library needs of DTensor and FSDP2, without importing either."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +20,28 @@ def local(tensor: Any) -> Tensor:
             tensor = tensor.to_local()
     shard: Tensor = tensor
     return shard
+
+
+def shard_numbers(tensor: Any) -> list[Tensor]:
+    """For each axis, which of its places this rank holds."""
+    if not is_dtensor(tensor):
+        return [torch.arange(size, device="cpu") for size in tensor.shape]
+    return numbers_on(tensor.device_mesh, tensor.placements, tuple(tensor.shape))
+
+
+@lru_cache(maxsize=256)
+def numbers_on(mesh: Any, placements: tuple[Any, ...], sizes: tuple[int, ...]) -> list[Tensor]:
+    """DTensor shards the places' numbers as it did the tensor, with no communication."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    numbers = []
+    for axis, size in enumerate(sizes):
+        along = [
+            p if getattr(p, "dim", None) in (axis, axis - len(sizes)) else Replicate() for p in placements
+        ]
+        whole = torch.arange(size).view([-1 if i == axis else 1 for i in range(len(sizes))])
+        numbers.append(distribute_tensor(whole, mesh, along, src_data_rank=None).to_local().flatten().cpu())
+    return numbers
 
 
 def reshard(model: nn.Module) -> None:

@@ -102,6 +102,7 @@ class Sample:
     signals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by name, then by block
     loss_noise: float | None = None  # how far the loss moved from step to step, on average
     reparametrized: bool = False  # the model has σReparam, so that advice need not suggest it
+    clipped_heads: int | None = None  # by QK-clip, after this step; None without it
 
     def layer_means(self, statistic: str) -> dict[str, float]:
         """A ``LayerStats`` field by layer, where measured: the heads' mean, or their largest max logit."""

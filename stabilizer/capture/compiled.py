@@ -216,6 +216,11 @@ class _Region:
                     if name is not None and tell is not None:
                         tell(name, call)
 
+        def leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            for listener in real:
+                if listener.leave is not None:
+                    listener.leave(module, args, kwargs)
+
         def leave_when_done(module: nn.Module, *_: Any) -> None:
             """What follows the forward pass in a training step may log, count or go backward."""
             pending.discard(str(id(module)))
@@ -229,7 +234,7 @@ class _Region:
         devices = {t.device for t in (*self._tensors, *(p for m in self._models for p in m.parameters()))}
         holders = [*self._models, *([self._frame.module] if self._frame else [])]
         names = {id(module): key for key, module in modules.items()}
-        listeners[:] = [Listener(frozenset(names), names, forward, forward)]
+        listeners[:] = [Listener(frozenset(names), names, forward, forward, leave=leave)]
         try:
             ending = nullcontext() if self._whole else global_forward_hook(leave_when_done)
             with side_run(holders, devices, sharded=self._sharded), ending:

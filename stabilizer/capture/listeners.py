@@ -23,6 +23,9 @@ _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
 _EXCHANGES = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
 
 
+Leave = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+
+
 @dataclass(frozen=True, eq=False)
 class Listener:
     """What to do with the attention of one model."""
@@ -34,6 +37,7 @@ class Listener:
     temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
     learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
+    leave: Leave | None = None
 
 
 @dataclass(eq=False)
@@ -64,6 +68,7 @@ class _Thread(threading.local):
         self.frames: list[Frame] = []
         self.hands_off = False  # inside a module that must run exactly as it does unobserved
         self.replaying = False
+        self.differentiating = False  # calls are read with gradients
 
 
 listeners: list[Listener] = []
@@ -91,7 +96,7 @@ def aside() -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with torch.no_grad(), without_dispatch_modes():
+        with torch.set_grad_enabled(thread.differentiating), without_dispatch_modes():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

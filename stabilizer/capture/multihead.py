@@ -80,9 +80,8 @@ def _project(arguments: Arguments, index: int) -> Tensor:
     else:
         weight = arguments["in_proj_weight"].chunk(3)[index]
     bias = arguments["in_proj_bias"]
-    # Detached, or autocast would cache a copy made without gradients and hand it to the model.
-    bias = None if bias is None else bias.detach().chunk(3)[index]
-    projected = F.linear(tokens.detach(), weight.detach(), bias)
+    # Views, or autocast would cache a copy made without gradients and hand it to the model.
+    projected = F.linear(tokens[:], weight[:], None if bias is None else bias.chunk(3)[index])
     heads = arguments["num_heads"]
     return projected.view(len(tokens), -1, heads, len(weight) // heads).permute(1, 2, 0, 3)
 

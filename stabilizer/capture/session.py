@@ -24,7 +24,7 @@ from ..patterns import Patterns
 from ..records import AttentionCall
 from . import flex, transformer_engine
 from .handover import refuse_temperature, report_kernel
-from .listeners import Frame, Listener, aside, explain, listeners, observers, tempering, thread
+from .listeners import Frame, Leave, Listener, aside, explain, listeners, observers, tempering, thread
 from .mode import AttentionMode
 from .names import holders, looks_like_attention, module_names, unseen
 
@@ -72,12 +72,14 @@ def intercept(
     miss: Callable[[str, str], None] | None = None,
     temperature: Callable[[str, int], Tensor | None] | None = None,
     learned: dict[Any, Any] | None = None,
+    leave: Leave | None = None,
 ) -> Iterator[None]:
     """Watch or temper the attention that ``model`` runs inside the block.
 
     ``observe(layer, call)`` gets each call, without gradients and after any temperature, and
     ``miss(layer, reason)`` each that cannot be read. ``temperature(layer, heads)`` returns positive
     values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
+    ``leave(module, args, kwargs)`` follows each forward of a module that can hold attention.
 
     Compiled code runs uncompiled, unless this is inside ``compiled.keep_compiled`` and is given ``learned``,
     a dict to keep from one block to the next.
@@ -85,7 +87,7 @@ def intercept(
     names = module_names(model, include, exclude)
     originals = {replica_key(module): module for module in model.modules()}
     remembered = {} if learned is None else learned
-    listener = Listener(holders(model), names, observe, miss, temperature, originals, remembered)
+    listener = Listener(holders(model), names, observe, miss, temperature, originals, remembered, leave)
     depth = len(thread.frames)
     with hooks, uncompiled if learned is None else nullcontext():
         listeners.append(listener)
@@ -121,7 +123,7 @@ def _hooks() -> Iterator[None]:
     # Only once: each change of the filters makes Python repeat every warning that it has already shown.
     if not any(entry[1] is not None and entry[1].pattern == _HOOK_NOTICE for entry in warnings.filters):
         warnings.filterwarnings("ignore", _HOOK_NOTICE)
-    with register_module_forward_pre_hook(_enter), global_forward_hook(_exit):
+    with register_module_forward_pre_hook(enter), global_forward_hook(_exit):
         yield
 
 
@@ -160,7 +162,7 @@ def _flex(*args: Any) -> Any:
         return flex.run(*args) if mode is None else mode.attend(flex, thread.frames[-1], flex.run, args, {})
 
 
-def _enter(running: nn.Module, args: tuple[Any, ...]) -> None:
+def enter(running: nn.Module, args: tuple[Any, ...]) -> None:
     if thread.hands_off:
         return
     module = running
@@ -199,6 +201,9 @@ def _exit(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
         elif not frame.attended and looks_like_attention(frame):
             frame.attended = True
             tell_missed(frame.module, unseen(frame.module))
+        for listener in observers() if frame.replica is None else ():
+            if listener.leave is not None:
+                listener.leave(running, args, rest[0])
     if thread.frames:
         thread.frames[-1].attended |= frame.attended
 

@@ -92,7 +92,7 @@ def side_run(modules: Iterable[nn.Module], devices: set[torch.device], *, sharde
         undo.callback(random_state())
         if accelerators:
             undo.enter_context(torch.random.fork_rng(accelerators, device_type=accelerators[0].type))
-        undo.callback(setattr, thread, "replaying", False)
+        undo.callback(setattr, thread, "replaying", thread.replaying)
         thread.replaying = True
         read_only = nullcontext() if sharded else DispatchMode(_ReadOnly(undo))
         with uncompiled, aside(), read_only, register_module_forward_pre_hook(protect):

@@ -49,10 +49,11 @@ class EntropyTrainerCallback(TrainerCallback):
         exclude: Patterns = None,
         log_heads: bool = False,
         log_spectral_norms: bool = False,
+        qk_clip: float | None = None,
     ) -> None:
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms,
+            log_spectral_norms, qk_clip,
         )  # fmt: skip
         self._monitor: AttentionMonitor | None = None
         self._attached, self._warnings = ExitStack(), Warnings()

@@ -43,10 +43,11 @@ class EntropyCallback(Callback):
         exclude: Patterns = None,
         log_heads: bool = False,
         log_spectral_norms: bool = False,
+        qk_clip: float | None = None,
     ) -> None:
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms,
+            log_spectral_norms, qk_clip,
         )  # fmt: skip
         self.latest: Sample | None = None
         """The newest sample: ``step``, ``layers``, ``loss`` and ``lr``."""

@@ -31,6 +31,7 @@ from ..remedies.stop import SaveCheckpoint, Stop
 from ..reparam.in_optimizer import is_reparametrized
 from ..report.console import Warnings, say
 from ..report.writers import Writers
+from .clipping import Clipping
 from .options import Folder, OnEvent, Options
 from .placement import Placement
 from .resuming import FORMAT, ResumeWarnings, check_format, events_from
@@ -74,6 +75,8 @@ class AttentionMonitor:
         include, exclude: Globs on module names.
         log_heads: Also log each head's entropy.
         log_spectral_norms: Also log each linear layer's spectral norm.
+        qk_clip: A limit on the attention logits. After a sampled step, each head that passed it has its query
+            and key weights scaled down to it. The first ``update`` raises if no layer can be clipped.
     """
 
     def __init__(
@@ -94,22 +97,24 @@ class AttentionMonitor:
         exclude: Patterns = None,
         log_heads: bool = False,
         log_spectral_norms: bool = False,
+        qk_clip: float | None = None,
     ) -> None:
         self.events: list[Event] = []
         self.latest: Sample | None = None
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms,
+            log_spectral_norms, qk_clip,
         )  # fmt: skip
         self._warnings, self._detector = Warnings(), Detector()
         placement = Placement(model, tensor_parallel)
-        self._sampler = Sampler(placement, self._options, self._warnings)
         self._writers = Writers(writer, self._warnings, per_head=log_heads)
         if scaler is not None and not hasattr(scaler, "load_state_dict"):
             raise TypeError(f"scaler must be the loop's GradScaler, got {type(scaler).__name__}.")
         others: dict[str, Stateful] = {"detector": self._detector}
         others |= {} if scaler is None else {"precision": scaler}
         self._run = run_of(placement.model, listed(optimizer), others, split=placement.is_split)
+        self._clipping = None if qk_clip is None else Clipping(qk_clip, placement, self._run, self._warnings)
+        self._sampler = Sampler(placement, self._options, self._warnings, self._clipping)
         if max_lr is not None:
             require_rates(self._run.optimizers, "max_lr")
         self._ceiling = Ceiling(self._run.optimizers)
@@ -175,6 +180,8 @@ class AttentionMonitor:
             events, sample = self._detector.update(self.latest), self.latest
         if sample is None:
             return []
+        if self._clipping is not None:
+            self.latest = sample = self._clipping.after_sample(sample)
         self._report(step, events, sample)
         if fresh and self._detector.collapsed and self._remedy is not None:
             with self._warnings.guard("remove its files"):

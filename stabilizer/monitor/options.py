@@ -29,6 +29,7 @@ class Options:
     exclude: Patterns
     log_heads: bool
     log_spectral_norms: bool
+    qk_clip: float | None = None
 
     def __post_init__(self) -> None:
         every, max_lr = self.every_n_steps, self.max_lr
@@ -40,9 +41,12 @@ class Options:
             raise TypeError(f"on_event must be a function that takes an Event, got {self.on_event!r}.")
         if not isinstance(self.snapshot_dir, str | os.PathLike | None):
             raise TypeError(f"snapshot_dir must be the path of a folder, got {self.snapshot_dir!r}.")
-        is_rate = isinstance(max_lr, Real) and not isinstance(max_lr, bool) and 0 < max_lr < math.inf
-        if max_lr is not None and not is_rate:
+        if max_lr is not None and not _is_positive(max_lr):
             raise ValueError(f"max_lr must be a positive learning rate, or None, got {max_lr!r}.")
+        if self.qk_clip is not None and not _is_positive(self.qk_clip):
+            raise ValueError(
+                f"qk_clip must be a limit on the logits, such as 100.0, or None, got {self.qk_clip!r}."
+            )
 
     @property
     def stops(self) -> bool:
@@ -51,3 +55,7 @@ class Options:
     def arguments(self, log_dir: Callable[[], Folder]) -> dict[str, Any]:
         """For the monitor of a trainer, whose own folder takes the checkpoints unless another is given."""
         return vars(self) | ({"snapshot_dir": log_dir()} if self.stops and not self.snapshot_dir else {})
+
+
+def _is_positive(value: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < value < math.inf

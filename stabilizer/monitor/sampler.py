@@ -22,6 +22,7 @@ from ..records import AttentionCall, Sample, loss_noise
 from ..reparam import spectral_norms
 from ..report.console import Warnings, say
 from ..stats.signals import Probe, by_block, probe, signal_totals
+from .clipping import Clipping
 from .options import Options
 from .placement import Placement
 from .pooling import MAX_LOSSES, Readings, entries_of, pooled
@@ -30,7 +31,9 @@ _MAX_QUERIES = 256  # per sequence
 
 
 class Sampler:
-    def __init__(self, placement: Placement, options: Options, warnings: Warnings) -> None:
+    def __init__(
+        self, placement: Placement, options: Options, warnings: Warnings, clipping: Clipping | None
+    ) -> None:
         model, self._placement, self._pool = placement.model, placement, Pool()
         self._include, self._exclude = placement.own_patterns(options.include, options.exclude)
         self.fresh = True  # a run's first step is sampled, whatever its number
@@ -38,6 +41,7 @@ class Sampler:
         self.loss_count = 0
         self.losses: deque[Tensor | float] = deque(maxlen=MAX_LOSSES)  # from the last sampled step on
         self._model, self._options, self._warnings = model, options, warnings
+        self._clipping = clipping
         self._tally: Tally | None = None
         self._began = 0  # the tally
         self._weights: Probe | None = None  # as they were then
@@ -53,7 +57,8 @@ class Sampler:
         if self._tally is None:
             with self._warnings.guard("find out how the model is sharded"):
                 self._placement.survey()
-            self._tally = Tally(max_queries=_MAX_QUERIES, phase=step // options.every_n_steps)
+            most = _MAX_QUERIES if self._clipping is None else None  # a clip needs the true maximum
+            self._tally = Tally(max_queries=most, phase=step // options.every_n_steps)
             self._began, self._weights = step, self._probe()
         elif step > self._began + options.every_n_steps:
             self._warnings.warn("stabilizer judges nothing unless monitor.update(step) follows every step.")
@@ -68,6 +73,7 @@ class Sampler:
                         observe=self._observe,
                         miss=self._tally.miss,
                         learned=self._learned,
+                        leave=None if self._clipping is None else self._clipping.leave,
                     )
                 )
             yield
@@ -115,6 +121,8 @@ class Sampler:
     def _observe(self, layer: str, call: AttentionCall) -> None:
         assert self._tally is not None
         self._tally.observe(layer, call, layer_heads=call.shape[1] * self._placement.share(layer).of)
+        if self._clipping is not None:
+            self._clipping.notice(layer)
 
     def _probe(self) -> Probe | None:
         with self._warnings.guard("measure the weights' update"):

@@ -204,6 +204,11 @@ class _Hooks:
                         local(weight).mul_(scale)
                 self._versions[id(weight)] = version(weight)
 
+    def vouch_for(self, weights: Sequence[Tensor]) -> None:
+        """Their state has followed an edit, so the next step need not look for one."""
+        for weight in (weight for weight in weights if id(weight) in self._versions):
+            self._versions[id(weight)] = _TRAINED[weight] = version(weight)
+
     def _guard_step(self, optimizer: Any) -> None:
         """No hook runs after an exception, so ``step`` itself is wrapped, as torch's schedulers wrap it."""
         inner = optimizer.step

@@ -120,6 +120,18 @@ class Batch:
         state["sigma"].div_(scale)
         state["scale"].mul_(scale)
 
+    def follow(self, edited: Sequence[bool]) -> None:
+        """After some rows were scaled, γ takes each such weight's σ. c stays, and so do γ's moments."""
+        state = self.state
+        kept = {name: state[name].clone() for name in ("scale", "step", "exp_avg", "exp_avg_sq")}
+        self.start(edited)
+        change = kept["scale"] / state["scale"]  # 1 for the other weights
+        state["sigma"].div_(change.abs())
+        for name in ("gamma", "v"):
+            state[name].mul_(change.sign())
+        for name, value in kept.items():
+            state[name].copy_(value)
+
     def scales(self) -> Iterator[Tensor]:
         """Each weight's c, in a shape that multiplies this rank's part of it."""
         return self._factors(self.state["scale"])

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..dtensors import is_dtensor, local
+from ..dtensors import is_dtensor, local, numbers_on
 from ..ranks import together
 
 Index = slice | Tensor
@@ -64,16 +64,8 @@ class Part(NamedTuple):
 def _index(
     mesh: Any, placements: tuple[Any, ...], sizes: tuple[int, ...], axes: int, device: torch.device
 ) -> tuple[Any, Index, Index]:
-    """This rank's experts, rows and columns: DTensor shards their numbers as it did the weight."""
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    numbers = []
-    for axis, size in enumerate(sizes):
-        along = [
-            p if getattr(p, "dim", None) in (axis, axis - len(sizes)) else Replicate() for p in placements
-        ]
-        whole = torch.arange(size).view([-1 if i == axis else 1 for i in range(len(sizes))])
-        numbers.append(distribute_tensor(whole, mesh, along, src_data_rank=None).to_local().flatten().cpu())
+    """This rank's experts, rows and columns."""
+    numbers = numbers_on(mesh, placements, sizes)
     columns = numbers[axes - 1]
     for later, size in zip(numbers[axes:], sizes[axes:], strict=True):  # of a convolution
         columns = (columns[:, None] * size + later).flatten()

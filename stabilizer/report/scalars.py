@@ -42,7 +42,8 @@ def summary(sample: Sample) -> dict[str, float]:
 def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
     """Everything measured in the sample. What was not measured is absent."""
     values = summary(sample)
-    values.update({tag: value for tag, value in ((LOSS, sample.loss), (LR, sample.lr)) if value is not None})
+    known = {LOSS: sample.loss, LR: sample.lr, "stabilizer/clipped_heads": sample.clipped_heads}
+    values.update({tag: float(value) for tag, value in known.items() if value is not None})
     for statistic in STATISTICS:
         for layer, value in sample.layer_means(statistic).items():
             values[f"attention_{statistic}/{label(layer)}"] = value

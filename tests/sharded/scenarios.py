@@ -12,6 +12,7 @@ from tests.sharded.decoder import STEPS, tokens
 from tests.sharded.stacks import STACKS
 
 ACTIONS = ("stop", "rescue", "repair")
+LIMIT = 1.0  # which some heads are above, and some below
 
 
 def watch(stack, **options):
@@ -43,11 +44,12 @@ def scenario(build, name):
     """Its outcome, or the message with which it was refused."""
     stack = build(name in ACTIONS)
     try:
-        if name == "σReparam":
+        if name.startswith("σReparam"):
             module = stack.model[0].submod if isinstance(stack.model, list) else stack.model
             stabilizer.sigma_reparam(module, optimizer=stack.optimizer, gamma=1.0)
         action = name.split()[-1] if name.endswith(ACTIONS) else "warn"
-        monitor = None if name == "unwatched" else watch(stack, on_collapse=action)
+        limit = 100.0 if name == "healthy, QK-clip" else LIMIT if name.endswith("QK-clip") else None
+        monitor = None if name == "unwatched" else watch(stack, on_collapse=action, qk_clip=limit)
     except ValueError as error:
         return str(error)
     if name == "long":  # so that only some queries are measured
@@ -76,6 +78,7 @@ def assert_alike(found, expected, *, exactly=False):
         assert sample.loss == pytest.approx(other.loss, abs=tolerance, rel=tolerance)
         # A cap leaves equal singular values, among which rounding picks σReparam's direction.
         tolerance *= 10 if any(e.kind == "repaired" and e.step < step for e in found["events"]) else 1
+        assert sample.clipped_heads == other.clipped_heads
         assert list(sample.layers) == list(other.layers)
         values = [
             {

@@ -13,6 +13,7 @@ from tests.sharded.stacks import STACKS, alone, in_halves
 QUICK = ("tensor", "fsdp2")
 FOUR = ("hybrid", "tensor and fsdp2")
 NAMES = ("long", "stop", "rescue", "repair", "σReparam", "unwatched", "healthy, rescue", "healthy, repair")
+NAMES += ("QK-clip", "healthy, QK-clip", "σReparam, QK-clip")
 
 
 def is_flat(stack):
@@ -35,7 +36,7 @@ def one_process(name, layers, reparam, zero):
 )
 def run(request):
     stack = request.param
-    names = [name for name in NAMES if (stack, name) != ("tensor by hand", "σReparam")]
+    names = [name for name in NAMES if stack != "tensor by hand" or not name.startswith("σReparam")]
     return stack, on_ranks(4 if stack.startswith(FOUR) else 2, scenarios, stack, names)
 
 
@@ -81,9 +82,20 @@ def test_sigma_reparam_inside_the_optimizer(run):
         assert all("fully_shard" in rank["σReparam"] for rank in ranks)
     elif stack not in ("tensor by hand", "pipeline, interleaved"):  # where one call does not take all weights
         check(run, "σReparam")
+        check(run, "σReparam, QK-clip")
+
+
+def test_qk_clip(run):
+    stack, ranks = run
+    if is_flat(stack):
+        assert all("fully_shard" in rank["QK-clip"] for rank in ranks)
+    else:
+        first = check(run, "QK-clip")[0]["samples"][0]
+        assert 0 < first.clipped_heads < HEADS * len(first.layers)
 
 
 def test_a_healthy_run_is_bit_identical(run):
+    clip = ["healthy, QK-clip"] * (not is_flat(run[0]))
     for rank in run[1]:
-        for name in ["healthy, rescue"] + ["healthy, repair"] * (not is_split(run[0])):
+        for name in ["healthy, rescue"] + ["healthy, repair"] * (not is_split(run[0])) + clip:
             assert (rank[name]["losses"], rank[name]["warnings"]) == (rank["unwatched"]["losses"], [])

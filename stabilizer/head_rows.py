@@ -1,0 +1,238 @@
+"""Which rows of which weights make each head's queries and keys, found from the autograd graph.
+
+The layer is run on the side with random stand-ins for its weights, so that the answer does not depend on
+their values, which may be zero. A row belongs to a head if that head's logits have a gradient in it, and no
+other head's do. Two backward passes for each bit of the heads' numbers tell all heads apart.
+
+To scale a head's logits by γ, its queries' and its keys' rows each take √γ. Where the keys are shared, as
+under grouped queries and in the rotary part of latent attention, the queries' rows take all of γ. The answer
+is then checked: each head is scaled by another power of four, which is exact in any precision, and its logits
+must follow.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .capture.fused import Unmeasurable
+from .dtensors import is_dtensor, local, shard_numbers
+from .records import AttentionCall
+from .remedies.qk_clip import Rows
+from .reparam.editing import plain_weights, unwrapped
+from .stats.logits import tile_logits
+from .stats.masks import Tile, source_of, visible
+from .stats.packing import padded_batches
+
+Place = tuple[nn.Module, str]
+Plan = Mapping[Place, tuple[Tensor, Tensor]]  # each row's head, and the power of γ that it takes
+
+_SEQUENCES, _QUERIES = 2, 16  # whose logits are looked at
+_DENSE = 1.2  # an axis runs along the rows if filling it in adds few entries to those with a gradient
+_NORM = "it normalises its queries or keys (QK-norm), which undoes any scaling"
+_CAP = "its logits do not grow in proportion to its weights, as under a soft cap or a clamp"
+_BIAS = "it adds something to its logits that no scaling reaches, such as a position bias or a sink"
+
+
+def find_rows(host: nn.Module, attend: Callable[[], AttentionCall], *, split: bool) -> tuple[int, list[Rows]]:
+    """The number of heads, and their rows. Raises ``Unmeasurable`` with the reason if they cannot be clipped.
+
+    ``attend`` runs ``host`` as far as the attention. ``split`` is whether other ranks hold other heads.
+    """
+    weights = _stand_ins(host)
+    probe = _Probe(weights, attend)
+    try:
+        plan = _checked_plan(probe, split=split)
+    except Unmeasurable:
+        if any(map(_is_quantised, host.parameters())):
+            raise Unmeasurable("its weights are quantised") from None
+        raise
+    return probe.heads, [
+        Rows(*place, heads.cpu(), powers.cpu(), shard_numbers(weights[place]))
+        for place, (heads, powers) in plan.items()
+        if powers.any()
+    ]
+
+
+def has_matrices(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
+
+
+@dataclass
+class _Pass:
+    weights: dict[Place, nn.Parameter]
+    query: Tensor | None
+    logits: Tensor  # [b, H, t, S], and 0 where hidden
+
+    def gradients(self, output: Tensor, heads: Tensor | None = None) -> dict[Place, Tensor]:
+        """The size of a random sum's gradient, in each weight that has one. ``heads`` [H] is a mask."""
+        mix = _random(output, torch.Generator(local(output).device).manual_seed(1))
+        mix = mix if heads is None else mix * heads.view(-1, 1, 1)
+        with _no_autocast(output):
+            found = torch.autograd.grad(
+                output, list(self.weights.values()), mix, retain_graph=True, allow_unused=True
+            )
+        pairs = zip(self.weights, found, strict=True)
+        return {place: local(gradient).abs() for place, gradient in pairs if gradient is not None}
+
+
+class _Probe:
+    """Runs the layer on stand-ins."""
+
+    def __init__(self, weights: dict[Place, Tensor], attend: Callable[[], AttentionCall]) -> None:
+        self._weights, self._attend = weights, attend
+        self.heads = 0
+        self.axes: dict[Place, list[int]] = {}  # those that run along each weight's rows
+
+    def run(self, plan: Plan | None = None, factors: Tensor | None = None) -> _Pass:
+        """With each head's rows scaled as the plan has it, for these factors [H] on the logits."""
+        weights = {place: nn.Parameter(weight.clone()) for place, weight in self._weights.items()}
+        for place, (heads, powers) in (plan or {}).items():
+            assert factors is not None
+            with torch.no_grad():
+                local(weights[place]).mul_(factors.to(heads.device)[heads] ** powers)
+        with _standing_in(weights):
+            call = self._attend()
+        if call.cap is not None or call.slopes is not None or call.sinks is not None:
+            raise Unmeasurable(_BIAS if call.cap is None else _CAP)
+        with _no_autocast(source_of(call)):
+            call = call if call.packing is None else next(padded_batches(call))
+            sequences, self.heads, queries, _ = call.shape
+            rows = range(queries)[-_QUERIES:]  # the last, which see real keys however a batch is padded
+            tile = Tile.whole(call)._replace(batch=range(sequences)[:_SEQUENCES], rows=rows)
+            logits, seen = tile_logits(call, tile), visible(call, tile)
+        logits = logits if seen is None else logits.where(seen, 0)
+        if not logits.isfinite().all():
+            raise Unmeasurable("its logits were not finite when it was probed")
+        if not logits.requires_grad:
+            raise Unmeasurable("no gradient leads from its logits to a weight of its own module")
+        return _Pass(weights, call.query, logits)
+
+    def by_row(self, gradients: dict[Place, Tensor]) -> dict[Place, Tensor]:
+        """Summed along the rows, whose axes stay with a size of 1. Weights with only zeros are left out."""
+        sums = {}
+        for place, gradient in gradients.items():
+            if gradient.any():
+                axes = self.axes[place] = self.axes[place] if place in self.axes else _row_axes(gradient != 0)
+                sums[place] = (
+                    gradient.sum(axes, keepdim=True, dtype=torch.float32) if axes else gradient.float()
+                )
+        return sums
+
+
+def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
+    base = probe.run()
+    owners, sizes = _owners(probe, base)
+    asked = sizes if base.query is None else probe.by_row(base.gradients(base.query))
+    queries = {place: (head >= 0) & (asked.get(place, head * 0) != 0) for place, head in owners.items()}
+    if not any(rows.any() for rows in queries.values()):
+        raise Unmeasurable(_NORM if asked else "its queries come from no weight of its own module")
+    keys = {place: (head >= 0) & ~queries[place] for place, head in owners.items()}
+
+    def plan(power: Callable[[Place], Tensor]) -> Plan:
+        return {place: (head.clamp(min=0), power(place).float()) for place, head in owners.items()}
+
+    # The last is for queries that are their own keys.
+    plans = [plan(queries.__getitem__), plan(lambda place: queries[place] / 2)]
+    if any(rows.any() for rows in keys.values()) and not (
+        split and probe.heads == 1
+    ):  # or a shared key head?
+        doubled = probe.run(plan(keys.__getitem__), torch.full((probe.heads,), 2.0))
+        after = probe.by_row(doubled.gradients(doubled.logits))
+        # A query row's gradient has doubled if it meets keys that are the head's own.
+        paired = {place: after.get(place, size) > 1.5 * size for place, size in sizes.items()}
+        plans.insert(0, plan(lambda place: keys[place] / 2 + queries[place] / (1 + paired[place])))
+    factors = 4.0 ** (4 - torch.arange(probe.heads, device=base.logits.device) % 5)
+    before = base.logits.detach()
+    for candidate in plans:
+        if _follows(probe.run(candidate, factors).logits.detach() / factors.view(-1, 1, 1), before):
+            return candidate
+    some, more = (probe.run(plans[-2], torch.full_like(factors, x)).logits.detach() for x in (16, 256))
+    if _follows(more, some, 0.05) and _follows(some, before, 0.05):
+        raise Unmeasurable(_NORM)
+    raise Unmeasurable(_BIAS if _follows((more - before) / 255, (some - before) / 15, 0.05) else _CAP)
+
+
+def _owners(probe: _Probe, base: _Pass) -> tuple[dict[Place, Tensor], dict[Place, Tensor]]:
+    """Each row's head, or -1 if it has none or several; and the size of its gradient."""
+    numbers = torch.arange(probe.heads, device=base.logits.device)
+    bits = range(max((probe.heads - 1).bit_length(), 1))
+    halves = [
+        [probe.by_row(base.gradients(base.logits, (numbers >> bit) % 2 == side)) for side in (1, 0)]
+        for bit in bits
+    ]
+    owners, sizes = {}, {}
+    for place, some in (halves[0][0] | halves[0][1]).items():
+        ones, zeros = (torch.stack([half[side].get(place, some * 0) for half in halves]) for side in (0, 1))
+        head = sum((ones[bit] != 0).long() << bit for bit in bits)
+        owners[place] = torch.where(((ones != 0) ^ (zeros != 0)).all(0), head, -1)
+        sizes[place] = ones[0] + zeros[0]
+    return owners, sizes
+
+
+def _row_axes(touched: Tensor) -> list[int]:
+    """A matrix has at least one, since an input that is zero in this batch leaves gaps in every row."""
+    axes: list[int] = []
+    while rest := [axis for axis in reversed(range(touched.ndim)) if axis not in axes]:
+        growth = {axis: touched.any(axis).sum() * touched.shape[axis] / touched.sum() for axis in rest}
+        best = min(rest, key=lambda axis: float(growth[axis]))
+        if growth[best] > _DENSE and (axes or touched.ndim == 1):
+            break
+        axes.append(best)
+        touched = touched.any(best, keepdim=True)
+    return axes
+
+
+def _follows(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    size = expected.abs().amax((0, 2, 3))
+    return bool((((found - expected).abs().amax((0, 2, 3)) <= tolerance * size) & (size > 0)).all())
+
+
+def _stand_ins(host: nn.Module) -> dict[Place, Tensor]:
+    """For the matrices and biases. Under tensor parallelism, what every rank has whole is shared by heads."""
+    found: dict[Place, Tensor] = {}
+    for module in host.modules():
+        own = {name: weight for name, weight in plain_weights(module).items() if not _is_quantised(weight)}
+        is_norm = "weight" in own and own["weight"].ndim == 1
+        found |= {(module, n): w for n, w in own.items() if w.ndim > 1 or ("bias" in n and not is_norm)}
+    found = {place: weight for place, weight in found.items() if _is_split(weight)} or found
+    stand_ins = {}
+    for number, (place, weight) in enumerate(found.items()):
+        size = weight.numel() ** -0.25 if weight.ndim > 1 else 0.5
+        stand_ins[place] = _random(
+            weight.detach(), torch.Generator(local(weight).device).manual_seed(number), size
+        )
+    return stand_ins
+
+
+def _random(like: Tensor, generator: torch.Generator, size: float = 1.0) -> Tensor:
+    values = torch.empty_like(like)
+    local(values).normal_(std=size, generator=generator)
+    return values
+
+
+@contextmanager
+def _standing_in(weights: Mapping[Place, nn.Parameter]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in dict.fromkeys(module for module, _ in weights):
+            undo.enter_context(unwrapped(module))
+        for (module, name), weight in weights.items():
+            undo.callback(module._parameters.__setitem__, name, module._parameters[name])
+            module._parameters[name] = weight
+        yield
+
+
+def _is_split(weight: object) -> bool:
+    return is_dtensor(weight) and not all(place.is_replicate() for place in getattr(weight, "placements", ()))
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    plain = type(local(weight)) in (Tensor, nn.Parameter) and not hasattr(weight, "quant_state")
+    return not (plain and weight.is_floating_point() and weight.itemsize > 1)
+
+
+def _no_autocast(tensor: Tensor) -> torch.autocast:
+    kind = tensor.device.type
+    return torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False)
