@@ -91,11 +91,13 @@ def post_norm_gpt(*, data: Path | None = None) -> Setup:
     return replace(gpt(data=data).changed(norm="post"), lr=0.0085, steps=600, warmup=40)
 
 
-def sweep_gpt(*, data: Path | None = None) -> Setup:
-    """A smaller GPT, since a sweep trains hundreds, with a warm-up long enough to be missed.
+def sweep_gpt(*, data: Path | None = None, tiny: bool = True) -> Setup:
+    """With a warm-up long enough to be missed, and by default smaller, since a sweep trains hundreds.
 
-    It has no weight decay, whose strength would change with the rate, and no head start on frequencies.
+    The tiny one has no weight decay, whose strength changes with the rate, and no head start on frequencies.
     """
+    if not tiny:
+        return replace(gpt(data=data), warmup=40)
     architecture = Architecture(layers=3, width=32, heads=2)
     return replace(gpt(data=data), model=GPT, architecture=architecture, warmup=40, weight_decay=0.0)
 

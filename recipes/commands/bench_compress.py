@@ -18,6 +18,7 @@ def compress(
     keys: Annotated[int, typer.Option(min=1, max=10_000, help="Pass keys to hide, one a prompt.")] = 20,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the pass keys.")] = 0,
     out: Out = None,
+    caches: Annotated[bool, typer.Option(help="Measure KV-cache budgets as well as pruning.")] = True,
 ) -> None:
     """Measure what KV-cache budgets and layer pruning cost a pretrained model, beside simpler methods."""
     import rich
@@ -43,10 +44,11 @@ def compress(
         "model": Path(model).resolve().name if Path(model).exists() else model,
         "text": "the Python manual" if text is None else text.name,
         "seed": seed,
-        **run(network.to("cuda" if torch.cuda.is_available() else "cpu"), work),
+        **run(network.to("cuda" if torch.cuda.is_available() else "cpu"), work, caches=caches),
     }
     write_summary(folder / "summary.json", summary)
-    draw(summary, folder / "compress.png")
-    rich.print(cache_table(summary), "", pruning_table(summary))
-    print(f"Figure:  {folder / 'compress.png'}")
+    rich.print(*[cache_table(summary), ""] * caches, pruning_table(summary))
+    if caches:
+        draw(summary, folder / "compress.png")
+        print(f"Figure:  {folder / 'compress.png'}")
     print(f"Summary: {folder / 'summary.json'}")

@@ -8,7 +8,9 @@ import typer
 
 from .options import Steps, Text, check_rate
 
-Setting = StrEnum("Setting", ["standard", "no-warmup", "no-norm"])
+Setting = StrEnum("Setting", ["standard", "no-warmup", "no-norm", "muon"])
+Method = StrEnum("Method", ["baseline", "reparam", "qk_norm", "both", "qk_clip", "rescue", "repair"])
+Size = StrEnum("Size", ["tiny", "small"])
 _RATES = [0.008 * 2**i for i in range(7)]
 
 
@@ -25,8 +27,12 @@ def sweep(
     out: Annotated[Path, typer.Option(help="A new folder, or that of a sweep to go on with.")] = Path(
         "logs/sweep"
     ),
+    method: Annotated[
+        list[Method] | None, typer.Option(help="Only this method. Can be repeated.", show_default="all")
+    ] = None,
+    size: Annotated[Size, typer.Option(help="The GPT's width: tiny is 32, and small is 96.")] = Size.tiny,
 ) -> None:
-    """Final loss against learning rate, with σReparam, QK-norm, both and neither. Run it again to resume."""
+    """Final loss against learning rate, plain and under each remedy. Run it again to resume."""
     for rate in lr or []:
         check_rate(rate)
 
@@ -34,16 +40,17 @@ def sweep(
 
     from .. import setups
     from ..experiments.sweep import sweep
-    from ..experiments.sweep_report import draw, table
+    from ..experiments.sweep_report import draw, loss_table, table
 
     summary = sweep(
-        setups.sweep_gpt(data=data).lasting(steps),
+        setups.sweep_gpt(data=data, tiny=size == Size.tiny).lasting(steps),
         out,
         settings=[str(name) for name in Setting if not setting or name in setting],
         rates=sorted(set(lr or _RATES)),
         seeds=seeds,
+        methods=[str(name) for name in Method if not method or name in method],
     )
     draw(summary, out / "sweep.png")
-    rich.print(table(summary))
+    rich.print(loss_table(summary), table(summary))
     print(f"Figure:  {out / 'sweep.png'}")
     print(f"Summary: {out / 'summary.json'}")

@@ -28,8 +28,9 @@ def draw(runs: dict[str, Run], results: dict[str, Result], path: Path) -> None:
         )
         lines = {}
         for name in _ORDER:
-            run, look = runs[name], {"color": _COLOURS[name], "lw": 1.3 if name == "doubled_reparam" else 2.2}
-            label = f"{TITLES[name]}: rate {results[name]['lr']:g}, final loss {run.final_loss:.2f}"
+            run = runs[name]
+            look: dict[str, Any] = {"color": _COLOURS[name], "lw": 1.3 if name == "doubled_reparam" else 2.2}
+            label = f"{TITLES[name]} ({results[name]['lr']:g}): final loss {run.final_loss:.2f}"
             (lines[name],) = panels["loss"].plot(*smooth_loss(run, FINAL_STEPS // 2), label=label, **look)
             panels["entropy"].plot(*_by_step(run, "normalized_entropy", fmean), **look)
             panels["logit"].plot(*_by_step(run, "max_logit", max), **look)
@@ -38,6 +39,7 @@ def draw(runs: dict[str, Run], results: dict[str, Result], path: Path) -> None:
         panels["entropy"].set(title="Attention entropy (1 = uniform, 0 = one key)", ylim=(0, 1.03))
         panels["logit"].set(title="Largest attention logit", xlabel="Step")
         panels["logit"].set_yscale("symlog", linthresh=1, linscale=0.3)
+        panels["logit"].set_ylim(0, 2 * max(panels["logit"].dataLim.y1, 1))
         panels["logit"].yaxis.set_major_formatter("{x:,.0f}")
         if alarm is not None:
             for axes in panels.values():

@@ -1,4 +1,4 @@
-"""Final loss against learning rate, with and without σReparam and QK-norm."""
+"""Final loss against learning rate, for the plain model and under each remedy."""
 
 import json
 import math
@@ -12,24 +12,32 @@ from typing import Any
 
 from tqdm import tqdm
 
+import stabilizer
+
 from ..data.tokens import NextToken
 from ..errors import InputError
 from ..hardware import Hardware
 from ..output import FORMAT, new_folder, write_summary
 from ..setups import Setup
 
-METHODS = {  # -> (σReparam, QK-norm)
-    "baseline": (False, False),
-    "reparam": (True, False),
-    "qk_norm": (False, True),
-    "both": (True, True),
+METHODS: dict[str, dict[str, Any]] = {  # -> the monitor's options, if it needs one
+    **{method: {} for method in ("baseline", "reparam", "qk_norm", "both")},
+    "qk_clip": {"qk_clip": 100.0},
+    "rescue": {"on_collapse": "rescue"},
+    "repair": {"on_collapse": "repair"},
 }
 _KEY = ("setting", "method", "lr", "seed")
 Row = dict[str, Any]
 
 
 def sweep(
-    setup: Setup, folder: Path, *, settings: Sequence[str], rates: Sequence[float], seeds: int
+    setup: Setup,
+    folder: Path,
+    *,
+    settings: Sequence[str],
+    rates: Sequence[float],
+    seeds: int,
+    methods: Sequence[str] = tuple(METHODS),
 ) -> dict[str, Any]:
     """Train the runs that the folder's summary does not hold yet, and add each to it as it ends."""
     assert isinstance(setup.task, NextToken)
@@ -39,7 +47,7 @@ def sweep(
     }
     path = folder / "summary.json"
     stored = _stored(path, recipe)
-    wanted = [(s, m, lr, seed) for s, seed, m, lr in product(settings, range(seeds), METHODS, rates)]
+    wanted = [(s, m, lr, seed) for s, seed, m, lr in product(settings, range(seeds), methods, rates)]
     missing = [key for key in wanted if key not in stored]
     if missing:
         print(f"Each run is stored in {path} as it ends. After an interruption, the same command goes on.")
@@ -49,7 +57,7 @@ def sweep(
     results = {
         setting: {
             method: outcome([stored[key] for key in wanted if key[:2] == (setting, method)])
-            for method in METHODS
+            for method in methods
         }
         for setting in settings
     }
@@ -81,13 +89,15 @@ def outcome(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _train(setup: Setup, setting: str, method: str, lr: float, seed: int) -> Row:
-    reparam, qk_norm = METHODS[method]
-    architecture = replace(
-        setup.architecture, qk_norm=qk_norm, norm="none" if setting == "no-norm" else "pre"
+    setup = setup.changed(
+        qk_norm=method in ("qk_norm", "both"), norm="none" if setting == "no-norm" else "pre"
     )
-    setup = replace(setup, architecture=architecture, warmup=0 if setting == "no-warmup" else setup.warmup)
-    run = setup.train(setup.build(seed, reparam=reparam), lr=lr, seed=seed)
+    setup = replace(setup, warmup=0) if setting == "no-warmup" else setup
+    model = setup.build(seed, reparam=method in ("reparam", "both"))
+    monitor = stabilizer.EntropyCallback(**METHODS[method]) if METHODS[method] else None
+    run = setup.train(model, lr=lr, seed=seed, muon=setting == "muon", monitor=monitor)
     losses = {"initial_loss": round(run.losses[0], 4), "final_loss": round(run.final_loss, 4)}
+    losses |= {"stopped_at": len(run.losses)} if len(run.losses) < setup.steps else {}  # a remedy gave up
     return dict(zip(_KEY, (setting, method, lr, seed), strict=True)) | losses
 
 

@@ -9,12 +9,15 @@ from rich.table import Column, Table
 
 from .. import style
 
-SETTINGS = {"standard": "Standard", "no-warmup": "No warm-up", "no-norm": "No LayerNorm"}
+SETTINGS = {"standard": "Standard", "no-warmup": "No warm-up", "no-norm": "No LayerNorm", "muon": "Muon"}
 METHODS = {
     "baseline": ("Baseline", style.RED),
     "reparam": ("σReparam", style.GREEN),
     "qk_norm": ("QK-norm", style.BLUE),
-    "both": ("Both", style.PURPLE),
+    "both": ("σReparam + QK-norm", style.PURPLE),
+    "qk_clip": ("QK-clip", style.ORANGE),
+    "rescue": ("Rescue", "black"),
+    "repair": ("Repair", style.GREY),
 }
 
 
@@ -24,6 +27,18 @@ def table(summary: dict[str, Any]) -> Table:
     for setting, methods in summary["results"].items():
         for i, (method, result) in enumerate(methods.items()):
             drawn.add_row("" if i else SETTINGS[setting], METHODS[method][0], *_figures(result))
+    return drawn
+
+
+def loss_table(summary: dict[str, Any]) -> Table:
+    """The seeds' mean final loss at each rate."""
+    drawn = Table("Final loss", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for setting, methods in summary["results"].items():
+        for lr in next(iter(methods.values()))["rates"] if not drawn.rows else ():
+            drawn.add_column(f"{lr:g}", justify="right")
+        drawn.add_row(SETTINGS[setting], style="bold")
+        for method, result in methods.items():
+            drawn.add_row(f" {METHODS[method][0]}", *(f"{fmean(seeds):.3f}" for seeds in result["losses"]))
     return drawn
 
 
@@ -37,7 +52,7 @@ def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
 def draw(summary: dict[str, Any], path: Path) -> None:
     """One panel per setting: the seeds' mean as a line, and their range as a band."""
     results = summary["results"]
-    with style.figure(path, width=max(3.8 * len(results), 6), height=4) as figure:
+    with style.figure(path, width=max(3.3 * len(results), 6), height=4) as figure:
         panels = figure.subplots(1, len(results), squeeze=False)[0]
         for axes, (setting, methods) in zip(panels, results.items(), strict=True):
             for method, result in methods.items():
@@ -50,4 +65,6 @@ def draw(summary: dict[str, Any], path: Path) -> None:
             axes.set_xticks(rates, [f"{lr:g}" for lr in rates], size=8)
             axes.minorticks_off()
         panels[0].set_ylabel("Final loss (at most the initial one)")
-        panels[0].legend()
+        figure.legend(
+            *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(panels) * 2 + 1
+        )

@@ -23,9 +23,21 @@ def test_runs_that_all_diverge_have_no_best_and_no_sensitivity(tmp_path, capsys)
 
 def test_every_method_and_setting_trains_differently(tmp_path, capsys):
     run(*SMALL, "--out", tmp_path)
-    assert capsys.readouterr().out.count("needs two rates") == 12
-    assert len({row["final_loss"] for row in summary_in(tmp_path)["runs"]}) == 12
+    assert capsys.readouterr().out.count("needs two rates") == 28
+    runs = summary_in(tmp_path)["runs"]
+    assert len({row["final_loss"] for row in runs}) == 16  # the monitor's three do nothing to a healthy run
+    assert (
+        len({row["final_loss"] for row in runs if row["method"] not in ("reparam", "qk_norm", "both")}) == 4
+    )
     assert (tmp_path / "sweep.png").exists()
+
+
+def test_under_muon_a_clip_changes_a_run_whose_logits_grow(tmp_path):
+    methods = ["--method", "baseline", "--method", "qk_clip"]
+    run("sweep", "--steps", 60, "--seeds", 1, "--lr", 1, "--setting", "muon", *methods, "--out", tmp_path)
+    plain, clipped = summary_in(tmp_path)["runs"]
+    assert (plain["method"], clipped["method"]) == ("baseline", "qk_clip")
+    assert plain["final_loss"] != clipped["final_loss"]
 
 
 def test_an_interrupted_sweep_goes_on_to_the_same_result(tmp_path, monkeypatch):
@@ -43,7 +55,13 @@ def test_an_interrupted_sweep_goes_on_to_the_same_result(tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         run(*options, tmp_path / "parts")
     run(*options, tmp_path / "parts")
-    assert [key[1] for key in trained] == ["baseline", "reparam", "qk_norm", "qk_norm", "both"]
+    assert [key[1] for key in trained] == [
+        "baseline",
+        "reparam",
+        "qk_norm",
+        "qk_norm",
+        *list(sweep.METHODS)[3:],
+    ]
     assert summary_in(tmp_path / "parts") == summary_in(tmp_path / "whole")
 
 

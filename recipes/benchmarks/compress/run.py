@@ -54,7 +54,7 @@ def prepare(
     return Workload(prompt_tokens, scored, pieces[calibrates, :prompt_tokens], hidden)
 
 
-def run(model: Any, work: Workload) -> dict[str, Any]:
+def run(model: Any, work: Workload, *, caches: bool = True) -> dict[str, Any]:
     return {
         "device": model.device.type,
         "versions": {
@@ -69,6 +69,8 @@ def run(model: Any, work: Workload) -> dict[str, Any]:
         "continuation_tokens": CONTINUATION,
         "pruning_tokens": PRUNING_TOKENS,
         "keys": len(work.keys),
-        "caches": compare_caches(model, work.passages, work.keys, prompt_tokens=work.prompt_tokens),
+        "caches": compare_caches(model, work.passages, work.keys, prompt_tokens=work.prompt_tokens)
+        if caches
+        else [],
         "pruning": compare_pruning(model, work.calibration, work.passages[:, : PRUNING_TOKENS + 1]),
     }
