@@ -9,6 +9,7 @@ import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_only
+from torch.overrides import TorchFunctionMode
 
 from .console import console
 from .errors import InputError
@@ -69,3 +70,14 @@ def cpu_settings() -> Iterator[None]:
             yield
     finally:
         torch.set_flush_denormal(False)
+
+
+class WideProducts(TorchFunctionMode):
+    """Multiplies bf16 matrices, such as Muon's, in fp32 and then rounds. Many CPUs are far faster so."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ in ("matmul", "__matmul__", "addmm") and args[0].dtype == torch.bfloat16:
+            return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})

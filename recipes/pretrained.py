@@ -18,7 +18,8 @@ import torch
 from .errors import InputError
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to the names in a state dict.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_OUTER = re.compile(r"(module\.|_orig_mod\.)+")
+_INNER = re.compile(r"(\._orig_mod|\._(fsdp|checkpoint)_wrapped_module)+\.")
 _BUFFERS = re.compile(r"(att(n|ention)\.bias|masked_bias|causal_mask|inv_freq)$")  # as older versions saved
 
 
@@ -50,11 +51,9 @@ def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = 
             output_loading_info=True,
         )
         model, found = load()
-        if wrapped := [key for key in found["unexpected_keys"] if _WRAPPERS.search(key)]:
+        if renames := _without_wrappers(found["unexpected_keys"]):
             del model
-            model, found = load(
-                key_mapping={f"^{re.escape(key)}$": _WRAPPERS.sub("", key) for key in wrapped}
-            )
+            model, found = load(key_mapping=renames)
     _require_every_weight(source, type(model).__name__, found)
     _require_all_used(source, model, found["unexpected_keys"])
     return model.eval()
@@ -68,6 +67,12 @@ def load_tokenizer(source: str) -> Any:
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens) - {"▁"}:
         raise InputError(f"{source} holds no tokenizer. Save one there with tokenizer.save_pretrained.")
     return tokenizer
+
+
+def _without_wrappers(keys: Collection[str]) -> dict[str, str]:
+    """Not whole names: transformers renames some keys before it lists them, and hides others."""
+    outer = {f"^{re.escape(match[0])}": "" for key in keys if (match := _OUTER.match(key))}
+    return outer | {re.escape(match[0]): "." for key in keys for match in _INNER.finditer(key)}
 
 
 def _model_class(transformers: Any, config: Any, source: str, *, causal: bool) -> Any:
@@ -170,7 +175,9 @@ def _loading(source: str, what: str) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # a damaged file raises anything from KeyError to a parser's own class
-        reason = str(error).strip().partition("\n")[0].rstrip(". ")
+        first, _, rest = str(error).strip().partition("\n")
+        reason = " ".join([first, *rest.split()[:30] * first.endswith(":")]).rstrip(". ")
+        reason = f"it names something unknown, {reason}" if isinstance(error, KeyError) else reason
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"The {what} in {source} needs its own code, which stabilizer never runs. "
@@ -179,7 +186,9 @@ def _loading(source: str, what: str) -> Iterator[Any]:
         if "weights_only" in str(error):
             reason = "its weights file is damaged, or a pickle that holds more than tensors"
         if path.exists():
-            raise InputError(f"Cannot load a {what} from {source}: {reason}. Check its files.") from error
+            raise InputError(
+                f"Cannot load a {what} from {source}: {reason}. Check config.json and its other files."
+            ) from error
         raise InputError(
             f"There is no folder {source}, and no {what} of that name loads from Hugging Face ({reason}). "
             "Check the name and the network."

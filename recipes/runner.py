@@ -8,6 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,7 @@ import stabilizer
 from stabilizer.records import Sample
 
 from .console import console
-from .hardware import Hardware, cpu_settings
+from .hardware import Hardware, WideProducts, cpu_settings
 
 FINAL_STEPS = 40
 Schedule = Callable[[int], float]
@@ -169,7 +170,8 @@ class _MuonTraining(_Training):
         optimizers: Any = self.optimizers()
         schedulers: Any = self.lr_schedulers()
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
-            optimizer.step()
+            with WideProducts() if self.device.type == "cpu" else nullcontext():
+                optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
         return loss.detach()

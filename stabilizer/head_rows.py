@@ -2,7 +2,8 @@
 
 The layer is run on the side with random stand-ins for its weights, so that the answer does not depend on
 their values, which may be zero. A row belongs to a head if that head's logits have a gradient in it, and no
-other head's do. Two backward passes for each bit of the heads' numbers tell all heads apart.
+other head's do. Two backward passes for each bit of the heads' numbers tell all heads apart. Every query and
+key of the batch takes part, since some may be padding, and some may have projections of their own.
 
 To scale a head's logits by γ, its queries' and its keys' rows each take √γ. Where the keys are shared, as
 under grouped queries and in the rotary part of latent attention, the queries' rows take all of γ. The answer
@@ -10,7 +11,8 @@ is then checked: each head is scaled by another power of four, which is exact in
 must follow.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -29,11 +31,18 @@ from .stats.packing import padded_batches
 Place = tuple[nn.Module, str]
 Plan = Mapping[Place, tuple[Tensor, Tensor]]  # each row's head, and the power of γ that it takes
 
-_SEQUENCES, _QUERIES = 2, 16  # whose logits are looked at
+Views = Sequence[Tensor]  # of the logits, each [H, values] and linear in them
+
+_SEQUENCES, _QUERIES = 4, 16  # whose logits are looked at one by one
 _DENSE = 1.2  # an axis runs along the rows if filling it in adds few entries to those with a gradient
-_NORM = "it normalises its queries or keys (QK-norm), which undoes any scaling"
-_CAP = "its logits do not grow in proportion to its weights, as under a soft cap or a clamp"
-_BIAS = "it adds something to its logits that no scaling reaches, such as a position bias or a sink"
+_LARGE = 256  # the check takes logits to about this: beyond any soft cap, and within fp16
+_NORM = "a normalisation, such as QK-norm, undoes any scaling of its weights"
+_CAP = "its logits do not change in proportion to its weights, as under a soft cap or a clamp"
+_BIAS = "part of its logits does not follow its weights, as with a position bias or a sink"
+
+
+class Inconclusive(Unmeasurable):
+    """Another batch may tell."""
 
 
 def find_rows(host: nn.Module, attend: Callable[[], AttentionCall], *, split: bool) -> tuple[int, list[Rows]]:
@@ -56,23 +65,19 @@ def find_rows(host: nn.Module, attend: Callable[[], AttentionCall], *, split: bo
     ]
 
 
-def has_matrices(module: nn.Module) -> bool:
-    return any(weight.ndim > 1 for weight in module.parameters())
-
-
 @dataclass
 class _Pass:
     weights: dict[Place, nn.Parameter]
     query: Tensor | None
-    logits: Tensor  # [b, H, t, S], and 0 where hidden
+    logits: Views
 
-    def gradients(self, output: Tensor, heads: Tensor | None = None) -> dict[Place, Tensor]:
+    def gradients(self, outputs: Sequence[Tensor], heads: Tensor | None = None) -> dict[Place, Tensor]:
         """The size of a random sum's gradient, in each weight that has one. ``heads`` [H] is a mask."""
-        mix = _random(output, torch.Generator(local(output).device).manual_seed(1))
-        mix = mix if heads is None else mix * heads.view(-1, 1, 1)
-        with _no_autocast(output):
+        generator = torch.Generator(outputs[0].device).manual_seed(1)
+        mixes = [_random(output, generator) * (1 if heads is None else heads[:, None]) for output in outputs]
+        with _no_autocast(outputs[0]):
             found = torch.autograd.grad(
-                output, list(self.weights.values()), mix, retain_graph=True, allow_unused=True
+                outputs, list(self.weights.values()), mixes, retain_graph=True, allow_unused=True
             )
         pairs = zip(self.weights, found, strict=True)
         return {place: local(gradient).abs() for place, gradient in pairs if gradient is not None}
@@ -98,17 +103,15 @@ class _Probe:
         if call.cap is not None or call.slopes is not None or call.sinks is not None:
             raise Unmeasurable(_BIAS if call.cap is None else _CAP)
         with _no_autocast(source_of(call)):
-            call = call if call.packing is None else next(padded_batches(call))
-            sequences, self.heads, queries, _ = call.shape
-            rows = range(queries)[-_QUERIES:]  # the last, which see real keys however a batch is padded
-            tile = Tile.whole(call)._replace(batch=range(sequences)[:_SEQUENCES], rows=rows)
-            logits, seen = tile_logits(call, tile), visible(call, tile)
-        logits = logits if seen is None else logits.where(seen, 0)
-        if not logits.isfinite().all():
-            raise Unmeasurable("its logits were not finite when it was probed")
-        if not logits.requires_grad:
+            self.heads, logits = call.shape[1], [_by_head(_some_logits(call)), _by_head(*_margins(call))]
+        if not all(view.isfinite().all() for view in logits):
+            raise Inconclusive("its logits were not finite when it was probed")
+        if not all(view.requires_grad for view in logits):
             raise Unmeasurable("no gradient leads from its logits to a weight of its own module")
         return _Pass(weights, call.query, logits)
+
+    def logits(self, plan: Plan, factors: Tensor) -> Views:
+        return [view.detach() for view in self.run(plan, factors).logits]
 
     def by_row(self, gradients: dict[Place, Tensor]) -> dict[Place, Tensor]:
         """Summed along the rows, whose axes stay with a size of 1. Weights with only zeros are left out."""
@@ -122,13 +125,45 @@ class _Probe:
         return sums
 
 
+def _some_logits(call: AttentionCall) -> Tensor:
+    """[b, H, t, S], with any bias, and 0 where hidden."""
+    call = call if call.packing is None else next(padded_batches(call))
+    sequences, _, queries, _ = call.shape
+    rows = torch.linspace(0, queries - 1, min(queries, _QUERIES), device=source_of(call).device).long()
+    tile = Tile.whole(call)._replace(batch=range(sequences)[:_SEQUENCES], rows=rows[None])
+    logits, seen = tile_logits(call, tile), visible(call, tile)
+    return logits if seen is None else logits.where(seen, 0)
+
+
+def _margins(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    """The logits summed over the keys, and over the queries: both [B, H, ...]."""
+    size = math.sqrt(max(call.shape[2:]))
+    if call.scores is not None:
+        seen = visible(call, Tile.whole(call))
+        scores = call.scores if seen is None else call.scores.where(seen, 0)
+        return scores.sum(3, dtype=torch.float32) / size, scores.sum(2, dtype=torch.float32) / size
+    assert call.query is not None and call.key is not None
+    query = call.query.float().unflatten(1, (call.key.shape[1], -1)) * (call.scale / size)
+    key = call.key.float().unsqueeze(2)
+    by_query, by_key = query @ key.sum(3).unsqueeze(4), key @ query.sum(3).unsqueeze(4)
+    return by_query.flatten(1, 2), by_key.flatten(1, 2)
+
+
+def _by_head(*parts: Tensor) -> Tensor:
+    return torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1)
+
+
 def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
     base = probe.run()
     owners, sizes = _owners(probe, base)
-    asked = sizes if base.query is None else probe.by_row(base.gradients(base.query))
+    asked = sizes if base.query is None else probe.by_row(base.gradients([base.query]))
     queries = {place: (head >= 0) & (asked.get(place, head * 0) != 0) for place, head in owners.items()}
+    if not any(base.weights[place].ndim > 1 for place in asked) or not base.logits[1].any():
+        raise Inconclusive(
+            "its queries or keys were zero when it was probed, or come from outside its module"
+        )
     if not any(rows.any() for rows in queries.values()):
-        raise Unmeasurable(_NORM if asked else "its queries come from no weight of its own module")
+        raise Unmeasurable(_NORM)
     keys = {place: (head >= 0) & ~queries[place] for place, head in owners.items()}
 
     def plan(power: Callable[[Place], Tensor]) -> Plan:
@@ -144,20 +179,23 @@ def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
         # A query row's gradient has doubled if it meets keys that are the head's own.
         paired = {place: after.get(place, size) > 1.5 * size for place, size in sizes.items()}
         plans.insert(0, plan(lambda place: keys[place] / 2 + queries[place] / (1 + paired[place])))
-    factors = 4.0 ** (4 - torch.arange(probe.heads, device=base.logits.device) % 5)
-    before = base.logits.detach()
+    before = [view.detach() for view in base.logits]
+    top = min(max(math.ceil(math.log(_LARGE / float(before[0].abs().max().clamp(min=0.1)), 4)), 2), 6)
+    factors = 4.0 ** (top - torch.arange(probe.heads, device=before[0].device) % 5)
     for candidate in plans:
-        if _follows(probe.run(candidate, factors).logits.detach() / factors.view(-1, 1, 1), before):
+        if _follows([view / factors[:, None] for view in probe.logits(candidate, factors)], before):
             return candidate
-    some, more = (probe.run(plans[-2], torch.full_like(factors, x)).logits.detach() for x in (16, 256))
-    if _follows(more, some, 0.05) and _follows(some, before, 0.05):
+    low, high = 4.0 ** (top - 1), 4.0**top
+    (some, _), (more, _) = (probe.logits(plans[-2], torch.full_like(factors, x)) for x in (low, high))
+    if _follows([some, more], [before[0]] * 2, 0.05):
         raise Unmeasurable(_NORM)
-    raise Unmeasurable(_BIAS if _follows((more - before) / 255, (some - before) / 15, 0.05) else _CAP)
+    is_linear = _follows([(more - before[0]) / (high - 1)], [(some - before[0]) / (low - 1)], 0.05)
+    raise Unmeasurable(_BIAS if is_linear else _CAP)
 
 
 def _owners(probe: _Probe, base: _Pass) -> tuple[dict[Place, Tensor], dict[Place, Tensor]]:
     """Each row's head, or -1 if it has none or several; and the size of its gradient."""
-    numbers = torch.arange(probe.heads, device=base.logits.device)
+    numbers = torch.arange(probe.heads, device=base.logits[0].device)
     bits = range(max((probe.heads - 1).bit_length(), 1))
     halves = [
         [probe.by_row(base.gradients(base.logits, (numbers >> bit) % 2 == side)) for side in (1, 0)]
@@ -185,9 +223,9 @@ def _row_axes(touched: Tensor) -> list[int]:
     return axes
 
 
-def _follows(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
-    size = expected.abs().amax((0, 2, 3))
-    return bool((((found - expected).abs().amax((0, 2, 3)) <= tolerance * size) & (size > 0)).all())
+def _follows(found: Views, expected: Views, tolerance: float = 1e-3) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return all(((a - b).abs().amax(1) <= tolerance * b.abs().amax(1)).all() for a, b in pairs)
 
 
 def _stand_ins(host: nn.Module) -> dict[Place, Tensor]:

@@ -33,14 +33,17 @@ def report(
     from ..diagnose.runs import read_runs
     from ..diagnose.terminal import show
 
-    if out is not None and out.suffix.lower() not in (".html", ".htm"):
-        out = new_folder(out, name="report") / "report.html"
+    is_folder = out is not None and out.suffix.lower() not in (".html", ".htm")
     if out is not None and out.exists():
-        raise InputError(f"{out} already exists. Pass a new name to --out.")
+        if not is_folder:
+            raise InputError(f"{out} already exists. Pass a new name to --out.")
+        new_folder(out, name="report")  # refused now, not after the work
     runs = read_runs(logdirs)
     verdicts = [judge(run) for run in runs]
     if out is not None or not (check or json):
-        out = _write(render(runs, verdicts), out)
+        page = render(runs, verdicts)
+        out = new_folder(out, name="report") / "report.html" if out is None or is_folder else out
+        _write(page, out)
     if json:
         print(as_json({"runs": [asdict(verdict) for verdict in verdicts]}, ascii_only=True))
     else:
@@ -48,21 +51,19 @@ def report(
         print(f"Report: {out}\n" if out else "", end="")
     if check and any(verdict.alarm for verdict in verdicts):
         raise typer.Exit(1)
-    if check and (damaged := [verdict.name for verdict in verdicts if verdict.damaged]):
+    if check and (doubtful := next((verdict for verdict in verdicts if verdict.inconclusive), None)):
         raise InputError(
-            f"The log of {damaged[0]} is damaged, and the part that could not be read may hold an alarm. "
-            "Fetch it again, or pass only the other runs' folders."
+            f"The log of {doubtful.name} may hide an alarm. {doubtful.notes[0]} Look at that run, or pass "
+            "only the other runs' folders."
         )
     if check and all(verdict.status == "not measured" for verdict in verdicts):
         raise InputError("Attention was not measured in these runs. Pass the log of a monitored run.")
 
 
-def _write(page: str, out: Path | None) -> Path:
-    out = out or new_folder(None, name="report") / "report.html"
+def _write(page: str, out: Path) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("xb") as file:
             file.write(page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Pass another path to --out.") from error
-    return out

@@ -102,7 +102,7 @@ def inspect_all(
             failures[name] = str(error)
         model = None  # so that two are never held at once
     if not results:
-        raise InputError(next(iter(failures.values())))
+        raise InputError(" ".join(dict.fromkeys(failures.values())))
     return results, failures
 
 

@@ -1,5 +1,6 @@
 """Final loss against learning rate, for the plain model and under each remedy."""
 
+import gc
 import json
 import math
 import zlib
@@ -54,6 +55,7 @@ def sweep(
     for key in tqdm(missing, total=len(wanted), initial=len(wanted) - len(missing), unit="run", disable=None):
         stored[key] = _train(setup, *key)
         write_summary(path, {"recipe": recipe, "runs": list(stored.values())})
+        gc.collect()  # a finished Trainer is a cycle, and hundreds of them would fill the memory
     results = {
         setting: {
             method: outcome([stored[key] for key in wanted if key[:2] == (setting, method)])

@@ -95,6 +95,9 @@ class AttentionMode(TorchFunctionMode):
                 *args[len(kind.PARAMETERS) :],
             )
             kwargs = {name: arguments[name] for name in kwargs}
+        if thread.differentiating:  # it ends at the report, and flex would build the whole matrix before that
+            report(frame, lambda: kind.read(arguments, self.origins))
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
         report(frame, lambda: kind.read(arguments, self.origins))
         return result

@@ -1,7 +1,8 @@
 """Removing whole blocks: ``rank_layers`` chooses them, and ``prune_layers`` takes them out.
 
-A block is missed least if it barely turns the hidden state and its queries are predictable. After removal the
-config and the layers' numbers are rewritten, to leave a model that transformers could have built itself.
+A block is missed least if it barely turns the hidden state, and by TAPPA's rule if its queries are
+predictable too. After removal the config and the layers' numbers are rewritten, to leave a model that
+transformers could have built itself.
 """
 
 import copy
@@ -39,9 +40,10 @@ class Ranking:
     order: list[int]  # lowest score first
 
 
-def rank_layers(model: nn.Module, texts: Texts, *, beta: float = 0.2) -> Ranking:
+def rank_layers(model: nn.Module, texts: Texts, *, beta: float = 0.0) -> Ranking:
     """Score each layer by block influence + ``beta`` × (1 − q-similarity), both scaled to [0, 1].
 
+    By default that is influence alone, which did best over the models in docs/results/compress.md.
     ``texts`` holds token ids without padding: ``tokenizer(strings).input_ids``, or a tensor [tokens] or
     [texts, tokens]. Each is read in windows of up to 1,024 tokens, 256 apart. The model is not changed.
     """

@@ -41,6 +41,8 @@ def read_event_file(path: Path, advance: Callable[[int], object]) -> list[Stretc
         file.seek(read)
         # A run that is still going may have added to the file, so that more than `size` has been read.
         unread = _unread(path, size - read, file.read(_HEADER.size)) if read < size else None
+    if not size:
+        unread = Unread(f"{path.name} is empty: the run was killed or has only just begun.", damaged=False)
     stretches = collector.finish(unread, time=path.stat().st_mtime)
     stretches[0].started = began or stretches[0].started
     return stretches

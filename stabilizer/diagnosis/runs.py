@@ -6,20 +6,21 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, pairwise, takewhile
+from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
 from statistics import median_high
 
 from ..records import Event
 from ..report.scalars import HEADS, LOSS, MEAN_ENTROPY
 from .eventfiles import is_event_file, read_event_file
-from .stretches import OWN_LOSSES, Series, Stretch, Unread
+from .stretches import OWN_LOSSES, Series, Stretch, Unread, by_number
 from .tables import is_table, read_table
 
 MAX_FOLDERS = 100
 # The folders that Lightning and EntropyTrainerCallback make afresh at every start, a resume included.
 _RESTART = re.compile(r"version_\d+|stabilizer-\d{8}-\d{6}")
 _TRAINERS_OWN = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")  # the Hugging Face Trainer's log
+_UNLIKE, _BEYOND = 0.5, 100  # nats between a resume and its origin; what is added for steps never logged
 _TOGETHER = 120  # seconds between the starts of two logs of one run
 
 
@@ -40,6 +41,8 @@ class Run:
     unread: list[Unread] = field(default_factory=list)
     keeps_events: bool = False
     prefix: str = ""  # of its tags
+    ended: float = 0.0  # when the monitor last wrote
+    unwatched_until: int = 0  # the last step of a later part that had no monitor
 
     def below(self, start: str) -> dict[str, Series]:
         """The series whose tags start so, by the rest of the tag."""
@@ -59,6 +62,12 @@ class Run:
         return next((self.series[tag] for tag in (LOSS, *OWN_LOSSES) if self.series.get(tag)), {})
 
     @property
+    def last_loss(self) -> float | None:
+        """The user's own if that is not finite, since it may have come after the last sample."""
+        found = [next(reversed(one.values())) for tag in (LOSS, *OWN_LOSSES) if (one := self.series.get(tag))]
+        return min(found, key=math.isfinite, default=None)
+
+    @property
     def interval(self) -> int:
         return _interval(self.steps)
 
@@ -68,8 +77,11 @@ def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lam
 
     ``progress`` is told each further share of the bytes that has been read.
     """
-    found = {logdir: _log_files(logdir) for logdir in logdirs}
-    files = [path for paths in found.values() for path in paths]
+    found, known = [], set[Path]()
+    for logdir in logdirs:  # which may overlap
+        found.append([path for path in _log_files(logdir) if path.resolve() not in known])
+        known.update(path.resolve() for path in found[-1])
+    files = [path for paths in found for path in paths]
     if (folders := len({path.parent for path in files})) > MAX_FOLDERS:
         raise ValueError(
             f"Found logs in {folders} folders, and one report takes {MAX_FOLDERS}. "
@@ -77,10 +89,10 @@ def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lam
         )
     root = Path(os.path.commonpath([path.absolute().parent for path in files]))
     total, runs = max(sum(path.stat().st_size for path in files), 1), []
-    for paths in found.values():
+    for paths in found:
         stretches = [s for path in paths for s in _read(path, lambda size: progress(size / total))]
         runs += _join(sorted(_without_copies(stretches), key=_when), root)
-    if all(run.unread and run.unread[0].damaged and not run.series for run in runs):
+    if all(run.unread and not run.series for run in runs):
         raise ValueError(runs[0].unread[0].note)
     seen: dict[str, int] = {}
     for run in runs:
@@ -116,13 +128,16 @@ def _read(path: Path, advance: Callable[[int], object]) -> list[Stretch]:
 
 def _when(stretch: Stretch) -> tuple[float, str]:
     """A table has no clock, and copying changes a file's times. There, version_10 follows version_9."""
-    return stretch.started, re.sub(r"\d+", lambda number: number[0].zfill(20), str(stretch.path))
+    return stretch.started, by_number(str(stretch.path))
 
 
 def _without_copies(stretches: list[Stretch]) -> list[Stretch]:
-    """A run with two loggers is there twice. The log with the events' messages stands for both."""
-    originals = [stretch for stretch in stretches if stretch.has_text and stretch.steps]
-    return [s for s in stretches if s.has_text or not any(_is_copy(s, original) for original in originals)]
+    """A run with two kinds of logger is there twice. The richer log stands for both, if it is whole."""
+
+    def richness(stretch: Stretch) -> tuple[bool, bool]:
+        return stretch.has_text, is_event_file(stretch.path)
+
+    return [s for s in stretches if not any(richness(o) > richness(s) and _is_copy(s, o) for o in stretches)]
 
 
 def _is_copy(stretch: Stretch, original: Stretch) -> bool:
@@ -175,7 +190,7 @@ def _belongs_to(side: Stretch, watched: Stretch) -> bool:
     folder, main = side.path.parent, watched.path.parent
     if folder.parent == main.parent and _TRAINERS_OWN.fullmatch(folder.name):
         return main.name.startswith("stabilizer-") and abs(side.started - watched.started) < _TOGETHER
-    return main in folder.parents and not side.series
+    return main in folder.parents and not side.series and not (side.unread and side.unread.damaged)
 
 
 def _name(folder: Path, root: Path) -> str:
@@ -195,7 +210,10 @@ def _could_resume(stretch: Stretch, run: Run) -> bool:
     # A loop that counts from 1 takes its first sample one interval in.
     afresh = first <= run.steps[0] or 0 < run.steps[0] < first <= _interval(stretch.steps)
     near = (folder == run.folder or siblings) and stretch.prefix == run.prefix
-    return near and not afresh and _distance(stretch, run) < math.inf
+    if not near or afresh:
+        return False
+    distance = _distance(stretch, run)
+    return distance < math.inf and (folder == run.folder or not _UNLIKE < distance < _BEYOND)
 
 
 def _distance(stretch: Stretch, run: Run) -> float:
@@ -208,7 +226,7 @@ def _distance(stretch: Stretch, run: Run) -> float:
         return math.inf if tags and run.by_layer("entropy") and not set(tags) & set(run.series) else 1e9
     gaps = [abs(stretch.series[tag][first] - run.series[tag][nearest]) for tag in shared]
     beyond = first > run.steps[-1] + 2 * run.interval  # possible, since a killed run loses its last records
-    return sum(gap if math.isfinite(gap) else 10 for gap in gaps) / len(gaps) + 100 * beyond
+    return sum(gap if math.isfinite(gap) else 10 for gap in gaps) / len(gaps) + _BEYOND * beyond
 
 
 def _resume(run: Run, stretch: Stretch, name: str) -> None:
@@ -238,6 +256,10 @@ def _part(run: Run, steps: range) -> Run:
 
 
 def _extend(run: Run, stretch: Stretch) -> None:
+    if stretch.steps:
+        run.ended, run.unwatched_until = stretch.ended, 0
+    elif run.steps and stretch.started > run.ended:
+        run.unwatched_until = max([run.unwatched_until, *chain(*stretch.series.values())])
     run.steps += stretch.steps
     run.events += stretch.events
     run.keeps_events |= stretch.keeps_events and bool(stretch.steps)

@@ -53,6 +53,7 @@ class Stretch:
     path: Path
     started: float  # seconds since the epoch; infinite where the format has no clock
     prefix: str = ""
+    ended: float = 0.0
     series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(dict))
     events: list[Event] = field(default_factory=list)  # with an empty message if only marked as scalars
     steps: list[int] = field(default_factory=list)  # those at which the monitor logged
@@ -87,7 +88,7 @@ class Collector:
         if sampled and (not stretch.steps or step > stretch.steps[-1]):
             stretch.steps.append(step)
         self._latest = stretch if monitors else self._latest
-        stretch.series[tag][step] = value
+        stretch.series[tag][step], stretch.ended = value, time
 
     def add_layout(self) -> None:
         self._has_text = True
@@ -130,6 +131,11 @@ class Collector:
             if tag.startswith(prefix) and (name in OWN_LOSSES or name.startswith((*_SAMPLED, *_FLAGGED))):
                 return prefix, name
         return None
+
+
+def by_number(name: str) -> str:
+    """A key that sorts blocks.10 after blocks.9."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def names_the_run(tag: str) -> bool:

@@ -21,6 +21,8 @@ _HEADLINES = {
     "diverged": "Training diverged",
     "warning": "A warning stands",
 }
+_UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
+_ESCALATION = ("warning", "diverged", "uniform", "collapse", "non_finite")  # within one monitor's incident
 _NOT_MEASURED = (
     "Add stabilizer.EntropyCallback() to the Trainer's callbacks, or give an AttentionMonitor the writer. If "
     "it was there, look for its warning in the run's output. For saved Hugging Face checkpoints, use "
@@ -64,7 +66,7 @@ class Verdict:
     folder: str
     status: str  # an event's kind, "healthy", "no alarm" where the log cannot show health, or "not measured"
     alarm: bool  # whether one stands
-    damaged: bool  # part of the log could not be read, beyond an unfinished last record
+    inconclusive: bool  # the log is damaged, stops measuring early or ends on NaN, so it may hide one
     headline: str
     onset: str  # what came before the incident's alarm
     advice: list[str]
@@ -87,8 +89,9 @@ def judge(run: Run) -> Verdict:
     lost = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
     notes += [f"The replaced steps held an alarm. {e.kind}: {e.message or f'Step {e.step}.'}" for e in lost]
     incidents = _incidents(events)
-    latest = incidents[-1] if incidents else None
-    unseen, weak = _unseen_end(run, measured), _weak_start(run, measured)
+    latest = max(reversed(incidents), key=_urgency, default=None)
+    blind, weak = _blind_end(run, measured), _weak_start(run, measured)
+    unseen = blind + [part.note for part in sorted(run.unread, key=lambda part: not part.damaged)]
     advice: list[str] = []
     if latest is not None and latest.ended is None:
         status, headline = latest.kind, f"{_HEADLINES[latest.kind]}: flagged at step {latest.step}."
@@ -105,7 +108,7 @@ def judge(run: Run) -> Verdict:
     else:
         status = "no alarm" if unseen or weak else "healthy"
         headline = f"No alarm from step {measured[0]} to step {measured[-1]}"
-        headline += ", but this log does not show the whole run." if unseen or weak else "."
+        headline += ", but this log cannot vouch for the run." if unseen or weak else "."
         if lost:
             headline += f" A resume went back to before the “{lost[-1].kind}” of step {lost[-1].step}."
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
@@ -115,14 +118,14 @@ def judge(run: Run) -> Verdict:
         folder=str(run.folder),
         status=status,
         alarm=status in ALARMS,
-        damaged=any(part.damaged for part in run.unread),
+        inconclusive=bool(blind) or any(part.damaged for part in run.unread),
         headline=headline,
         onset=_onset(incident, layers) if incident is latest else "",
         advice=advice,
         notes=unseen + weak + run.notes + notes,
         first_step=run.steps[0] if run.steps else None,
         last_step=run.steps[-1] if run.steps else None,
-        last_loss=last(run.loss),
+        last_loss=run.last_loss,
         incident=incident,
         incidents=incidents,
         layers=layers,
@@ -142,7 +145,7 @@ def _events(run: Run, measured: bool) -> tuple[list[Event], list[str]]:
         return run.events, []
     again = {(event.step, event.kind): event.message for event in _replay(run, max(bare))}
     events = [
-        replace(e, message=e.message or again.get((e.step, e.kind), f"Step {e.step}: see the run's output."))
+        replace(e, message=e.message or again.get((e.step, e.kind), f"Step {e.step}: {_UNTOLD}"))
         for e in run.events
     ]
     return events, ["This log has the events without their messages. Those here were made from its scalars."]
@@ -171,8 +174,10 @@ def _replay(run: Run, until: int) -> list[Event]:
 def _incidents(events: list[Event]) -> list[Incident]:
     spells: list[list[Event]] = []
     for event in (event for event in events if event.kind in (*_HEADLINES, *ENDINGS)):
-        if spells and spells[-1][-1].kind not in ENDINGS:
-            spells[-1].append(event)
+        standing = [spell for spell in spells if spell[-1].kind not in ENDINGS]
+        own = [spell for spell in standing if _overlap(event, spell[-1])]
+        if own := own or [spell for spell in standing if _may_follow(event, spell[-1])]:
+            own[-1].append(event)
         elif event.kind not in ENDINGS:  # which comes first if the log begins within an incident
             spells.append([event])
     incidents = []
@@ -185,6 +190,24 @@ def _incidents(events: list[Event]) -> list[Incident]:
         ended, outcome = (None, None) if ending is None else (ending.step, ending.kind)
         incidents.append(Incident(kind, step, spell[0].step, ended, outcome, layers, tuple(spell)))
     return incidents
+
+
+def _overlap(event: Event, other: Event) -> bool:
+    return not set(event.layers).isdisjoint(other.layers)
+
+
+def _may_follow(event: Event, last: Event) -> bool:
+    """Whether one monitor could have said both. Several may share a log, each with layers of its own."""
+    if not event.layers or not last.layers:
+        return True
+    if event.kind in ENDINGS or event.step == last.step:
+        return False
+    return last.kind == "warning" or _ESCALATION.index(event.kind) > _ESCALATION.index(last.kind)
+
+
+def _urgency(incident: Incident) -> tuple[bool, bool, int]:
+    stands = incident.ended is None
+    return stands, stands and incident.kind in ALARMS, incident.ended or incident.step
 
 
 def _onset(incident: Incident | None, layers: list[Layer]) -> str:
@@ -211,14 +234,16 @@ def _weak_start(run: Run, measured: list[int]) -> list[str]:
     return [f"Nothing was recorded from step {start} to step {end}." for start, end in run.holes]
 
 
-def _unseen_end(run: Run, measured: list[int]) -> list[str]:
-    """Why the run's last state may not be the last that was read."""
-    gaps = [part.note for part in run.unread]
-    if measured and (end := max([run.steps[-1], *run.loss])) > measured[-1] + 2 * max(run.interval, 1):
+def _blind_end(run: Run, measured: list[int]) -> list[str]:
+    """Why the run's last state may not be the last that was measured."""
+    if not measured:
+        return []
+    gaps, end = [], max([run.steps[-1], run.unwatched_until, *run.loss])
+    if end > measured[-1] + 2 * max(run.interval, 1):
         gaps.append(
             f"Attention was last measured at step {measured[-1]}, and the loss goes on to step {end}."
         )
-    if measured and not math.isfinite(last(run.loss) or 0):
+    if not math.isfinite(run.last_loss or 0):
         gaps.append("The last loss is not finite.")
     return gaps
 

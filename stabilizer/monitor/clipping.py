@@ -1,13 +1,16 @@
-"""QK-clip's place in a run: probing each layer when it is first seen, and clipping after a sampled step.
+"""QK-clip's place in a run: probing the layers, and clipping after a sampled step.
 
-All ranks have the same max logits. They also agree on the layers that one of them cannot clip, so that
-replicas stay alike.
+A layer is probed when it is first seen. One batch may not use all of its weights, so it is probed again after
+it has been above the limit 1, 2, 4, ... times, and what is found adds up. All ranks have the same max logits.
+They clip a layer only if they have all found the same weights, so that replicas stay alike.
 """
 
 import logging
-from collections import defaultdict
-from dataclasses import replace
+import zlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -17,9 +20,9 @@ from ..capture.listeners import explain
 from ..capture.names import all_names
 from ..capture.rerun import differentiating, rerun
 from ..dtensors import reshard
-from ..head_rows import find_rows, has_matrices
+from ..head_rows import Inconclusive, find_rows
 from ..optimizers import innermost
-from ..ranks import is_first_rank, union
+from ..ranks import greatest, is_first_rank, union
 from ..records import Sample
 from ..remedies.qk_clip import Rows, scale_heads
 from ..remedies.runs import Run
@@ -28,7 +31,21 @@ from ..report.scalars import label
 from .placement import Placement
 
 _NOT_YET = ""  # this rank has not run the layer, as under LayerDrop
+_AGAIN = ", so it will be probed again"
 _NO_HOST = "it has no weights, or runs in compiled or replicated code that cannot be run a second time"
+_UNLIKE = f"the ranks' batches have used different weights of it{_AGAIN}"
+
+
+@dataclass
+class _Layer:
+    """What this rank knows of one."""
+
+    attention: nn.Module
+    host: nn.Module | None  # the nearest module around it that has a matrix
+    heads: int = 0
+    rows: dict[str, Rows] = field(default_factory=dict)  # by the weight's name
+    reason: str = _NO_HOST  # why there are no rows
+    due: bool = True  # for a probe
 
 
 class Clipping:
@@ -41,29 +58,36 @@ class Clipping:
                 "them, like FSDP1 and DeepSpeed. Shard with fully_shard, or leave qk_clip out."
             )
         self._limit, self._placement, self._run, self._warnings = limit, placement, run, warnings
-        self._found: dict[str, tuple[int, list[Rows]] | str] = {}  # heads and rows, or why there are none
-        self._pending: dict[str, nn.Module] = {}  # seen, and waiting for the module with their weights to end
+        self._layers: dict[str, _Layer] = {}
+        self._waiting: dict[str, _Layer] = {}  # they have attended, and their host has not ended yet
         self._introduced: set[str] = set()
+        self._times_over = Counter[str]()
+        self._names: dict[int, str] = {}
         self._modules: dict[str, nn.Module] = {}
 
-    def notice(self, layer: str) -> None:
-        if layer not in self._found and (module := self._module(layer)) is not None:
-            self._pending[layer] = module
+    def notice(self, name: str) -> None:
+        if name not in self._layers and (attention := self._module(name)) is not None:
+            self._layers[name] = _Layer(attention, self._host(name.partition("/")[0]))
+        if name in self._layers and self._layers[name].due:
+            self._waiting[name] = self._layers[name]
 
-    def leave(self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """As each module's forward ends, while FSDP still has its weights gathered."""
-        if not self._pending or torch.is_inference_mode_enabled() or not has_matrices(host):
-            return
-        inside = set(map(id, host.modules()))
-        for layer in [layer for layer, module in self._pending.items() if id(module) in inside]:
-            attend = partial(
-                rerun, host, args, kwargs, self._pending.pop(layer), "".join(layer.partition("/")[1:])
-            )
+        for name in [name for name, layer in self._waiting.items() if layer.host is module]:
+            layer = self._waiting.pop(name)
+            attend = partial(rerun, module, args, kwargs, layer.attention, "".join(name.partition("/")[1:]))
+            if torch.is_inference_mode_enabled():
+                layer.reason = f"it ran in inference mode{_AGAIN}"
+                continue
+            layer.due = False
             try:
                 with differentiating():
-                    self._found[layer] = find_rows(host, attend, split=self._placement.share(layer).of > 1)
+                    layer.heads, found = find_rows(module, attend, split=self._placement.share(name).of > 1)
+                layer.rows |= {
+                    f"{self._names[id(rows.module)]}.{rows.name}".lstrip("."): rows for rows in found
+                }
             except Exception as error:
-                self._found[layer] = explain(error)
+                layer.reason = explain(error).rstrip(".") + _AGAIN * isinstance(error, Inconclusive)
 
     def after_sample(self, sample: Sample) -> Sample:
         """Clip, and return the sample with the count. Raises if the first has no layer to clip."""
@@ -76,62 +100,83 @@ class Clipping:
             )
             declined = {name: why for name, why in blocked.items() if why != _NOT_YET}
             self._introduced |= set(sample.layers)
+            self._plan_probes(over, again=[name for name, why in declined.items() if why.endswith(_AGAIN)])
             count = self._clip({name: by_head for name, by_head in over.items() if name not in blocked})
             sample = replace(sample, clipped_heads=count)
-        clipped = len(sample.layers) - len(declined)
-        if first and declined and not clipped:
+        hopeful = len(sample.layers) - sum(not why.endswith(_AGAIN) for why in declined.values())
+        if first and declined and not hopeful:
             self._introduced.clear()
-            raise ValueError(
-                f"qk_clip has no layer to act on. {' '.join(_told(declined))} Leave qk_clip out."
-            )
-        if first and clipped and is_first_rank():
+            why = " ".join(_told(declined))
+            raise ValueError(f"qk_clip has no layer to act on. {why} Change that, or leave qk_clip out.")
+        if first and sample.layers and is_first_rank():
+            clipped = len(sample.layers) - len(declined)
             say(f"QK-clip acts on {clipped} of {len(sample.layers)} attention layers.", logging.INFO)
-        untold = {name: why for name, why in declined.items() if self._warnings.first_time(f"clip {name}")}
+        untold = {name: why for name, why in declined.items() if self._warnings.first_time(f"{name}: {why}")}
         for message in _told(untold):
             self._warnings.warn(message, key=message)
         return sample
 
-    def _agree(self, layers: list[str], sample: Sample) -> dict[str, str]:
-        """Those that some rank cannot clip now, and why. A sample with none to ask about costs no traffic."""
-        if not layers:
-            return {}
-        reshard(self._run.model)
-        own = [(layer, why) for layer in layers if (why := self._obstacle(layer, sample)) is not None]
-        return dict(sorted(union(own), key=lambda pair: pair[1] != _NOT_YET))
-
-    def _clip(self, factors: dict[str, Tensor]) -> int:
-        """Returns how many heads were clipped, on all ranks together."""
-        own = []
-        for layer, by_head in factors.items():
-            if isinstance(found := self._found.get(layer), tuple):  # else it is another stage's
-                heads, rows = found
-                first = 0 if heads == len(by_head) else heads * self._placement.share(layer).number
-                own.append((rows, by_head[first : first + heads]))
-        if own:
-            scale_heads(own, [innermost(optimizer) for optimizer in self._run.optimizers])
-        return sum(int((by_head < 1).sum()) for by_head in factors.values())
-
     def _factors(self, logits: Tensor | None) -> Tensor | None:
-        """No factor helps a head that is NaN or infinite."""
+        """[heads], if any is below 1. No factor helps a head that is NaN or infinite."""
         if logits is None or not (over := (logits > self._limit) & logits.isfinite()).any():
             return None
         return torch.where(over, self._limit / logits.double(), 1)
 
-    def _obstacle(self, layer: str, sample: Sample) -> str | None:
-        if sample.layers[layer].max_logit is None:
-            return "it is not measured"
-        if self._module(layer) is None:
-            return None
-        found = self._found.get(layer, _NO_HOST if layer in self._pending else _NOT_YET)
-        if isinstance(found, str):
-            return found
-        return None if all(rows.weight.requires_grad for rows in found[1]) else "its weights are frozen"
+    def _agree(self, names: list[str], sample: Sample) -> dict[str, str]:
+        """Those that some rank cannot clip now, and why. A sample with none to ask about costs no traffic."""
+        if not names:
+            return {}
+        reshard(self._run.model)
+        own = [(name, why) for name in names if (why := self._obstacle(name, sample)) is not None]
+        blocked = dict(sorted(union(own), key=lambda pair: pair[1] != _NOT_YET))
+        digests = {name: zlib.crc32(repr(sorted(one.rows)).encode()) for name, one in self._layers.items()}
+        ends = greatest([sign * digests[n] if n in digests else -inf for n in names for sign in (1, -1)])
+        return {name: _UNLIKE for i, name in enumerate(names) if ends[2 * i] > -ends[2 * i + 1]} | blocked
 
-    def _module(self, layer: str) -> nn.Module | None:
-        if (name := layer.partition("/")[0]) not in self._modules:
-            names = all_names(model := self._run.model)[0]
-            self._modules = {names[id(module)]: module for module in model.modules()}  # the innermost wins
+    def _obstacle(self, name: str, sample: Sample) -> str | None:
+        if sample.layers[name].max_logit is None:
+            return "it is not measured"
+        if (layer := self._layers.get(name)) is None:
+            return None if self._module(name) is None else _NOT_YET  # None on another stage of a pipeline
+        if not layer.rows:
+            return layer.reason
+        frozen = [
+            key.removeprefix(f"{name}.") for key, rows in layer.rows.items() if not rows.weight.requires_grad
+        ]
+        return f"its {frozen[0]} is frozen" if frozen else None
+
+    def _plan_probes(self, over: dict[str, Tensor], *, again: list[str]) -> None:
+        self._waiting.clear()
+        self._times_over.update(over.keys())
+        for name in [*again, *(name for name in over if self._times_over[name].bit_count() == 1)]:
+            if name in self._layers:
+                self._layers[name].due = True
+
+    def _clip(self, factors: dict[str, Tensor]) -> int:
+        """Returns how many heads were clipped, on all ranks together."""
+        own = []
+        for name, by_head in factors.items():
+            if (layer := self._layers.get(name)) is not None:
+                first = 0 if layer.heads == len(by_head) else layer.heads * self._placement.share(name).number
+                own.append((list(layer.rows.values()), by_head[first : first + layer.heads]))
+        if own:
+            scale_heads(own, [innermost(optimizer) for optimizer in self._run.optimizers])
+        return sum(int((by_head < 1).sum()) for by_head in factors.values())
+
+    def _module(self, name: str) -> nn.Module | None:
+        if (name := name.partition("/")[0]) not in self._modules:
+            self._names = all_names(model := self._run.model)[0]
+            self._modules = {
+                self._names[id(module)]: module for module in model.modules()
+            }  # the innermost wins
         return self._modules.get(name)
+
+    def _host(self, name: str) -> nn.Module | None:
+        module = self._modules.get(name)
+        is_callable = module is not None and type(module).forward is not nn.Module.forward
+        if module is not None and is_callable and any(weight.ndim > 1 for weight in module.parameters()):
+            return module
+        return self._host(name.rpartition(".")[0]) if name else None
 
 
 def _told(declined: dict[str, str]) -> list[str]:

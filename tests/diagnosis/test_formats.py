@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from lightning.fabric import loggers as fabric
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
@@ -115,7 +116,7 @@ SAVED = {
 def test_a_table_as_people_save_it(table, tmp_path, form):
     run, rows = table
     (path := tmp_path / "my run.csv").write_bytes(SAVED[form](rows).encode())
-    assert not assert_found(path, run, "collapse").damaged
+    assert not assert_found(path, run, "collapse").inconclusive
 
 
 def test_a_bad_row_is_named_and_an_unfinished_one_is_no_damage(table, tmp_path):
@@ -124,11 +125,34 @@ def test_a_bad_row_is_named_and_an_unfinished_one_is_no_damage(table, tmp_path):
     assert stabilizer.diagnose(tmp_path)[0].status == "healthy"
     path.write_text(as_text(rows)[:-90])
     (cut,) = stabilizer.diagnose(tmp_path)
-    assert (cut.status, cut.damaged, cut.last_step) == ("no alarm", False, 10)
+    assert (cut.status, cut.inconclusive, cut.last_step) == ("no alarm", False, 10)
     rows[3][rows[0].index("stabilizer/loss")] = "#VALUE!"
     path.write_text(as_text(rows))
     (bad,) = stabilizer.diagnose(tmp_path)
-    assert (bad.status, bad.damaged) == ("no alarm", True) and "line 4 has '#VALUE!'" in bad.notes[0]
+    assert (bad.status, bad.inconclusive) == ("no alarm", True) and "line 4 has '#VALUE!'" in bad.notes[0]
+
+
+def test_zeros_at_the_end_are_damage_and_a_foreign_table_is_not(table, tmp_path):
+    for name, text in [("run", as_text(table[1][:8]) + "\0" * 999), ("eval", "task,score\nmmlu,0.3\n")]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.csv").write_text(text)
+    found = [(verdict.status, verdict.inconclusive) for verdict in stabilizer.diagnose(tmp_path)]
+    assert found == [("no alarm", True), ("not measured", False)]
+
+
+def test_a_tables_layers_come_in_the_order_of_their_numbers(tmp_path):
+    layers = [f"h.{i}" for i in range(12)]
+    tags = ["step", *sorted(f"attention_normalized_entropy/{layer}" for layer in layers)]
+    (tmp_path / "metrics.csv").write_text(as_text([tags, [0] + [0.5] * 12]))
+    assert [layer.name for layer in stabilizer.diagnose(tmp_path)[0].layers] == layers
+
+
+def test_fabrics_two_loggers_are_one_run(tmp_path):
+    loggers = [kind(tmp_path) for kind in (fabric.CSVLogger, fabric.TensorBoardLogger)]
+    run = Run(tmp_path, {}).fabric(loggers=loggers)
+    for logger in loggers:
+        logger.finalize("success")
+    assert_found(tmp_path, run, "collapse")
 
 
 def test_tables_are_joined_in_the_order_of_their_versions(table, tmp_path):

@@ -39,6 +39,13 @@ def test_a_resume_is_joined_to_the_run_that_it_looks_like(tmp_path):
     assert len(read_runs(sorted(tmp_path.iterdir()))) == 4
 
 
+def test_a_resume_does_not_absorb_a_run_that_it_is_unlike(tmp_path):
+    log(tmp_path / "version_0", range(0, 300, 10), lambda step: 0.1, events=[(240, "collapse", "Why.")])
+    log(tmp_path / "version_1", range(100, 300, 10), lambda step: 0.8)
+    found = stabilizer.diagnose(tmp_path, tmp_path / "version_1")
+    assert [verdict.status for verdict in found] == ["collapse", "no alarm"]
+
+
 def test_a_fresh_start_in_the_same_folder_hides_nothing(tmp_path):
     log(tmp_path, range(0, 100, 10), events=[(50, "collapse", "Why.")])
     log(tmp_path, range(0, 100, 10))
@@ -78,7 +85,7 @@ def test_a_killed_run_is_read_up_to_the_cut(tmp_path):
     path.write_bytes(path.read_bytes()[:-2001])
     run, verdict = only(tmp_path)
     assert verdict.status == "collapse" and 340 < run.steps[-1] < 390
-    assert "killed or is still writing" in verdict.notes[0] and not verdict.damaged
+    assert "killed or is still writing" in verdict.notes[0] and not verdict.inconclusive
 
 
 def test_a_runs_side_logs_are_not_taken_for_unwatched_runs(tmp_path):

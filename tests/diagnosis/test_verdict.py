@@ -77,7 +77,7 @@ def test_a_damaged_log_vouches_for_nothing(tmp_path, share, early):
     log(tmp_path, range(0, 400, 10), events=[*early, (380, "collapse", "Unread.")])
     damage(tmp_path, share)
     (verdict,) = stabilizer.diagnose(tmp_path)
-    assert (verdict.status, verdict.damaged) == ("no alarm", True)
+    assert (verdict.status, verdict.inconclusive) == ("no alarm", True)
     assert "the file is damaged" in verdict.notes[0]
 
 
@@ -99,6 +99,36 @@ def test_a_repair_does_not_vouch_for_a_loss_that_ends_as_nan(tmp_path):
     with SummaryWriter(str(tmp_path)) as writer:
         writer.add_scalar("stabilizer/loss", math.nan, 100)
     assert statuses(tmp_path) == ["no alarm"]
+
+
+def test_the_users_own_loss_tells_how_a_run_went_on(tmp_path):
+    for name, step, loss in [("nan", 93, math.nan), ("unwatched", 500, 2.0), ("fine", 93, 2.0)]:
+        log(tmp_path / name, range(0, 100, 10))
+        with SummaryWriter(str(tmp_path / name)) as writer:
+            writer.add_scalar("train/loss", loss, step)
+    found = [(verdict.status, verdict.inconclusive) for verdict in stabilizer.diagnose(tmp_path)]
+    assert found == [("no alarm", True), ("no alarm", True), ("healthy", False)]
+
+
+@pytest.mark.parametrize(
+    ("story", "status", "layers"),
+    [
+        ("10 warning a, 10 warning b, 20 collapse a, 20 collapse b, 50 recovered a", "collapse", ["b"]),
+        ("10 warning a, 20 warning b, 30 collapse a, 40 collapse b, 50 recovered b", "collapse", ["a"]),
+        ("10 collapse a, 20 warning b, 50 recovered b, 60 warning b", "collapse", ["a"]),
+        ("20 collapse a, 20 collapse b, 50 recovered a, 60 recovered b", "recovered", ["b"]),
+        (
+            "10 warning a, 20 collapse b, 30 non_finite c, 50 recovered c",
+            "recovered",
+            ["b", "c"],
+        ),  # one monitor
+    ],
+)
+def test_one_monitors_recovery_does_not_end_anothers_alarm(tmp_path, story, status, layers):
+    events = [(int(step), kind, "Why.", layer) for step, kind, layer in map(str.split, story.split(", "))]
+    log(tmp_path, range(0, 100, 10), events=events, layers="abc")
+    (verdict,) = stabilizer.diagnose(tmp_path)
+    assert (verdict.status, list(verdict.incident.layers)) == (status, layers)
 
 
 def test_a_log_without_attention_is_not_measured(tmp_path):

@@ -3,6 +3,8 @@
 import warnings
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import stabilizer
 
@@ -25,6 +27,12 @@ def clip_once(model, run, limit, **options):
     return monitor, [str(one.message) for one in caught if "stabilizer" in str(one.message)]
 
 
+def clip_again(monitor, step, run):
+    with monitor.watch(step):
+        run()
+    monitor.update(step)
+
+
 def check_each_layer(model, run, *, tolerance=1e-4, **options):
     """Clip one layer at a time, since a clip changes what later layers are given. Returns those declined."""
     declined = {}
@@ -42,3 +50,17 @@ def check_each_layer(model, run, *, tolerance=1e-4, **options):
         torch.testing.assert_close(after, before.clamp(max=limit), rtol=tolerance, atol=0)
         assert options.get("optimizer") or tolerance > 1e-4 or torch.allclose(after[~over], before[~over])
     return declined
+
+
+class Joint(nn.Module):
+    """Two kinds of token, each with its own projections. The second kind comes after the first token."""
+
+    def __init__(self, written_out=False):
+        super().__init__()
+        self.text, self.image, self.written_out = nn.Linear(8, 16), nn.Linear(8, 16), written_out
+
+    def forward(self, text, image=None):
+        both = self.text(text)
+        both = both if image is None else torch.cat([both[:, :1], self.image(image), both[:, 1:]], 1)
+        q, k = both.unflatten(-1, (2, 2, 4)).permute(2, 0, 3, 1, 4)
+        return (q @ k.mT).softmax(-1) @ k if self.written_out else F.scaled_dot_product_attention(q, k, k)

@@ -10,7 +10,7 @@ from torch import nn
 import stabilizer
 from tests.capture.zoo import DECODER, ZOO, sharpen
 from tests.models import Tiny, batches
-from tests.qk_clip.clipping import check_each_layer, clip_once, max_logits
+from tests.qk_clip.clipping import Joint, check_each_layer, clip_again, clip_once, max_logits
 
 DECLINED = {
     "sink": "sink",
@@ -120,6 +120,26 @@ def test_latent_attention_is_scaled_as_in_kimi_k2():
     assert (of("kv_a_proj_with_mqa")[0] == 1).all() and (of("q_a_proj")[0] == 1).all()
 
 
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("qwen2", {}), ("llama", {}), ("mistral", {"sliding_window": 4})]
+)
+def test_a_batch_that_is_mostly_padding(kind, changes, side, implementation):
+    """The padding's embedding is zero, as in a new model, so only biases make its queries."""
+    model, _ = decoder(kind, implementation, **changes)
+    model.embed_tokens.weight.data[0] = 0
+    real = torch.arange(200).flip([0] * (side < 0)) < torch.tensor([2] * 5 + [9])[:, None]
+    assert check_each_layer(model, partial(model, torch.randint(1, 50, (6, 200)) * real, real.long())) == {}
+
+
+@pytest.mark.parametrize("written_out", [False, True])
+def test_a_single_token_with_projections_of_its_own(written_out):
+    torch.manual_seed(0)
+    model, x = Joint(written_out), torch.randn(2, 100, 8)
+    assert check_each_layer(model, partial(model, x, 9 * torch.randn(2, 1, 8))) == {}
+
+
 class Kernel(nn.Module):
     def forward(self, q, k):
         return F.scaled_dot_product_attention(q, k, k)
@@ -162,9 +182,7 @@ def test_rows_are_found_in_weights_that_start_at_zero():
     nn.init.zeros_(qkv.weight), nn.init.zeros_(qkv.bias)
     monitor, said = clip_once(model, partial(model, batch), 0.1, every_n_steps=1)
     model.load_state_dict(trained)
-    with monitor.watch(1):
-        model(batch)
-    monitor.update(1)
+    clip_again(monitor, 1, partial(model, batch))
     (after,) = max_logits(model, partial(model, batch)).values()
     assert not said and after.tolist() == pytest.approx([0.1, 0.1], rel=1e-4)
 

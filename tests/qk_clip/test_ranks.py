@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import stabilizer
-from tests.qk_clip.clipping import clip_once, max_logits
+from tests.qk_clip.clipping import Joint, clip_again, clip_once, max_logits
 from tests.sharded.decoder import HEADS, Decoder, tokens
 from tests.sharded.launch import on_ranks
 from tests.sharded.stacks import mesh, shard
@@ -38,6 +38,18 @@ def one_rank_skips_a_layer():
     return counts, model.state_dict()
 
 
+def one_rank_has_no_images():
+    torch.manual_seed(0)
+    model, (text, image) = Joint(), torch.randn(2, 2, 5, 8)
+    monitor, said = clip_once(
+        model, lambda: model(text, image if dist.get_rank() else None), 0.1, every_n_steps=1
+    )
+    assert monitor.latest.clipped_heads == 0 and "different weights of it" in said[0]
+    clip_again(monitor, 1, lambda: model(text, image))
+    assert monitor.latest.clipped_heads == 2
+    return model.state_dict()
+
+
 def work(folder):
     warnings.filterwarnings("error", "stabilizer")
     replica, apart = DistributedDataParallel(Decoder()), Decoder()
@@ -47,6 +59,7 @@ def work(folder):
         clipped(apart)
     wrapped = shard(stabilizer.sigma_reparam(Decoder()), mesh(dp=2))
     found = {"ddp": clipped(replica), "wrapped and sharded": clipped(wrapped)}
+    found["images"] = one_rank_has_no_images()
     return found | {"weights": replica.state_dict(), "skipped": one_rank_skips_a_layer()}
 
 
@@ -64,7 +77,7 @@ def test_the_greatest_logit_of_all_ranks_comes_down_to_the_limit(ranks, stack):
 
 
 def test_replicas_stay_alike_even_if_one_has_not_seen_a_layer(ranks):
-    for key in ("weights", "skipped"):
+    for key in ("weights", "skipped", "images"):
         torch.testing.assert_close(ranks[0][key], ranks[1][key], atol=0, rtol=0)
     first, second = ranks[0]["skipped"][0]
     assert first == HEADS <= second

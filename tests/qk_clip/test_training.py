@@ -10,13 +10,14 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.nn.attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import stabilizer
 from tests.capture import stand_ins, test_compiled
 from tests.integrations.loops import LOOPS, ONSET, Run
 from tests.models import Attention, Tiny, batches, causal, nothing_attached
-from tests.qk_clip.clipping import check_each_layer, clip_once, max_logits
+from tests.qk_clip.clipping import Joint, check_each_layer, clip_again, clip_once, max_logits
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 LIMIT = 0.9
@@ -207,10 +208,50 @@ def test_a_layer_that_runs_later_is_found_then_and_a_shared_one_is_clipped_once(
     model, x = nn.ModuleList(Attention() for _ in range(3)), torch.randn(2, 7, 16)
     model[2].qkv = model[1].qkv
     monitor, _ = clip_once(model, partial(model[0], x), 0.1, every_n_steps=1)
-    with monitor.watch(1):
-        model[1](x), model[2](x)
-    monitor.update(1)
+    clip_again(monitor, 1, lambda: (model[1](x), model[2](x)))
     assert max_logits(model, partial(model[2], x))["2"].tolist() == pytest.approx([0.1, 0.1], rel=1e-4)
+
+
+def test_weights_that_the_first_batch_did_not_use_are_found_later():
+    torch.manual_seed(0)
+    model, text, image = Joint(), torch.randn(2, 5, 8), 9 * torch.randn(2, 5, 8)
+    monitor, _ = clip_once(model, partial(model, text), 0.5, every_n_steps=1)
+    clip_again(monitor, 1, run := partial(model, text, image))
+    assert max_logits(model, run)[""].tolist() == pytest.approx([0.5, 0.5], rel=1e-4)
+
+
+@pytest.mark.parametrize("value", [0.0, math.inf])
+def test_a_first_batch_that_tells_nothing_is_no_refusal(value):
+    torch.manual_seed(0)
+    model, x = Attention(), torch.randn(2, 7, 16)
+    before = copy.deepcopy(model.state_dict())
+    monitor, (said,) = clip_once(model, partial(model, torch.full_like(x, value)), 0.01, every_n_steps=1)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    clip_again(monitor, 1, run := partial(model, x))
+    assert "probed again" in said and max_logits(model, run)[""].tolist() == pytest.approx(
+        [0.01] * 2, rel=1e-4
+    )
+
+
+def test_large_logits_in_fp16():
+    torch.manual_seed(0)
+    model, x = Joint(written_out=True).half(), 12 * torch.randn(2, 7, 8).half()
+    assert check_each_layer(model, partial(model, x), tolerance=0.01) == {}
+
+
+class Flex(Attention):
+    def forward(self, x):
+        return flex_attention.flex_attention(*self.split(x), block_mask=self.mask)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention(monkeypatch):
+    """On a CPU it refuses inputs that need a gradient, though the probe takes none through it."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    torch.manual_seed(0)
+    model, x = Flex(), torch.randn(2, 40, 16)
+    model.mask = flex_attention.create_block_mask(lambda b, h, i, j: j <= i, None, None, 40, 40, "cpu")
+    assert check_each_layer(model, torch.no_grad()(partial(model, x))) == {}
 
 
 def test_a_head_that_is_not_finite_or_has_only_negative_logits_is_left_alone():
@@ -219,9 +260,7 @@ def test_a_head_that_is_not_finite_or_has_only_negative_logits_is_left_alone():
     monitor, _ = clip_once(model, partial(model, x), 100.0, every_n_steps=1)
     model.qkv.bias.data[:32] = torch.tensor([math.inf, 30, 1, -30]).repeat_interleave(8)
     before = copy.deepcopy(model.state_dict())
-    with monitor.watch(1):
-        model(x)
-    monitor.update(1)
+    clip_again(monitor, 1, partial(model, x))
     assert monitor.latest.layers[""].max_logit[1] < -100 and monitor.latest.clipped_heads == 0
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 

@@ -70,8 +70,12 @@ def test_weights_that_would_be_random_are_refused(tmp_path, change):
         lambda key: key.replace(".1.", ".1._orig_mod."),
     ],
 )
-def test_names_from_a_compiled_or_distributed_model(tmp_path, rename, name):
-    model = llama(tie_word_embeddings=True)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_names_from_a_compiled_or_distributed_model(tmp_path, kind, rename, name):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=8, n_head=2, n_layer=2)
+    model = (
+        llama(tie_word_embeddings=True) if kind == "llama" else transformers.GPT2LMHeadModel(config).eval()
+    )
     save(model, tmp_path)
     (tmp_path / "model.safetensors").unlink()
     weights = {rename(key): value.clone() for key, value in model.state_dict().items()}

@@ -55,7 +55,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path, capsys):
 def test_bad_input_is_refused_and_nothing_is_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="no folder"):
-        report([tmp_path / "missing"])
+        report([tmp_path / "missing"], tmp_path / "out")
     with pytest.raises(InputError, match="no TensorBoard event files"):
         report([tmp_path])
     assert not any(tmp_path.iterdir())
@@ -94,7 +94,7 @@ def test_check_does_not_pass_what_it_could_not_see(tmp_path):
     log(tmp_path / "damaged", STEPS, events=[(90, "collapse", "Why.")])
     damage(tmp_path / "damaged", 0.5)
     log(tmp_path / "blind", STEPS, layers=[])
-    assert "may hold an alarm" in refusal("report", tmp_path / "damaged", "--check")
+    assert "may hide an alarm" in refusal("report", tmp_path / "damaged", "--check")
     assert "not measured" in refusal("report", tmp_path / "blind", "--check")
 
 
