@@ -87,7 +87,7 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
 
 
 def post_norm_gpt(*, data: Path | None = None) -> Setup:
-    """The demo's. Past its best rate the loss goes over a cliff, where a pre-norm GPT's goes up a slope."""
+    """The demo's. Just past its best rate, the loss goes over a cliff on every seed."""
     return replace(gpt(data=data).changed(norm="post"), lr=0.0085, steps=600, warmup=40)
 
 

@@ -47,6 +47,8 @@ def test_statistics_match_hooks_on_the_projections(family, attention):
         model(text[None])
     torch.testing.assert_close(ranked.block_influence.float(), torch.tensor(influence).mean(1))
     torch.testing.assert_close(ranked.q_similarity.float(), torch.tensor(similarity).mean(1))
+    assert ranked.order == torch.tensor(influence).mean(1).argsort().tolist()
+    assert ranked.score.aminmax() == (0, 1)  # nothing is added to the influence by default
 
 
 def test_a_long_text_is_read_in_overlapping_windows():

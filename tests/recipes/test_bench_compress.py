@@ -109,6 +109,12 @@ def test_refusals_write_nothing(inputs, tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_pruning_alone(inputs, tmp_path):
+    compress(**inputs, out=tmp_path, caches=False)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["caches"] == [] and summary["pruning"]["rows"][0]["method"] == "unpruned"
+
+
 def test_a_missing_text_names_its_option(inputs, tmp_path):
     with pytest.raises(InputError, match="--text"):
         compress(**inputs | {"text": tmp_path / "none.txt"})
