@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch import is_func_transformed
-from ..dtensors import is_dtensor, local
+from ..dtensors import is_dtensor
 from ..records import AttentionCall
 from . import axes
 from .axes import Fold
@@ -85,7 +85,7 @@ def _own_heads(tensor: Any) -> Any:
     if any(place.is_shard(2) for place in tensor.placements):
         raise Unmeasurable(SPLIT_SEQUENCES)
     whole = all(place.is_replicate() or getattr(place, "dim", None) in (0, 1) for place in tensor.placements)
-    return local(tensor) if whole else tensor
+    return tensor.to_local() if whole else tensor
 
 
 def scaled(tensor: Tensor, factor: Tensor) -> Tensor:
