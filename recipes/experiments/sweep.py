@@ -55,7 +55,8 @@ def sweep(
     for key in tqdm(missing, total=len(wanted), initial=len(wanted) - len(missing), unit="run", disable=None):
         stored[key] = _train(setup, *key)
         write_summary(path, {"recipe": recipe, "runs": list(stored.values())})
-        gc.collect()  # a finished Trainer is a cycle, and hundreds of them would fill the memory
+        if len(stored) % 10 == 0:
+            gc.collect()  # a finished Trainer is a cycle, and hundreds of them would fill the memory
     results = {
         setting: {
             method: outcome([stored[key] for key in wanted if key[:2] == (setting, method)])

@@ -109,6 +109,7 @@ def test_every_family_trains_and_is_measured(name):
     assert len(sample.layer_means("max_logit")) >= 2
 
 
+@pytest.mark.slow
 def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, monkeypatch):
     small = replace(families.FAMILIES["vit"], rates=(0.008, 0.2), seeds=(0,))
     monkeypatch.setitem(families.FAMILIES, "vit", small)
@@ -131,6 +132,7 @@ def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, mo
     assert "vit_0.2_0.format-2.json" in refusal(*options, tmp_path / "third")
 
 
+@pytest.mark.slow
 def test_the_large_family_trains_side_by_side_and_only_on_request(tmp_path, monkeypatch):
     options = ["bench", "detect", "--no-rescue", "--traces", tmp_path / "traces", "--out"]
     monkeypatch.setattr(families, "train", Mock(side_effect=RuntimeError("trained in this process")))

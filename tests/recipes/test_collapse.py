@@ -25,6 +25,7 @@ def alarms(result):
     return [event["kind"] for event in result["events"] if event["kind"] in ALARMS]
 
 
+@pytest.mark.slow
 def test_doubling_the_rate_collapses_and_both_remedies_help(tmp_path, capsys):
     run("collapse", "gpt", "--steps", 400, "--out", tmp_path)
     baseline, doubled, repaired, fixed = results = [summary_in(tmp_path)["runs"][name] for name in NAMES]
@@ -43,6 +44,7 @@ def test_doubling_the_rate_collapses_and_both_remedies_help(tmp_path, capsys):
     assert "\r" not in printed and printed.count("\n") < 25  # no terminal, so no progress bars
 
 
+@pytest.mark.slow
 def test_the_vit_learns_digits_and_says_when_the_rates_are_too_low(tmp_path, capsys):
     run("collapse", "vit", "--lr", 0.002, "--steps", 80, "--out", tmp_path)
     results = summary_in(tmp_path)["runs"]
@@ -105,6 +107,7 @@ def test_a_diverged_run_is_valid_json(tmp_path):
     assert alarms(strict["runs"]["doubled"]) == ["non_finite"]
 
 
+@pytest.mark.slow
 def test_two_processes_write_one_result(tmp_path):
     options = ["collapse", "vit", "--steps", "4", "--devices", "2", "--strategy", "ddp"]
     if torch.cuda.device_count() == 1:
