@@ -24,7 +24,7 @@ from .dtensors import is_dtensor, local, shard_numbers
 from .records import AttentionCall
 from .remedies.qk_clip import Rows
 from .reparam.editing import plain_weights, unwrapped
-from .stats.logits import tile_logits
+from .stats.logits import no_autocast, tile_logits
 from .stats.masks import Tile, source_of, visible
 from .stats.packing import padded_batches
 
@@ -75,7 +75,7 @@ class _Pass:
         """The size of a random sum's gradient, in each weight that has one. ``heads`` [H] is a mask."""
         generator = torch.Generator(outputs[0].device).manual_seed(1)
         mixes = [_random(output, generator) * (1 if heads is None else heads[:, None]) for output in outputs]
-        with _no_autocast(outputs[0]):
+        with no_autocast(outputs[0].device):
             found = torch.autograd.grad(
                 outputs, list(self.weights.values()), mixes, retain_graph=True, allow_unused=True
             )
@@ -102,7 +102,7 @@ class _Probe:
             call = self._attend()
         if call.cap is not None or call.slopes is not None or call.sinks is not None:
             raise Unmeasurable(_BIAS if call.cap is None else _CAP)
-        with _no_autocast(source_of(call)):
+        with no_autocast(source_of(call).device):
             self.heads, logits = call.shape[1], [_by_head(_some_logits(call)), _by_head(*_margins(call))]
         if not all(view.isfinite().all() for view in logits):
             raise Inconclusive("its logits were not finite when it was probed")
@@ -171,9 +171,8 @@ def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
 
     # The last is for queries that are their own keys.
     plans = [plan(queries.__getitem__), plan(lambda place: queries[place] / 2)]
-    if any(rows.any() for rows in keys.values()) and not (
-        split and probe.heads == 1
-    ):  # or a shared key head?
+    may_be_shared = split and probe.heads == 1  # its key head may serve other ranks' queries too
+    if any(rows.any() for rows in keys.values()) and not may_be_shared:
         doubled = probe.run(plan(keys.__getitem__), torch.full((probe.heads,), 2.0))
         after = probe.by_row(doubled.gradients(doubled.logits))
         # A query row's gradient has doubled if it meets keys that are the head's own.
@@ -269,8 +268,3 @@ def _is_split(weight: object) -> bool:
 def _is_quantised(weight: Tensor) -> bool:
     plain = type(local(weight)) in (Tensor, nn.Parameter) and not hasattr(weight, "quant_state")
     return not (plain and weight.is_floating_point() and weight.itemsize > 1)
-
-
-def _no_autocast(tensor: Tensor) -> torch.autocast:
-    kind = tensor.device.type
-    return torch.autocast(kind if torch.amp.is_autocast_available(kind) else "cpu", enabled=False)

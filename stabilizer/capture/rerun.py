@@ -18,7 +18,7 @@ from .fused import Unmeasurable
 from .listeners import Listener, aside, listeners, thread
 from .names import holders
 from .session import enter, mode_off
-from .side_run import Enough, is_sharded, side_run
+from .side_run import Enough, is_cache, is_sharded, side_run
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -48,7 +48,7 @@ def rerun(
             raise Enough
 
     def detached(value: Any) -> Any:
-        if type(value).__name__.endswith("Cache"):  # it has these keys already, and must not get them twice
+        if is_cache(value):  # it has these keys already, and must not get them twice
             return None
         return value.detach() if isinstance(value, Tensor) else value
 

@@ -54,11 +54,16 @@ def random_state() -> Callable[[], None]:
     return restore
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is a key-value cache, as transformers names them."""
+    return type(value).__name__.endswith("Cache")
+
+
 def with_own_caches(arguments: Any) -> Any:
     """A forward pass appends to the key-value cache that it is given, so a second needs one from before."""
 
     def own(value: Any) -> Any:
-        if not type(value).__name__.endswith("Cache"):
+        if not is_cache(value):
             return value
         with _SharingTensors():
             return copy.deepcopy(value)

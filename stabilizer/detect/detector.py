@@ -8,7 +8,7 @@ from . import messages, rule
 from .history import History
 
 _FORMAT = 2
-_ALARMS = ("diverged", "uniform", "collapse", "non_finite")  # each may follow those before it
+ESCALATION = ("diverged", "uniform", "collapse", "non_finite")  # each may follow those before it
 
 
 @dataclass
@@ -21,7 +21,7 @@ class _Incident:
 
     @property
     def alarm(self) -> str | None:
-        return max(set(self.said) & set(_ALARMS), key=_ALARMS.index, default=None)
+        return max(set(self.said) & set(ESCALATION), key=ESCALATION.index, default=None)
 
 
 class Detector:
@@ -107,7 +107,7 @@ class Detector:
             # Saturating queries grow alike too, and make the loss rise. That is a collapse.
             sign = signs[0] if signs[0].grave else alarms[0]
             what = kind = rule.KINDS[sign.cause]
-            if standing in _ALARMS[_ALARMS.index(kind) : -1]:
+            if standing in ESCALATION[ESCALATION.index(kind) : -1]:
                 return None
             history.stuck_loss = history.now.loss if sign.cause in rule.STUCK else history.stuck_loss
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..detect import Detector
+from ..detect.detector import ESCALATION, Detector
 from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
 from ..report.scalars import LOSS, LR, STATISTICS
 from ..stats.signals import SIGNALS
@@ -22,7 +22,6 @@ _HEADLINES = {
     "warning": "A warning stands",
 }
 _UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
-_ESCALATION = ("warning", "diverged", "uniform", "collapse", "non_finite")  # within one monitor's incident
 _NOT_MEASURED = (
     "Add stabilizer.EntropyCallback() to the Trainer's callbacks, or give an AttentionMonitor the writer. If "
     "it was there, look for its warning in the run's output. For saved Hugging Face checkpoints, use "
@@ -202,7 +201,7 @@ def _may_follow(event: Event, last: Event) -> bool:
         return True
     if event.kind in ENDINGS or event.step == last.step:
         return False
-    return last.kind == "warning" or _ESCALATION.index(event.kind) > _ESCALATION.index(last.kind)
+    return last.kind == "warning" or event.kind in ESCALATION[ESCALATION.index(last.kind) + 1 :]
 
 
 def _urgency(incident: Incident) -> tuple[bool, bool, int]:

@@ -13,6 +13,12 @@ from ..records import AttentionCall
 from .masks import Tile, hide_, own_keys, visible
 
 
+def no_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(
+        device.type if torch.amp.is_autocast_available(device.type) else "cpu", enabled=False
+    )
+
+
 def tile_logits(
     call: AttentionCall, tile: Tile, dtype: torch.dtype = torch.float32, *, query: Tensor | None = None
 ) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
+from .logits import no_autocast
 from .masks import Rows, Tile, real_queries, source_of
 from .packing import padded_batches
 from .rows import row_statistics
@@ -38,8 +39,7 @@ def attention_totals(
     How many depends on ``layer_heads``, by default the call's. Packed sequences count as separate ones.
     """
     device = source_of(call).device
-    kind = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
-    with torch.no_grad(), torch.autocast(kind, enabled=False):
+    with torch.no_grad(), no_autocast(device):
         batches = [call] if call.packing is None or 0 in call.shape else padded_batches(call)
         parts = [_totals(batch, max_queries, phase, layer_heads) for batch in batches if 0 not in batch.shape]
         return reduce(add_totals, parts) if parts else no_totals(call.shape[1], device)
