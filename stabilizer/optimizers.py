@@ -1,11 +1,21 @@
 """The optimizers that users hand over, and the closures that their steps run."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from .dtensors import local
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_INNER_OPTIMIZER = ("optimizer", "base_optimizer", "_base_optimizer")  # where wrappers keep the real one
+_MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}  # never a copy of the weights
+_COPY_COSINE = 0.5  # A copy points as its weight does. Sums of gradients are nearly orthogonal to it.
+_COPY_NORM = 0.25  # And it is at least this share of the weight's size.
 
 
 def listed(optimizer: Any) -> list[Optimizer]:
@@ -22,8 +32,10 @@ def listed(optimizer: Any) -> list[Optimizer]:
 
 def unwrapped(optimizer: Any) -> list[Any]:
     """An optimizer and those inside it."""
-    inner = getattr(optimizer, "optimizer", None)
-    return [optimizer, *(unwrapped(inner) if hasattr(inner, "param_groups") else [])]
+    for name in _INNER_OPTIMIZER:
+        if hasattr(inner := getattr(optimizer, name, None), "param_groups"):
+            return [optimizer, *unwrapped(inner)]
+    return [optimizer]
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -62,3 +74,62 @@ def around_closure(
     if "closure" in kwargs:
         return args, kwargs | {"closure": surrounded}
     return (args[0], surrounded, *args[2:]), kwargs
+
+
+def weight_copies(optimizer: Any) -> dict[int, list[Tensor]]:
+    """Find the tensors in an optimizer's state that hold a weight's values again, by the weight's id.
+
+    Schedule-free optimizers, Lookahead and master weights have them, and would undo an edit that left them
+    out. Each package names them differently, so they are told by their values, which waits for the device.
+    """
+    entries: dict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
+    for one in unwrapped(optimizer):
+        for weight, state in getattr(one, "state", {}).items():
+            for name, value in state.items() if isinstance(state, dict) else ():
+                floats = isinstance(value, Tensor) and value.is_floating_point()
+                if floats and name not in _MOMENTS and value.shape == getattr(weight, "shape", None):
+                    entries[name][id(value)] = weight, value
+    copies: dict[int, list[Tensor]] = defaultdict(list)
+    for pairs in entries.values():
+        votes = [_is_copy(local(value), local(weight)) for weight, value in pairs.values() if weight.ndim > 1]
+        if 2 * sum(votes) > len(votes):
+            for weight, value in pairs.values():
+                copies[id(weight)].append(value)
+    return dict(copies)
+
+
+@torch.no_grad()
+def _is_copy(value: Tensor, weight: Tensor) -> bool:
+    value, weight = value.flatten().to(weight.device, torch.float32), weight.flatten().float()
+    aligned = value @ weight >= _COPY_COSINE * value.norm() * weight.norm()
+    return bool(aligned & (value.norm() >= _COPY_NORM * weight.norm()))
+
+
+def repeat_on_copies(optimizer: Any, attach: Callable[..., object], *arguments: Any) -> None:
+    """Have each copy or pickle of the optimizer call ``attach(copy, *arguments)``, since torch drops hooks.
+
+    The arguments are copied too. Pickles name ``attach`` and `_rebuild`, so neither may move.
+    """
+    if not isinstance(vars(optimizer).get("__reduce_ex__"), _Reducer):
+        vars(optimizer)["__reduce_ex__"] = _Reducer(optimizer)
+    vars(optimizer)["__reduce_ex__"].calls[attach] = arguments
+
+
+class _Reducer:
+    """Replaces one optimizer's ``__reduce_ex__``, which ``copy`` and ``pickle`` look up on the object."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self.calls: dict[Callable[..., object], tuple[Any, ...]] = {}
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        state = {key: value for key, value in self._optimizer.__getstate__().items() if value is not self}
+        return _rebuild, (type(self._optimizer), state, self.calls)
+
+
+def _rebuild(kind: Any, state: dict[str, Any], calls: dict[Callable[..., object], tuple[Any, ...]]) -> Any:
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(state)
+    for attach, arguments in calls.items():
+        attach(optimizer, *arguments)
+    return optimizer

@@ -103,6 +103,10 @@ class Sample:
     loss_noise: float | None = None  # how far the loss moved from step to step, on average
     reparametrized: bool = False  # the model has σReparam, so that advice need not suggest it
     clipped_heads: int | None = None  # by QK-clip, after this step; None without it
+    # Random numbers that tie the logs of a resumed run together: this monitor's own, and that of the monitor
+    # whose state it loaded. Only its first sample has them, and each rank has its own.
+    log_id: int | None = field(default=None, compare=False)
+    resumed_log_id: int | None = field(default=None, compare=False)
 
     def layer_means(self, statistic: str) -> dict[str, float]:
         """A ``LayerStats`` field by layer, where measured: the heads' mean, or their largest max logit."""

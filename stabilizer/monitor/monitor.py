@@ -7,6 +7,7 @@ and the only thing that ends a run is the remedy that the user asked for.
 
 import math
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -38,6 +39,7 @@ from .resuming import FORMAT, ResumeWarnings, check_format, events_from
 from .sampler import Sampler
 
 _MAX_EVENTS = 1000
+_LOG_IDS = 2**24  # Loggers store float32, which holds every whole number up to this.
 
 
 class AttentionMonitor:
@@ -120,6 +122,7 @@ class AttentionMonitor:
         self._ceiling = Ceiling(self._run.optimizers)
         self._remedy = self._choose_remedy(save_checkpoint)
         self._started = False
+        self._log_id: int | None = None  # of the log that has the latest sample
         self._lr: Tensor | float | None = None  # as scheduled for the step that is being sampled
         self._resuming = ResumeWarnings(self._options, self._run.optimizers, self._warnings)
 
@@ -227,6 +230,7 @@ class AttentionMonitor:
             "events": [asdict(event) for event in self.events],
             "loss": [float(self._sampler.loss_sum), self._sampler.loss_count],
             "losses": [float(loss) for loss in self._sampler.losses],
+            "log_id": self._log_id,
         }
         if self._options.max_lr is not None:
             state["max_lr"] = float(self._options.max_lr)
@@ -247,7 +251,7 @@ class AttentionMonitor:
         check_format(state)
         events, (loss_sum, loss_count) = events_from(state), state["loss"]
         self._detector.load_state_dict(state["detector"])
-        self.events[:] = events
+        self.events[:], self._log_id = events, state.get("log_id")
         self._sampler.loss_sum, self._sampler.loss_count, self._sampler.fresh = loss_sum, loss_count, False
         self._sampler.losses.clear()
         self._sampler.losses.extend(state.get("losses", []))
@@ -290,6 +294,9 @@ class AttentionMonitor:
 
     def _take(self, step: int, lr: Tensor | float | None) -> Sample:
         sample, optimizers = self._sampler.take(step, lr), [innermost(one) for one in self._run.optimizers]
+        if self.latest is None:
+            sample = replace(sample, log_id=1 + secrets.randbelow(_LOG_IDS), resumed_log_id=self._log_id)
+            self._log_id = sample.log_id
         applied = None if sample.lr is None else self._ceiling.applied(sample.lr)
         return replace(sample, lr=applied, reparametrized=is_reparametrized(self._run.model, optimizers))
 
