@@ -14,7 +14,9 @@ def report(
     logdirs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="LOGDIR...", help="Folders with TensorBoard event files or metrics.csv.", readable=False
+            metavar="LOGDIR...",
+            help="Folders with TensorBoard logs, metrics.csv or trainer_state.json, or wandb exports.",
+            readable=False,
         ),
     ],
     out: Annotated[

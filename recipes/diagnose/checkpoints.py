@@ -1,6 +1,7 @@
 """Run each checkpoint once on the user's text, and keep what is known of every head."""
 
 import inspect
+import json
 import os
 import re
 import warnings
@@ -137,7 +138,7 @@ def _names(sources: list[str]) -> list[str]:
 
 
 def _tokenizers(sources: list[str], chosen: str | None) -> list[Any]:
-    """A Trainer's checkpoints often have none, and then borrow that of another model given."""
+    """A Trainer's checkpoints often have none, and then borrow that of a like model that was given."""
     own: dict[str, Any] = {}
     for source in sources:
         if not Path(source).is_dir():
@@ -145,8 +146,22 @@ def _tokenizers(sources: list[str], chosen: str | None) -> list[Any]:
         elif chosen is None:
             with suppress(InputError):
                 own[source] = load_tokenizer(source)
-    spare = load_tokenizer(chosen) if chosen else next(iter(own.values()), None)
-    return [own.get(source, spare) for source in sources]
+    if chosen is not None:
+        return [load_tokenizer(chosen)] * len(sources)
+    spares = {_vocabulary(source): tokenizer for source, tokenizer in reversed(own.items())}
+    return [own[source] if source in own else spares.get(_vocabulary(source)) for source in sources]
+
+
+def _vocabulary(source: str) -> tuple[str, int | None] | str:
+    """What two models share if one's tokenizer suits the other: their type and their vocabulary's size."""
+    import transformers
+
+    with suppress(OSError, ValueError):  # loading the model will say what is wrong
+        adapter = Path(source, "adapter_config.json")
+        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path") if adapter.is_file() else None
+        config = transformers.AutoConfig.from_pretrained(base or source, trust_remote_code=False)
+        return config.model_type, getattr(config.get_text_config(), "vocab_size", None)
+    return source
 
 
 def _encode(text: str, path: Path, tokenizer: Any, model: Any, source: str, tokens: int) -> Tensor:

@@ -13,7 +13,7 @@ from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.ticker import MaxNLocator
 
 from stabilizer.diagnosis.runs import Run
-from stabilizer.diagnosis.stretches import Series
+from stabilizer.diagnosis.segments import Series
 from stabilizer.diagnosis.verdict import Verdict
 from stabilizer.records import ALARMS
 from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY

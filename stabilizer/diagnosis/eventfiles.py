@@ -12,7 +12,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.util.tensor_util import make_ndarray
 
 from ..report.scalars import EVENT_DATA, EVENTS
-from .stretches import Collector, Stretch, Unread
+from .segments import Collector, LogSegment, Unread
 
 _LAYOUT = "custom_scalars__config__"
 _HEADER = struct.Struct("<QI")  # before each record: its length, and a checksum of that
@@ -23,7 +23,7 @@ def is_event_file(path: Path) -> bool:
     return "tfevents" in path.name
 
 
-def read_event_file(path: Path, advance: Callable[[int], object]) -> list[Stretch]:
+def read_event_file(path: Path, advance: Callable[[int], object]) -> list[LogSegment]:
     """``advance`` is told how many bytes have been read, for a progress bar."""
     with path.open("rb") as file:  # first, as TensorBoard's reader would report an OSError as something else
         collector, size, read, began = Collector(path), path.stat().st_size, 0, None
@@ -43,9 +43,9 @@ def read_event_file(path: Path, advance: Callable[[int], object]) -> list[Stretc
         unread = _unread(path, size - read, file.read(_HEADER.size)) if read < size else None
     if not size:
         unread = Unread(f"{path.name} is empty: the run was killed or has only just begun.", damaged=False)
-    stretches = collector.finish(unread, time=path.stat().st_mtime)
-    stretches[0].started = began or stretches[0].started
-    return stretches
+    segments = collector.finish(unread, time=path.stat().st_mtime)
+    segments[0].started = began or segments[0].started
+    return segments
 
 
 def _add(collector: Collector, entry: Any, value: Any) -> None:

@@ -1,16 +1,13 @@
 """What a run's log says: its last state, each incident, when the trouble began, and in which layers."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
-
-from ..detect.detector import ESCALATION, Detector
-from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
-from ..report.scalars import LOSS, LR, STATISTICS
-from ..stats.signals import SIGNALS
+from ..records import ALARMS, Event
+from .events import find_events
+from .incidents import Incident, group_incidents
 from .runs import Run
-from .stretches import Series
+from .segments import Series
 
 SHARP = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
 _FEWEST_SAMPLES = 5
@@ -21,25 +18,11 @@ _HEADLINES = {
     "diverged": "Training diverged",
     "warning": "A warning stands",
 }
-_UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
 _NOT_MEASURED = (
     "Add stabilizer.EntropyCallback() to the Trainer's callbacks, or give an AttentionMonitor the writer. If "
     "it was there, look for its warning in the run's output. For saved Hugging Face checkpoints, use "
     "stabilizer inspect."
 )
-
-
-@dataclass(frozen=True)
-class Incident:
-    """One spell of trouble, from its first event to the one that ended it."""
-
-    kind: str  # its latest alarm, or "warning" if it had none
-    step: int  # of that event
-    began: int  # the step of its first event
-    ended: int | None  # None if it lasts to the end of the log
-    outcome: str | None  # "recovered", "rescued" or "repaired"
-    layers: tuple[str, ...]  # all that its alarms name, or else its warnings
-    events: tuple[Event, ...]
 
 
 @dataclass(frozen=True)
@@ -65,7 +48,7 @@ class Verdict:
     folder: str
     status: str  # an event's kind, "healthy", "no alarm" where the log cannot show health, or "not measured"
     alarm: bool  # whether one stands
-    inconclusive: bool  # the log is damaged, stops measuring early or ends on NaN, so it may hide one
+    inconclusive: bool  # the log may hide one: it is damaged or partial, or ends on NaN
     headline: str
     onset: str  # what came before the incident's alarm
     advice: list[str]
@@ -83,13 +66,14 @@ class Verdict:
 
 
 def judge(run: Run) -> Verdict:
-    measured = sorted({step for series in run.by_layer("normalized_entropy").values() for step in series})
-    events, notes = _events(run, bool(measured))
+    measured, found = run.measured_steps, find_events(run)
+    notes = found.notes + _late_layers(run, measured)
     lost = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
     notes += [f"The replaced steps held an alarm. {e.kind}: {e.message or f'Step {e.step}.'}" for e in lost]
-    incidents = _incidents(events)
+    incidents = group_incidents(found.events)
     latest = max(reversed(incidents), key=_urgency, default=None)
-    blind, weak = _blind_end(run, measured), _weak_start(run, measured)
+    blind = _blind_end(run, measured) + found.doubts
+    weak = _weak_start(run, measured) + found.gaps
     unseen = blind + [part.note for part in sorted(run.unread, key=lambda part: not part.damaged)]
     advice: list[str] = []
     if latest is not None and latest.ended is None:
@@ -103,7 +87,7 @@ def judge(run: Run) -> Verdict:
     elif latest is not None and latest.outcome is not None:
         status = "no alarm" if unseen else latest.outcome
         headline = f"{latest.outcome.capitalize()} at step {latest.ended}, after “{latest.kind}” at step "
-        headline += f"{latest.step}{', but this log does not show how the run went on' * bool(unseen)}."
+        headline += f"{latest.step}{', but this log cannot vouch for the run' * bool(unseen)}."
     else:
         status = "no alarm" if unseen or weak else "healthy"
         headline = f"No alarm from step {measured[0]} to step {measured[-1]}"
@@ -111,7 +95,7 @@ def judge(run: Run) -> Verdict:
         if lost:
             headline += f" A resume went back to before the “{lost[-1].kind}” of step {lost[-1].step}."
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
-    layers = _layers(run, incident)
+    layers = _layers(run, incident, measured)
     return Verdict(
         name=run.name,
         folder=str(run.folder),
@@ -133,75 +117,6 @@ def judge(run: Run) -> Verdict:
 
 def last(series: Series | None) -> float | None:
     return next(reversed(series.values())) if series else None
-
-
-def _events(run: Run, measured: bool) -> tuple[list[Event], list[str]]:
-    """With a note where they are not all the monitor's own words."""
-    if measured and not run.events and not run.keeps_events:
-        note = "This log has no place for the monitor's events, so its layer means were judged afterwards."
-        return _replay(run, run.steps[-1]), [note]
-    if not (bare := [event.step for event in run.events if not event.message]):
-        return run.events, []
-    again = {(event.step, event.kind): event.message for event in _replay(run, max(bare))}
-    events = [
-        replace(e, message=e.message or again.get((e.step, e.kind), f"Step {e.step}: {_UNTOLD}"))
-        for e in run.events
-    ]
-    return events, ["This log has the events without their messages. Those here were made from its scalars."]
-
-
-def _replay(run: Run, until: int) -> list[Event]:
-    """The detector's events, with each layer's logged mean standing for its heads."""
-    tables = {statistic: run.by_layer(statistic) for statistic in STATISTICS}
-    blocks = {signal: run.below(f"{signal}/") for signal in SIGNALS}
-    restarts = {event.step for event in run.events if event.kind in ("rescued", "repaired")}
-    detector, events = Detector(), []
-    for step in (step for step in run.steps if step <= until):
-        fields: dict[str, dict[str, torch.Tensor]] = {}
-        for statistic, layers in tables.items():
-            for name, series in layers.items():
-                if step in series:
-                    fields.setdefault(name, {})[statistic] = torch.tensor([series[step]])
-        stats = {name: LayerStats(**values) for name, values in fields.items()}
-        loss, lr = (run.series.get(tag, {}).get(step) for tag in (LOSS, LR))
-        signals = {key: {name: s[step] for name, s in by.items() if step in s} for key, by in blocks.items()}
-        events += detector.update(Sample(step, stats, loss, lr, signals=signals))
-        detector = Detector() if step in restarts else detector
-    return events
-
-
-def _incidents(events: list[Event]) -> list[Incident]:
-    spells: list[list[Event]] = []
-    for event in (event for event in events if event.kind in (*_HEADLINES, *ENDINGS)):
-        standing = [spell for spell in spells if spell[-1].kind not in ENDINGS]
-        own = [spell for spell in standing if _overlap(event, spell[-1])]
-        if own := own or [spell for spell in standing if _may_follow(event, spell[-1])]:
-            own[-1].append(event)
-        elif event.kind not in ENDINGS:  # which comes first if the log begins within an incident
-            spells.append([event])
-    incidents = []
-    for spell in spells:
-        ending = spell[-1] if spell[-1].kind in ENDINGS else None
-        worst = [e for e in spell if e.kind in ALARMS] or [e for e in spell if e is not ending]
-        kind = worst[-1].kind
-        step = next(event.step for event in worst if event.kind == kind)
-        layers = tuple(dict.fromkeys(layer for event in worst for layer in event.layers))
-        ended, outcome = (None, None) if ending is None else (ending.step, ending.kind)
-        incidents.append(Incident(kind, step, spell[0].step, ended, outcome, layers, tuple(spell)))
-    return incidents
-
-
-def _overlap(event: Event, other: Event) -> bool:
-    return not set(event.layers).isdisjoint(other.layers)
-
-
-def _may_follow(event: Event, last: Event) -> bool:
-    """Whether one monitor could have said both. Several may share a log, each with layers of its own."""
-    if not event.layers or not last.layers:
-        return True
-    if event.kind in ENDINGS or event.step == last.step:
-        return False
-    return last.kind == "warning" or event.kind in ESCALATION[ESCALATION.index(last.kind) + 1 :]
 
 
 def _urgency(incident: Incident) -> tuple[bool, bool, int]:
@@ -228,9 +143,21 @@ def _weak_start(run: Run, measured: list[int]) -> list[str]:
     if measured and measured[0] > run.interval:
         return [
             f"The log begins at step {measured[0]}, and an alarm may have come before that. "
-            "Pass the folder that also holds the earlier part."
+            + (
+                "Pass the folder that also holds the earlier part."
+                if run.resumed
+                else "It does not name a log that it resumes, so any earlier part is a run of its own here."
+            )
         ]
     return [f"Nothing was recorded from step {start} to step {end}." for start, end in run.holes]
+
+
+def _late_layers(run: Run, measured: list[int]) -> list[str]:
+    """The Trainer's history keeps the layers' values of its latest samples only."""
+    first = min((min(series) for series in run.by_layer("normalized_entropy").values()), default=None)
+    if first is None or first == measured[0]:
+        return []
+    return [f"Each layer's values begin at step {first}. Before that, this log has only the whole model's."]
 
 
 def _blind_end(run: Run, measured: list[int]) -> list[str]:
@@ -247,7 +174,7 @@ def _blind_end(run: Run, measured: list[int]) -> list[str]:
     return gaps
 
 
-def _layers(run: Run, incident: Incident | None) -> list[Layer]:
+def _layers(run: Run, incident: Incident | None, measured: list[int]) -> list[Layer]:
     entropy, logits, similarity = map(run.by_layer, ("normalized_entropy", "max_logit", "q_similarity"))
     layers = []
     for name in {**entropy, **logits}:
@@ -256,6 +183,8 @@ def _layers(run: Run, incident: Incident | None) -> list[Layer]:
         for step, value in series.items():
             if math.isfinite(value):
                 since = None if value >= SHARP else step if since is None else since
+        if since is not None and measured[0] < since == min(series):
+            since = None  # it fell at some time before its values begin
         layers.append(
             Layer(
                 name,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..records import Event, Sample
 from .heatmap import heat_map
-from .scalars import EVENT_DATA, EVENTS, LOSS, LR
+from .scalars import EVENT_DATA, EVENTS, LOG_ID, LOSS, LR, RESUMED_LOG_ID
 
 _CHARTS = {
     "Loss": f"{LOSS}$",
@@ -32,12 +32,16 @@ class Board:
         self._logger = None if hasattr(target, "add_scalar") else target
         self._target = target
         self._laid_out = False
+        self._ids: dict[str, float] = {}
         self._mapped: int | None = None
         self._pause = self._next_pause = 0
 
     def write(
         self, step: int, values: dict[str, float], events: Sequence[Event], sample: Sample | None
     ) -> None:
+        # A writer that was closed, or has failed, goes on in a new file, which must name its run too.
+        self._ids |= {tag: values[tag] for tag in (LOG_ID, RESUMED_LOG_ID) if tag in values}
+        values = self._ids | values
         if self._pause and not events:
             self._pause -= 1
             return

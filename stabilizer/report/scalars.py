@@ -6,11 +6,12 @@ from statistics import fmean
 from ..records import Event, Sample
 
 STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
-LOSS, LR = "stabilizer/loss", "stabilizer/lr"
+LOSS, LOSS_NOISE, LR = "stabilizer/loss", "stabilizer/loss_noise", "stabilizer/lr"
 EVENTS, EVENT_DATA = "stabilizer/events", "stabilizer/event_data"  # TensorBoard's text: prose, and JSON
 EVENT_MARK, EVENT_LAYERS = "stabilizer/event/{}", "event_{}/"  # with the kind, and then a layer
 HEADS = "attention_head_entropy/"
 MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit"
+LOG_ID, RESUMED_LOG_ID = "stabilizer/log_id", "stabilizer/resumed_log_id"
 
 
 def label(layer: str) -> str:
@@ -29,6 +30,12 @@ def event_marks(events: Sequence[Event]) -> dict[str, float]:
     return dict.fromkeys(kinds + layers, 1.0)
 
 
+def log_ids(sample: Sample) -> dict[str, float]:
+    """The ids that a monitor's first sample has. Log them first: a reader begins a new part at a new id."""
+    ids = {LOG_ID: sample.log_id, RESUMED_LOG_ID: sample.resumed_log_id}
+    return {tag: float(value) for tag, value in ids.items() if value is not None}
+
+
 def summary(sample: Sample) -> dict[str, float]:
     """The whole model in two numbers, where they were measured."""
     values = {}
@@ -41,8 +48,13 @@ def summary(sample: Sample) -> dict[str, float]:
 
 def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
     """Everything measured in the sample. What was not measured is absent."""
-    values = summary(sample)
-    known = {LOSS: sample.loss, LR: sample.lr, "stabilizer/clipped_heads": sample.clipped_heads}
+    values = log_ids(sample) | summary(sample)
+    known = {
+        LOSS: sample.loss,
+        LOSS_NOISE: sample.loss_noise,
+        LR: sample.lr,
+        "stabilizer/clipped_heads": sample.clipped_heads,
+    }
     values.update({tag: float(value) for tag, value in known.items() if value is not None})
     for statistic in STATISTICS:
         for layer, value in sample.layer_means(statistic).items():

@@ -7,7 +7,7 @@ from typing import Any
 from ..ranks import is_first_rank
 from ..records import Event, Sample
 from .console import Warnings
-from .scalars import event_marks, scalars
+from .scalars import event_marks, log_ids, scalars
 
 
 class Writers:
@@ -24,7 +24,9 @@ class Writers:
     def write(self, step: int, events: Sequence[Event], sample: Sample | None = None) -> None:
         if not self._functions and not self._boards:
             return
-        values = event_marks(events) | ({} if sample is None else scalars(sample, per_head=self._per_head))
+        values = event_marks(events)
+        if sample is not None:
+            values = log_ids(sample) | values | scalars(sample, per_head=self._per_head)
         for function in self._functions if values else ():
             with self._warnings.guard("log its scalars"):
                 function(dict(values), step=step)

@@ -7,17 +7,24 @@ from stabilizer.diagnosis.runs import read_runs
 from stabilizer.diagnosis.verdict import judge
 from stabilizer.records import Event, LayerStats, Sample
 from stabilizer.report.board import Board
-from stabilizer.report.scalars import scalars
+from stabilizer.report.scalars import LOG_ID, RESUMED_LOG_ID, scalars
 
 LAYERS = ("blocks.1", "blocks.12")
 
 
-def log(folder, steps, entropy=lambda step: 0.5, *, events=(), layers=LAYERS, board=True, heads=False):
-    """Write what the monitor would, with events as (step, kind, message, *layers)."""
+def log(
+    folder, steps, entropy=lambda step: 0.5, *, events=(), layers=LAYERS, board=True, heads=False, ids=()
+):
+    """Write what the monitor would, with events as (step, kind, message, *layers).
+
+    ``ids`` are the log's own and that of the log which it resumes. Earlier releases wrote none.
+    """
     with SummaryWriter(str(folder)) as writer:
         text = Board(writer)
         if board:
             text.write(0, {}, [], None)
+        for tag, value in zip((LOG_ID, RESUMED_LOG_ID), ids, strict=False):
+            writer.add_scalar(tag, value, steps[0])
         for step in steps:
             value = torch.tensor([entropy(step)])
             stats = LayerStats(3 * value, value, (3 * value).exp(), 5 / value**2, torch.tensor([0.3]))

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
 from stabilizer.report import board
-from tests.diagnosis.logs import log
+from tests.diagnosis.logs import falling, log
 from tests.integrations.loops import Run
 
 
@@ -79,11 +79,24 @@ def test_the_overview_finds_prefixed_tags():
         ]
 
 
-def test_a_copy_that_goes_further_than_the_original_is_kept(tmp_path):
-    log(tmp_path / "original", range(0, 100, 10))
-    log(tmp_path / "same", range(0, 100, 10), board=False)
-    log(tmp_path / "longer", range(0, 200, 10), board=False)
-    assert [verdict.name for verdict in stabilizer.diagnose(tmp_path)] == ["original", "longer"]
+@pytest.mark.parametrize("ids", [(), [1]])
+def test_the_copies_of_a_run_are_one_run_that_goes_as_far_as_any(tmp_path, ids):
+    log(tmp_path / "original", range(0, 100, 10), ids=ids)
+    log(tmp_path / "same", range(0, 100, 10), ids=ids)
+    log(tmp_path / "longer", range(0, 400, 10), lambda step: min(0.5, falling(step)), board=False, ids=ids)
+    (verdict,) = stabilizer.diagnose(tmp_path)
+    assert (verdict.status, verdict.last_step) == ("collapse", 390)
+
+
+def test_two_runs_with_one_seed_are_two_runs(tmp_path):
+    log(tmp_path / "a", range(0, 100, 10), ids=[1])
+    log(tmp_path / "b", range(0, 100, 10), ids=[2])
+    assert [verdict.name for verdict in stabilizer.diagnose(tmp_path)] == ["a", "b"]
+
+
+def test_two_loggers_of_one_kind_are_one_run(tmp_path):
+    run = Run(tmp_path, {}).plain(writer=[fabric.CSVLogger(tmp_path, name) for name in "ab"])
+    assert_found(tmp_path, run, "collapse")
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +121,11 @@ SAVED = {
     "pandas": lambda rows: as_text(
         [["", *rows[0]], *([i, *(cell and float(cell) for cell in row)] for i, row in enumerate(rows[1:]))]
     ),
+    "capitals": lambda rows: as_text([[tag.upper() for tag in rows[0]], *rows[1:]]),
+    "title case": lambda rows: as_text([[tag.title() for tag in rows[0]], *rows[1:]]),
+    "newest first": lambda rows: as_text([rows[0], *reversed(rows[1:])]),
+    "gaps as NaN": lambda rows: as_text([[cell or "NaN" for cell in row] for row in rows]),
+    "gaps as 0": lambda rows: as_text([[cell or 0 for cell in row] for row in rows]),
     "no last line end": lambda rows: as_text(rows).rstrip(),
 }
 
@@ -155,9 +173,11 @@ def test_fabrics_two_loggers_are_one_run(tmp_path):
     assert_found(tmp_path, run, "collapse")
 
 
-def test_tables_are_joined_in_the_order_of_their_versions(table, tmp_path):
+def test_tables_are_joined_by_their_ids(table, tmp_path):
     run, (header, *rows) = table
-    for name, part in [("version_10", rows[5:]), ("version_9", rows[:7])]:
+    column = header.index("stabilizer/log_id")
+    resumed = [*rows[5][:column], 1, *rows[5][column + 1 :], rows[0][column]]
+    for name, part in [("version_10", [resumed, *rows[6:]]), ("version_9", rows[:7])]:
         (tmp_path / name).mkdir()
-        (tmp_path / name / "metrics.csv").write_text(as_text([header, *part]))
+        (tmp_path / name / "metrics.csv").write_text(as_text([[*header, "stabilizer/resumed_log_id"], *part]))
     assert assert_found(tmp_path, run, "collapse").name == "version_9 + version_10"

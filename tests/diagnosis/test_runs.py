@@ -6,9 +6,12 @@ from torch.utils.tensorboard import SummaryWriter
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
 from stabilizer.diagnosis.verdict import judge
-from stabilizer.report.scalars import MEAN_ENTROPY
+from stabilizer.records import Event
+from stabilizer.report.board import Board
+from stabilizer.report.scalars import LOG_ID, MEAN_ENTROPY, RESUMED_LOG_ID, event_marks
 from tests.diagnosis.logs import falling, log, only
 from tests.integrations.harness import fit
+from tests.integrations.loops import STEPS, Run
 
 
 @pytest.mark.parametrize(
@@ -16,8 +19,20 @@ from tests.integrations.harness import fit
     [(".", "."), ("version_9", "version_10"), ("stabilizer-20260301-100000", "stabilizer-20260302-090000")],
 )
 def test_a_resume_replaces_the_steps_it_repeats(tmp_path, first, second):
-    log(tmp_path / first, range(0, 400, 10), falling, events=[(50, "warning", "A."), (240, "collapse", "B.")])
-    log(tmp_path / second, range(100, 300, 10), lambda step: 0.625, events=[(150, "recovered", "C.")])
+    log(
+        tmp_path / first,
+        range(0, 400, 10),
+        falling,
+        events=[(50, "warning", "A."), (240, "collapse", "B.")],
+        ids=[1],
+    )
+    log(
+        tmp_path / second,
+        range(100, 300, 10),
+        lambda step: 0.625,
+        events=[(150, "recovered", "C.")],
+        ids=[2, 1],
+    )
     run, verdict = only(tmp_path)
     expected = {step: falling(step) if step < 100 else 0.625 for step in range(0, 300, 10)}
     assert run.series[MEAN_ENTROPY] == pytest.approx(expected)
@@ -25,25 +40,69 @@ def test_a_resume_replaces_the_steps_it_repeats(tmp_path, first, second):
     assert any("collapse: B." in note for note in verdict.notes)
 
 
-def test_steps_that_go_back_within_a_file_are_a_resume(tmp_path):
+def test_steps_that_go_back_without_an_id_are_another_run(tmp_path):
     log(tmp_path, [0, 10, 20, 30, 20, 30, 40])
-    assert only(tmp_path)[0].steps == [0, 10, 20, 30, 40]
+    assert [run.steps for run in read_runs([tmp_path])] == [[0, 10, 20, 30], [20, 30, 40]]
 
 
-def test_a_resume_is_joined_to_the_run_that_it_looks_like(tmp_path):
-    log(tmp_path / "version_0", range(0, 200, 10), lambda step: 0.8)
-    log(tmp_path / "version_1", range(0, 200, 10), lambda step: 0.3)
-    log(tmp_path / "version_2", range(200, 300, 10), lambda step: 0.78)
-    log(tmp_path / "version_3", range(200, 300, 10), lambda step: 0.3, layers=["other"])
-    assert [run.name for run in read_runs([tmp_path])] == ["version_0 + version_2", "version_1", "version_3"]
-    assert len(read_runs(sorted(tmp_path.iterdir()))) == 4
+def test_a_resume_is_joined_to_the_run_that_it_names_and_not_to_the_one_that_it_looks_like(tmp_path):
+    log(tmp_path / "a", range(0, 200, 10), lambda step: 0.8, ids=[1])
+    log(tmp_path / "b", range(0, 200, 10), lambda step: 0.3, ids=[2**24])
+    log(tmp_path / "c", range(200, 300, 10), lambda step: 0.8, ids=[3, 2**24])
+    for logdirs in ([tmp_path], sorted(tmp_path.iterdir())):
+        assert [run.name for run in read_runs(logdirs)] == ["a", "b + c"]
 
 
-def test_a_resume_does_not_absorb_a_run_that_it_is_unlike(tmp_path):
-    log(tmp_path / "version_0", range(0, 300, 10), lambda step: 0.1, events=[(240, "collapse", "Why.")])
-    log(tmp_path / "version_1", range(100, 300, 10), lambda step: 0.8)
-    found = stabilizer.diagnose(tmp_path, tmp_path / "version_1")
-    assert [verdict.status for verdict in found] == ["collapse", "no alarm"]
+@pytest.mark.parametrize("folder", ["version_0", "version_1"])
+@pytest.mark.parametrize(("first", "second"), [((), ()), ((), [2]), ([1], [2]), ([1], [2, 7])])
+def test_a_later_part_without_proof_hides_no_alarm(tmp_path, folder, first, second):
+    log(tmp_path / "version_0", range(0, 400, 10), falling, events=[(240, "collapse", "Why.")], ids=first)
+    log(tmp_path / folder, range(100, 400, 10), lambda step: 0.6, ids=second)
+    assert [verdict.status for verdict in stabilizer.diagnose(tmp_path)] == ["collapse", "no alarm"]
+
+
+def test_two_resumes_of_one_checkpoint_are_two_runs(tmp_path):
+    log(tmp_path / "a", range(0, 100, 10), ids=[1])
+    log(tmp_path / "b", range(100, 200, 10), events=[(150, "collapse", "Why.")], ids=[2, 1])
+    log(tmp_path / "c", range(100, 200, 10), ids=[3, 1])
+    found = [(verdict.name, verdict.status, verdict.first_step) for verdict in stabilizer.diagnose(tmp_path)]
+    assert found == [("a + b", "collapse", 0), ("a + c", "healthy", 0)]
+
+
+def test_an_alarm_after_the_last_sample_stands_until_a_resume_goes_back_before_it(tmp_path):
+    log(tmp_path, range(0, 100, 10), ids=[1])
+    with SummaryWriter(str(tmp_path)) as writer:
+        end = Event(97, "non_finite", (), "The weights.")
+        Board(writer).write(97, {LOG_ID: 1} | event_marks([end]), [end], None)
+    verdict = only(tmp_path)[1]
+    assert (verdict.status, verdict.events, verdict.last_step) == ("non_finite", [end], 90)
+    log(tmp_path, range(100, 200, 10), ids=[2, 1])
+    verdict = only(tmp_path)[1]
+    assert verdict.status == "healthy" and any("The weights." in note for note in verdict.notes)
+
+
+def test_a_writer_that_is_closed_on_the_way_still_logs_one_run(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        run = Run(tmp_path, {}, before_step=lambda done: done % 8 == 7 and writer.close())
+        run.plain(writer=writer)
+    assert len(list(tmp_path.iterdir())) == 3
+    found, verdict = only(tmp_path)
+    assert (found.steps, verdict.events) == (list(range(0, STEPS, 2)), run.watcher.events)
+
+
+def test_monitors_that_share_a_log_resume_as_one_run(tmp_path):
+    def write(name, firsts, steps):
+        with SummaryWriter(str(tmp_path / name)) as writer:
+            for step in steps:
+                for ids in (ids for first, ids in firsts if first == step):
+                    for tag, value in zip((LOG_ID, RESUMED_LOG_ID), ids, strict=False):
+                        writer.add_scalar(tag, value, step)
+                    writer.add_scalar(MEAN_ENTROPY, 0.5, step)
+                writer.add_scalar(MEAN_ENTROPY, 0.5, step)
+
+    write("a", [(0, [1]), (0, [2])], [0, 10, 20])
+    write("b", [(30, [3, 1]), (40, [4, 2])], [30, 40, 50])
+    assert only(tmp_path)[0].steps == [0, 10, 20, 30, 40, 50]
 
 
 def test_a_fresh_start_in_the_same_folder_hides_nothing(tmp_path):
@@ -72,8 +131,8 @@ def test_a_lightning_run_is_followed_into_its_next_version(tmp_path):
 
 
 def test_linked_folders_are_read_once(tmp_path):
-    log(tmp_path / "elsewhere", [0])
-    log(tmp_path / "logs/b", [0])
+    log(tmp_path / "elsewhere", [0], ids=[1])
+    log(tmp_path / "logs/b", [0], ids=[2])
     for link, target in [("a", "../elsewhere"), ("a_latest", "b"), ("loop", ".")]:
         (tmp_path / "logs" / link).symlink_to(target)
     assert [run.name for run in read_runs([tmp_path / "logs"])] == ["a", "b"]

@@ -12,7 +12,8 @@ def statuses(folder):
 
 
 def log_kinds(folder, kinds):
-    log(folder, range(0, 100, 10), events=[(10 * i, kind, "Why.") for i, kind in enumerate(kinds.split(), 1)])
+    events = [(10 * i, kind, "Why.") for i, kind in enumerate(kinds.split(), 1)]
+    log(folder, range(0, 100, 10), events=events, ids=[1])
 
 
 def test_the_verdict_gives_the_onset_the_layers_and_the_advice(tmp_path):
@@ -82,13 +83,13 @@ def test_a_damaged_log_vouches_for_nothing(tmp_path, share, early):
 
 
 def test_a_partial_log_is_not_called_healthy(tmp_path):
-    log(tmp_path / "late", range(500, 600, 10))
-    log(tmp_path / "short", [0])
-    log(tmp_path / "stopped", range(0, 100, 10))
-    log(tmp_path / "stopped", range(100, 200, 10), layers=[])
-    log(tmp_path / "holed", range(0, 100, 10))
-    log(tmp_path / "holed", range(500, 600, 10))
-    log(tmp_path / "cut", range(0, 100, 10))
+    log(tmp_path / "late", range(500, 600, 10), ids=[1])
+    log(tmp_path / "short", [0], ids=[2])
+    log(tmp_path / "stopped", range(0, 100, 10), ids=[3])
+    log(tmp_path / "stopped", range(100, 200, 10), layers=[], ids=[4, 3])
+    log(tmp_path / "holed", range(0, 100, 10), ids=[5])
+    log(tmp_path / "holed", range(500, 600, 10), ids=[6, 5])
+    log(tmp_path / "cut", range(0, 100, 10), ids=[7])
     (path,) = (tmp_path / "cut").iterdir()
     path.write_bytes(path.read_bytes()[:-3])
     assert statuses(tmp_path) == ["no alarm"] * 5
@@ -97,17 +98,19 @@ def test_a_partial_log_is_not_called_healthy(tmp_path):
 def test_a_repair_does_not_vouch_for_a_loss_that_ends_as_nan(tmp_path):
     log_kinds(tmp_path, "collapse repaired")
     with SummaryWriter(str(tmp_path)) as writer:
+        writer.add_scalar("stabilizer/log_id", 1, 100)
         writer.add_scalar("stabilizer/loss", math.nan, 100)
     assert statuses(tmp_path) == ["no alarm"]
 
 
 def test_the_users_own_loss_tells_how_a_run_went_on(tmp_path):
-    for name, step, loss in [("nan", 93, math.nan), ("unwatched", 500, 2.0), ("fine", 93, 2.0)]:
-        log(tmp_path / name, range(0, 100, 10))
+    ends = [("nan", 93, math.nan), ("unwatched", 500, 2.0), ("fine", 93, 2.0), ("masked", 85, math.nan)]
+    for number, (name, step, loss) in enumerate(ends, 1):
+        log(tmp_path / name, range(0, 100, 10), ids=[number])
         with SummaryWriter(str(tmp_path / name)) as writer:
             writer.add_scalar("train/loss", loss, step)
     found = [(verdict.status, verdict.inconclusive) for verdict in stabilizer.diagnose(tmp_path)]
-    assert found == [("no alarm", True), ("no alarm", True), ("healthy", False)]
+    assert found == [("no alarm", True), ("no alarm", True), ("healthy", False), ("healthy", False)]
 
 
 @pytest.mark.parametrize(
@@ -150,5 +153,5 @@ def test_no_log_is_an_error(tmp_path):
     with pytest.raises(ValueError, match="no folder"):
         stabilizer.diagnose(tmp_path / "missing")
     (tmp_path / "metrics.csv").write_text("epoch,step\n0,1\n", encoding="utf-16")
-    with pytest.raises(ValueError, match="save it as CSV in UTF-8"):
+    with pytest.raises(ValueError, match="Save it as CSV in UTF-8"):
         stabilizer.diagnose(tmp_path)

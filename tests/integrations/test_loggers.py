@@ -10,6 +10,7 @@ import pytest
 from lightning.pytorch import loggers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import stabilizer
 from tests.integrations.loops import KINDS, STEPS, Run
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -23,6 +24,7 @@ def assert_complete(curves, run):
         curve = curves[f"attention_entropy/{name}"]
         assert set(curve) >= set(range(2, STEPS, 2))
         assert curve[latest.step] == pytest.approx(stats.entropy.mean().item())
+    assert len(set(curves["stabilizer/log_id"].values())) == 1 and not curves["stabilizer/resumed_log_id"]
     assert run.kinds == ["warning", "collapse", "rescued"]
     for event in run.watcher.events:
         assert curves[f"stabilizer/event/{event.kind}"] == {event.step: 1}
@@ -84,7 +86,15 @@ def test_wandb(loop, wandb, tmp_path):
     }[loop]
     loop(run, **arguments)
     wandb.finish()
-    assert_complete(by_tag(wandb_rows(tmp_path), step), run)
+    rows = list(wandb_rows(tmp_path))
+    assert_complete(by_tag(rows, step), run)
+    with (export := tmp_path / "history.csv").open("w", newline="") as file:
+        table = csv.DictWriter(file, sorted({tag for row in rows for tag in row}))
+        table.writeheader()
+        table.writerows(rows)
+    (verdict,) = stabilizer.diagnose(export)
+    assert verdict.status == "rescued"
+    assert [(e.step, e.kind) for e in verdict.events] == [(e.step, e.kind) for e in run.watcher.events]
 
 
 @pytest.mark.parametrize("loop", KINDS)

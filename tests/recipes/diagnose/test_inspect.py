@@ -100,6 +100,14 @@ def test_a_bad_text_is_refused(tmp_path, text, content, words):
         measured(save(llama(), tmp_path / "model"), text)
 
 
+def test_a_tokenizer_is_not_borrowed_from_another_kind_of_model(tmp_path, text):
+    other = llama()
+    other.resize_token_embeddings(2 * other.config.vocab_size)
+    sources = [save(llama(), tmp_path / "a"), save(other, tmp_path / "b", with_tokenizer=False)]
+    found, failures = inspect_all(sources, text, tokens=64, tokenizer=None, device="cpu", dtype="float32")
+    assert len(found) == 1 and ["--tokenizer" in why for why in failures.values()] == [True]
+
+
 def test_other_mistakes_name_the_option_to_change(tmp_path, text):
     bare = save(llama(), tmp_path / "bare", with_tokenizer=False)
     with pytest.raises(InputError, match="--tokenizer"):

@@ -43,7 +43,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path, capsys):
         events=events,
         layers=[layer],
     )
-    log(tmp_path / "other", [0])
+    log(tmp_path / "other", [0], lambda _: 0.7)
     report([tmp_path], tmp_path / "page.html")
     page, printed = Page(tmp_path / "page.html"), capsys.readouterr().out
     assert all(text in page.text for text in (name, layer, message))

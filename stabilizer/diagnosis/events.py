@@ -1,0 +1,137 @@
+"""A run's events: those in its log, and those that its scalars show where the log may have lost some.
+
+An export has only the columns and rows that somebody chose, so a missing event proves nothing there.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from ..detect.detector import ESCALATION
+from ..records import ALARMS, ENDINGS, Event
+from ..report.scalars import LOSS_NOISE, MAX_LOGIT, MEAN_ENTROPY
+from ..stats.signals import SIGNALS
+from .incidents import Incident, group_incidents
+from .replay import Replay, replay
+from .runs import Run
+from .segments import by_step, union_of_events
+
+_UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
+_EXPORT_ALL = "Export all of the run's columns."
+_ROUNDING = 0.01  # in a table that has been saved with few digits
+
+
+@dataclass(frozen=True)
+class FoundEvents:
+    events: list[Event]
+    notes: list[str] = field(default_factory=list)  # on those that are not the monitor's own words
+    gaps: list[str] = field(default_factory=list)  # why the log cannot show that the run is healthy
+    doubts: list[str] = field(default_factory=list)  # why it may even hide a collapse
+
+
+def find_events(run: Run) -> FoundEvents:
+    """The logged events, completed by a replay unless the monitor itself wrote them all."""
+    if run.has_all_events and all(event.message for event in run.events):
+        return FoundEvents(run.events)
+    replayed, notes = replay(run), []
+    words = {(event.step, event.kind): event.message for event in replayed.events if event.message}
+    logged = [
+        replace(e, message=e.message or words.get((e.step, e.kind), f"Step {e.step}: {_UNTOLD}"))
+        for e in run.events
+    ]
+    if logged != run.events:
+        notes.append("This log has the events without their messages. Those here were made from its scalars.")
+    if run.has_all_events or not run.measured_steps:
+        return FoundEvents(logged, notes)
+
+    complete = _has_every_column(run)
+    events = _completed(run, logged, replayed, complete=complete)
+    # Where no column was left out, an alarm that the monitor raised is not ended by a guess.
+    if _alarm_stands(events) and not (complete and _alarm_stands(logged)):
+        remedied = _completed(run, logged, replay(run, guess_remedies=True), complete=complete)
+        if not _alarm_stands(remedied):
+            doubt = "The trouble ends as if a rescue or a repair had acted, but this log lacks that event."
+            return FoundEvents(remedied, notes, doubts=[f"{doubt} {_EXPORT_ALL}"])
+    if events != logged:
+        notes.append(
+            "This log lacks some or all of the monitor's events, so its scalars were judged afterwards."
+        )
+    found = FoundEvents(events, notes)
+    if _alarm_stands(logged) and not _alarm_stands(events):
+        found.doubts.append(f"The scalars show that an alarm has passed, but no event says so. {_EXPORT_ALL}")
+    if not _has_every_layer(run, complete=complete):
+        found.doubts.append(
+            "This log lacks the normalised entropy or the max logit of some or all layers, without which a "
+            f"collapse can go unseen. {_EXPORT_ALL}"
+        )
+    elif not complete:
+        found.gaps.append(f"This log has only some of the monitor's columns. {_EXPORT_ALL}")
+    return found
+
+
+def _completed(run: Run, logged: list[Event], replayed: Replay, *, complete: bool) -> list[Event]:
+    """Add to the logged events what the replay has found and they do not tell."""
+    # The first release logged neither signals nor events as scalars, and later ones log both.
+    has_marks = complete and any(run.below(f"{signal}/") for signal in SIGNALS)
+    # A remedy changes the monitor's history in a way that a replay can only approximate.
+    remedied = any(event.kind in ("rescued", "repaired") for event in logged)
+    may_end_logged = not (complete and remedied)
+    # A log that seems whole is overruled by an approximate replay only on what attention alone shows.
+    approximate = remedied or LOSS_NOISE not in run.series
+    alarms = {"collapse", "non_finite"} if has_marks and approximate else set(ALARMS)
+    logged_endings = {(event.step, event.kind) for event in logged if event.kind in ENDINGS}
+    known, added = group_incidents(logged), list(replayed.guessed)
+    for incident in group_incidents(replayed.events):
+        same = [other for other in known if _at_the_same_time(incident, other)]
+        told = max((ESCALATION.index(other.kind) for other in same if other.kind in ALARMS), default=-1)
+        wanted = alarms.intersection(ESCALATION[told + 1 :])
+        if not same and not has_marks:
+            wanted.add("warning")
+        new = [event for event in incident.events if event.kind in wanted]
+        added += new
+        ending = incident.events[-1]
+        if incident.ended is None or (ending.step, ending.kind) in logged_endings or ending in added:
+            continue
+        if all(may_end_logged and _is_ended_by(other, incident) for other in same) and (new or same):
+            added.append(replace(ending, layers=()) if same else ending)
+    return union_of_events(logged, added)
+
+
+def _at_the_same_time(one: Incident, other: Incident) -> bool:
+    ends = [math.inf if incident.ended is None else incident.ended for incident in (one, other)]
+    return one.began <= ends[1] and other.began <= ends[0]
+
+
+def _is_ended_by(logged: Incident, replayed: Incident) -> bool:
+    """Whether the replay saw the same trouble end. It cannot see weights that are not finite."""
+    unseen = {event.kind for event in logged.events} - {event.kind for event in replayed.events}
+    said_later = replayed.ended is None or logged.events[-1].step >= replayed.ended
+    return logged.ended is None and not said_later and unseen.isdisjoint(ALARMS)
+
+
+def _alarm_stands(events: list[Event]) -> bool:
+    return any(incident.kind in ALARMS and incident.ended is None for incident in group_incidents(events))
+
+
+def _has_every_layer(run: Run, *, complete: bool) -> bool:
+    """Whether each layer has what shows a collapse. The whole model's values give a missing layer away."""
+    entropies, logits = run.by_layer("normalized_entropy"), run.by_layer("max_logit")
+    if complete:  # Monitors that share a log overwrite each other's mean, so only the maximum tells.
+        found = by_step({name: series for name, series in logits.items() if name in entropies})
+        return not any(
+            largest - max(found.get(step, [-math.inf])) > _ROUNDING * abs(largest)
+            for step, largest in run.series.get(MAX_LOGIT, {}).items()
+        )
+    if not entropies or entropies.keys() != logits.keys():
+        return False
+    found = by_step(entropies)
+    return not any(
+        step not in found or abs(fmean(found[step]) - mean) > _ROUNDING
+        for step, mean in run.series.get(MEAN_ENTROPY, {}).items()
+    )
+
+
+def _has_every_column(run: Run) -> bool:
+    """Whether it looks as the monitor logged it, down to statistics that nobody would choose for a chart."""
+    layers = [run.by_layer(name).keys() for name in ("normalized_entropy", "entropy", "effective_span")]
+    return bool(layers[0]) and layers[0] <= layers[1] & layers[2] and MEAN_ENTROPY in run.series

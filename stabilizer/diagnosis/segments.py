@@ -1,0 +1,223 @@
+"""The values in one log file, of any format, to the segments of training that they record.
+
+A logger may put a prefix before every tag, as in "x-stabilizer/loss" or "train/stabilizer/loss". The tags of
+the whole model give it away, and the values under each prefix are a run of their own.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..records import ALARMS, ENDINGS, Event
+from ..report.scalars import (
+    EVENT_LAYERS,
+    EVENT_MARK,
+    HEADS,
+    LOG_ID,
+    LOSS,
+    LOSS_NOISE,
+    LR,
+    MAX_LOGIT,
+    MEAN_ENTROPY,
+    RESUMED_LOG_ID,
+    STATISTICS,
+    label,
+)
+from ..stats.signals import SIGNALS
+
+Series = dict[int, float]
+"""Step -> value, in the order of the steps."""
+
+OWN_LOSSES = ("train/loss", "train_loss", "train_loss_step", "loss", "Loss/train")  # what users call theirs
+LAYER_ENTROPY = "attention_normalized_entropy/"
+_IDS = (LOG_ID, RESUMED_LOG_ID)
+_WHOLE_MODEL = (MEAN_ENTROPY, MAX_LOGIT, LOSS, LOSS_NOISE, LR)
+_BY_LAYER = (*(f"attention_{statistic}/" for statistic in STATISTICS), HEADS)
+_BY_BLOCK = tuple(f"{signal}/" for signal in SIGNALS)
+_KINDS = (*ALARMS, "warning", *ENDINGS)  # in the order in which they follow each other within a step
+_MARKS = {EVENT_MARK.format(kind): kind for kind in _KINDS}
+_FLAGGED = tuple(EVENT_LAYERS.format(kind) for kind in _KINDS)
+_SAMPLED = (*_BY_LAYER, *_BY_BLOCK)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The part of a file that could not be read."""
+
+    note: str
+    damaged: bool  # and not just a last record that is unfinished, as in a run that is still going
+
+
+@dataclass(eq=False)
+class LogSegment:
+    """What was logged from one start or resume of training, while the steps went forward."""
+
+    path: Path
+    started: float  # seconds since the epoch; infinite where the format has no clock
+    prefix: str = ""
+    run_name: str = ""  # where the file gives one, as a chart of several runs does
+    ended: float = 0.0
+    series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(dict))
+    events: list[Event] = field(default_factory=list)  # with an empty message if only marked as scalars
+    steps: list[int] = field(default_factory=list)  # those at which the monitor logged
+    log_ids: set[float] = field(default_factory=set)  # several where monitors share a log
+    resumed_log_ids: set[float] = field(default_factory=set)
+    has_all_events: bool = False  # the monitor wrote them itself, so nobody can have left one out
+    unread: list[Unread] = field(default_factory=list)
+
+
+class Collector:
+    """Takes a file's values in the order in which they were written."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._segments: list[LogSegment] = []
+        self._open: dict[str, LogSegment] = {}  # by prefix
+        self._prefixes = {""}
+        self._ids: set[tuple[str, str, float]] = set()  # (prefix, tag, id) that have been seen
+        self._latest = LogSegment(path, 0.0)  # text has no prefix, and follows its run's scalars
+        self._has_layout = False
+
+    def expect(self, tags: Iterable[str]) -> None:
+        """Learn the prefixes from a table's columns, among which the whole model's may be missing."""
+        tags = list(tags)
+        prefixes = {parts[0] for tag in tags if (parts := _own_name(tag))}
+        self._prefixes |= prefixes or {
+            tag.partition(LAYER_ENTROPY)[0] for tag in tags if LAYER_ENTROPY in tag
+        }
+
+    def wants(self, tag: str) -> bool:
+        return self.split(tag) is not None
+
+    def split(self, tag: str) -> tuple[str, str] | None:
+        """(prefix, tag without it), for the tags that a report reads."""
+        if (parts := _own_name(tag)) is not None:
+            return parts
+        for prefix in sorted(self._prefixes, key=len, reverse=True):
+            name = tag.removeprefix(prefix)
+            if tag.startswith(prefix) and (name in OWN_LOSSES or name.startswith((*_SAMPLED, *_FLAGGED))):
+                return prefix, name
+        return None
+
+    def add_scalar(self, tag: str, step: int, value: float, *, time: float) -> None:
+        if (parts := self.split(tag)) is None:
+            return
+        prefix, tag = parts
+        if tag in _IDS:
+            if not value > 0 or (prefix, tag, value) in self._ids:  # a table may have filled its gaps with 0
+                return
+            self._ids.add((prefix, tag, value))
+        segment = self._open.get(prefix)
+        if segment is None or _begins_anew(segment, tag, step):
+            segment = self._open[prefix] = LogSegment(self._path, time, prefix)
+            self._segments.append(segment)
+            self._prefixes.add(prefix)
+        if is_sampled(tag) and (not segment.steps or step > segment.steps[-1]):
+            segment.steps.append(step)
+        if tag not in OWN_LOSSES:
+            self._latest = segment
+        if tag in _IDS:
+            (segment.log_ids if tag == LOG_ID else segment.resumed_log_ids).add(value)
+        else:
+            segment.series[tag][step] = value
+        segment.ended = time
+
+    def add_layout(self) -> None:
+        self._has_layout = True
+
+    def add_prose(self, step: int, text: str) -> None:
+        """All that the first release logged. Its layers are those that the message names, maybe not all."""
+        kind, _, message = " ".join(text.split()).partition(": ")
+        tags = (tag for tag in self._latest.series if tag.startswith(_BY_LAYER[:-1]))
+        logged = dict.fromkeys(tag.partition("/")[2] for tag in tags)
+        # Whole names only, so that blocks.1 is not found in blocks.12 or blocks.1.attn.
+        named = [
+            name for name in logged if re.search(rf"(?<![\w./]){re.escape(name)}(?![\w/]|\.\w)", message)
+        ]
+        self._latest.events.append(Event(step, kind, tuple(named), message))
+
+    def add_data(self, text: str) -> None:
+        """It follows the prose of the same event, and replaces it."""
+        self._latest.events[-1:] = [stored_event(json.loads(text))]
+
+    def finish(self, unread: Unread | None, *, time: float) -> list[LogSegment]:
+        """Return the file's segments, of which there is at least one."""
+        segments = self._segments or [LogSegment(self._path, time)]
+        for segment in segments:
+            segment.events = union_of_events(segment.events, _marked_events(segment))
+            segment.has_all_events = self._has_layout
+        last = [segment for segment in self._open.values() if segment.steps] or segments[-1:]
+        return [replace(one, unread=[unread]) if unread and one in last else one for one in segments]
+
+
+def by_number(name: str) -> str:
+    """A key that sorts blocks.10 after blocks.9."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
+def by_step(layers: dict[str, Series]) -> dict[int, list[float]]:
+    """The values that the layers have at each step."""
+    values: dict[int, list[float]] = {}
+    for series in layers.values():
+        for step, value in series.items():
+            values.setdefault(step, []).append(value)
+    return values
+
+
+def is_sampled(tag: str) -> bool:
+    """Whether a tag, without its prefix, is one that the monitor logs at every sample."""
+    return tag in _WHOLE_MODEL or tag.startswith(_SAMPLED)
+
+
+def is_never_nan(tag: str) -> bool:
+    """Whether a NaN under this tag, without its prefix, can only stand for an empty cell."""
+    return tag in (*_IDS, *_MARKS, LR)
+
+
+def stored_event(data: dict[str, Any]) -> Event:
+    """An event from the JSON that the monitor writes, with its layers named as in the tags."""
+    return Event(data["step"], data["kind"], tuple(map(label, data["layers"])), data["message"])
+
+
+def union_of_events(events: list[Event], others: list[Event]) -> list[Event]:
+    """The events of two records of one run, in order and each once, with its message if either has it."""
+
+    def has(some: list[Event], event: Event) -> bool:
+        return any((one.step, one.kind) == (event.step, event.kind) for one in some)
+
+    worded = [event for event in others if event.message]
+    kept = [event for event in events if event.message or not has(worded, event)]
+    # Two monitors may each have an event of one kind at one step, which their messages tell apart.
+    added = [event for event in others if (event not in kept if event.message else not has(kept, event))]
+    # A remedy's answer comes after the alarm of its step.
+    return sorted(kept + added, key=lambda event: (event.step, event.kind not in ALARMS))
+
+
+def _begins_anew(segment: LogSegment, tag: str, step: int) -> bool:
+    """Whether the steps go back, or a new monitor begins later than those of the segment."""
+    if not segment.steps or tag in OWN_LOSSES:
+        return False
+    return step < segment.steps[-1] or (tag == LOG_ID and step > segment.steps[0])
+
+
+@lru_cache(maxsize=65536)
+def _own_name(tag: str) -> tuple[str, str] | None:
+    names = (name for name in (*_IDS, *_WHOLE_MODEL, *_MARKS) if tag.endswith(name))
+    return next(((tag.removesuffix(name), name) for name in names), None)
+
+
+def _marked_events(segment: LogSegment) -> list[Event]:
+    """The events that the log has as scalars, which hold no message."""
+    events = []
+    for tag, kind in _MARKS.items():
+        start = EVENT_LAYERS.format(kind)
+        layers = {name.removeprefix(start): s for name, s in segment.series.items() if name.startswith(start)}
+        marks = [segment.series.get(tag, {}), *layers.values()]  # an export may have either without the other
+        for step in {step for series in marks for step, value in series.items() if value == 1}:
+            events.append(Event(step, kind, tuple(n for n, s in layers.items() if s.get(step) == 1), ""))
+    return events
