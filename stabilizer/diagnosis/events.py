@@ -117,7 +117,9 @@ def _has_every_layer(run: Run, *, complete: bool) -> bool:
     """Whether each layer has what shows a collapse. The whole model's values give a missing layer away."""
     entropies, logits = run.by_layer("normalized_entropy"), run.by_layer("max_logit")
     if complete:  # Monitors that share a log overwrite each other's mean, so only the maximum tells.
-        found = by_step({name: series for name, series in logits.items() if name in entropies})
+        # A layer whose queries see a single key has no entropy to normalise.
+        single = [name for name, series in run.by_layer("entropy").items() if not any(series.values())]
+        found = by_step({name: series for name, series in logits.items() if name in (*entropies, *single)})
         return not any(
             largest - max(found.get(step, [-math.inf])) > _ROUNDING * abs(largest)
             for step, largest in run.series.get(MAX_LOGIT, {}).items()

@@ -7,11 +7,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ..report.scalars import LOG_ID
-from .segments import OWN_LOSSES, Collector, LogSegment, Unread, by_number, is_never_nan, is_sampled
+from .segments import (
+    LAYER_ENTROPY,
+    OWN_LOSSES,
+    Collector,
+    LogSegment,
+    Unread,
+    by_number,
+    is_never_nan,
+    is_sampled,
+)
 
 # Best first. Under Lightning and the Trainer, wandb's own "Step" and "_step" count the calls of wandb.log.
 STEP_COLUMNS = ("trainer/global_step", "train/global_step", "step", "_step", "global_step")
@@ -116,7 +126,8 @@ class _RunColumns:
             if not row.steps.get(axis, math.nan).is_integer():
                 faults.append(f"{row.place} has no whole number as its step")
         rows = [row for row in rows if row.steps.get(axis, math.nan).is_integer()]
-        if all("_step" in row.steps for row in rows):  # the order in which wandb received them
+        # wandb numbers the rows as it receives them. Numbers that come again are another run's.
+        if len({row.steps["_step"] for row in rows if "_step" in row.steps}) == len(rows):
             rows.sort(key=lambda row: row.steps["_step"])
         # Unless a step was sampled twice, as after a restart, any other order is a spreadsheet's.
         sampled = [
@@ -127,7 +138,7 @@ class _RunColumns:
         for row in rows:
             for tag, value in row.values.items():
                 self.collector.add_scalar(tag, int(row.steps[axis]), value, time=math.inf)
-        return faults
+        return faults + _interleaved(rows, axis)
 
     def _tag(self, heading: str) -> str | None:
         """A heading as it was logged. Where its case has been changed, that of the layer's name is lost."""
@@ -147,6 +158,18 @@ class _RunColumns:
                 values = {tag: value for tag, value in values.items() if value}
             rows.append(_Row(row.place, row.steps, values))
         return rows
+
+
+def _interleaved(rows: list[_Row], axis: str) -> list[str]:
+    """The faults of rows that give a layer a second value at one step, and so overwrite another run's."""
+    return [
+        f"{row.place} has other values for the step of the row before, as if of another run"
+        for before, row in pairwise(rows)
+        if before.steps[axis] == row.steps[axis]
+        and any(
+            LAYER_ENTROPY in tag and abs(before.values.get(tag, x) - x) > 0 for tag, x in row.values.items()
+        )
+    ]
 
 
 def _step_columns(headings: Mapping[str, str]) -> dict[str, str]:

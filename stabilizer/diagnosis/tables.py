@@ -8,7 +8,6 @@ import csv
 import math
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from .rows import STEP_COLUMNS, Rows
@@ -18,6 +17,7 @@ _SEPARATORS = ",;\t|"
 # The header is the first line with a step column, since a title may stand above it.
 _HEADER = re.compile(rf"(^|[{_SEPARATORS}])[\s\"]*({'|'.join(STEP_COLUMNS)})[\s\"]*([{_SEPARATORS}]|$)", re.I)
 _OURS = re.compile("stabilizer|attention.*(entropy|logit)", re.I)
+_RENAMED = re.compile("normali[sz]ed entropy|max logit", re.I)
 _SNIFFED = 2000  # characters of the header
 
 
@@ -33,7 +33,8 @@ def read_table(path: Path, advance: Callable[[int], object]) -> list[LogSegment]
         segments = _read(path, lines, start)
     except csv.Error as error:
         return _unreadable(path, f"{error}. Save it as CSV in UTF-8", lines)
-    if _OURS.search(lines[start]) and not any(one.steps or one.events or one.unread for one in segments):
+    found = any(one.steps or one.events or one.unread for one in segments)
+    if _OURS.search(lines[start]) and (not found or _RENAMED.search(lines[start])):
         problem = (
             "it has no values under headings such as stabilizer/normalized_entropy. Keep the tags' names"
         )
@@ -45,7 +46,8 @@ def _read(path: Path, lines: list[str], start: int) -> list[LogSegment]:
     separator = csv.Sniffer().sniff(lines[start][:_SNIFFED], _SEPARATORS).delimiter
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     header = [heading.strip() for heading in next(reader)]
-    rows = Rows(path, header, partial(_number, decimal_comma=separator != ","))
+    decimal_comma = separator != "," and any(re.search(r"\d,\d", line) for line in lines[start + 1 :])
+    rows = Rows(path, header, _number_with_comma if decimal_comma else float)
     for row in reader:
         cells, number = [cell.strip() for cell in row], start + reader.line_num
         if not any(cells) or cells == header:
@@ -62,8 +64,10 @@ def _read(path: Path, lines: list[str], start: int) -> list[LogSegment]:
     return rows.finish()
 
 
-def _number(cell: str, *, decimal_comma: bool) -> float:
-    return float(cell.replace(",", ".") if decimal_comma else cell)
+def _number_with_comma(cell: str) -> float:
+    if "." in cell:
+        raise ValueError("beside decimal commas, 1.000 may be one or a thousand")
+    return float(cell.replace(",", "."))
 
 
 def _unreadable(path: Path, problem: str, lines: list[str]) -> list[LogSegment]:

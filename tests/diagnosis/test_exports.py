@@ -199,9 +199,23 @@ def test_a_history_goes_by_the_trainers_step(tmp_path, axis, prefix, suffix):
     assert (verdict.incident.step, verdict.last_step) == (210, 390)
 
 
+def test_two_histories_in_one_table_are_two_runs_unless_their_rows_are_mixed(tmp_path):
+    rows = [{"_step": step} | row for log in (collapsed(), healthy()) for step, row in log.items()]
+    path = write(tmp_path / "export.csv", rows)
+    assert [verdict.status for verdict in stabilizer.diagnose(path)] == ["collapse", "healthy"]
+    (mixed,) = stabilizer.diagnose(write(path, sorted(rows, key=lambda row: row["_step"])))
+    assert mixed.inconclusive and "another run" in mixed.notes[0]
+
+
+def test_a_point_beside_decimal_commas_is_not_guessed_at(tmp_path):
+    (path := tmp_path / "export.csv").write_text("step;stabilizer/normalized_entropy\n0;0,9\n1.000;0,8\n")
+    (verdict,) = stabilizer.diagnose(path)
+    assert verdict.last_step == 0 and "line 3 has '1.000'" in verdict.notes[0]
+
+
 def test_a_chart_over_time_and_renamed_tags_are_refused_with_the_cause(tmp_path):
     path = write(tmp_path / "export.csv", [{"Relative Time (Process)": 3.5, "run - stabilizer/loss": 2.0}])
     with pytest.raises(ValueError, match="x-axis"):
         stabilizer.diagnose(path)
     with pytest.raises(ValueError, match="Keep the tags' names"):
-        stabilizer.diagnose(write(path, [{"step": 0, "stabilizer loss": 2.0}]))
+        stabilizer.diagnose(write(path, [{"step": 0, "Stabilizer/loss": 2.0, "Stabilizer/max logit": 900}]))
