@@ -65,7 +65,7 @@ def _read(path: Path, lines: list[str], start: int) -> list[LogSegment]:
 
 
 def _number_with_comma(cell: str) -> float:
-    if "." in cell:
+    if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell):
         raise ValueError("beside decimal commas, 1.000 may be one or a thousand")
     return float(cell.replace(",", "."))
 

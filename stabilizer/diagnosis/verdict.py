@@ -72,9 +72,10 @@ def judge(run: Run) -> Verdict:
     notes += [f"The replaced steps held an alarm. {e.kind}: {e.message or f'Step {e.step}.'}" for e in lost]
     incidents = group_incidents(found.events)
     latest = max(reversed(incidents), key=_urgency, default=None)
-    blind = _blind_end(run, measured) + found.doubts
+    damage = [part.note for part in run.unread if part.damaged]
+    blind = damage + _blind_end(run, measured) + found.doubts
     weak = _weak_start(run, measured) + found.gaps
-    unseen = blind + [part.note for part in sorted(run.unread, key=lambda part: not part.damaged)]
+    unseen = blind + [part.note for part in run.unread if not part.damaged]
     advice: list[str] = []
     if latest is not None and latest.ended is None:
         status, headline = latest.kind, f"{_HEADLINES[latest.kind]}: flagged at step {latest.step}."
@@ -101,7 +102,7 @@ def judge(run: Run) -> Verdict:
         folder=str(run.folder),
         status=status,
         alarm=status in ALARMS,
-        inconclusive=bool(blind) or any(part.damaged for part in run.unread),
+        inconclusive=bool(blind),
         headline=headline,
         onset=_onset(incident, layers) if incident is latest else "",
         advice=advice,
