@@ -15,7 +15,7 @@ test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
 test-slow: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow tests/recipes
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow
 
 test-download: .venv/.dev
 	$(BIN)/pytest -m download

@@ -90,19 +90,27 @@ class LayerStats:
     q_similarity: Tensor | None = None  # mean cosine between a sequence's queries
 
 
+def non_finite_heads(stats: LayerStats) -> list[int]:
+    """The heads whose attention is NaN or infinite. A max logit of -inf only means that a head saw no key."""
+    measured = [x for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None]
+    return sorted({i for x in measured for i in (x.isnan() | x.isposinf()).nonzero().flatten().tolist()})
+
+
 @dataclass(frozen=True)
 class Sample:
     """What the monitor knows at one sampled step, on the CPU and the same on every rank."""
 
     step: int
     layers: Mapping[str, LayerStats]
-    loss: float | None = None  # mean since the previous sample
+    loss: float | None = None  # the mean of the finite ones since the previous sample; NaN if NaN has lasted
     lr: float | None = None
     spectral_norms: Mapping[str, float] = field(default_factory=dict)
     signals: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # by name, then by block
     loss_noise: float | None = None  # how far the loss moved from step to step, on average
     reparametrized: bool = False  # the model has σReparam, so that advice need not suggest it
     clipped_heads: int | None = None  # by QK-clip, after this step; None without it
+    # The weights that hold NaN or infinity after this step. None if they were not checked.
+    non_finite_weights: tuple[str, ...] | None = None
     # Random numbers that tie the logs of a resumed run together: this monitor's own, and that of the monitor
     # whose state it loaded. Only its first sample has them, and each rank has its own.
     log_id: int | None = field(default=None, compare=False)

@@ -1,9 +1,9 @@
 """Samples to events. The rule judges; this groups what it finds into incidents, and says each thing once."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ..records import Event, Sample
+from ..records import Event, Sample, non_finite_heads
 from . import messages, rule
 from .history import History
 
@@ -47,8 +47,13 @@ class Detector:
 
     @property
     def sick(self) -> bool:
-        """Whether attention has collapsed or an alarm stands, so that going back to here would not help."""
-        return self.collapsed or bool(self._incident and self._incident.alarm)
+        """Whether attention has collapsed or trouble has been reported, so this is no state to go back to."""
+        return self.collapsed or self._incident is not None
+
+    @property
+    def acceptable_loss(self) -> float | None:
+        """The highest loss at which the run would be as good as it was at its last safe sample."""
+        return rule.acceptable_loss(self._history)
 
     @property
     def began_new(self) -> bool:
@@ -59,17 +64,46 @@ class Detector:
         history = self._history
         rule.remember(history, sample)
         signs = rule.read_signs(history)
-        broken = [name for name, stats in sample.layers.items() if rule.non_finite_heads(stats)]
+        broken = [name for name, stats in sample.layers.items() if non_finite_heads(stats)]
         self._seen_since = {sign.cause: self._seen_since.get(sign.cause, history.age) for sign in signs}
-        event = self._report_non_finite(broken, sample) if broken else self._report(signs, sample)
+        non_finite = bool(broken or sample.non_finite_weights)
+        event = self._report_non_finite(broken, sample) if non_finite else self._report(signs, sample)
         self._grave = [sign.cause for sign in signs if sign.grave]
         if self._incident is not None:
-            clear = not broken and rule.is_clear(history)
+            clear = not non_finite and rule.is_clear(history)
             event = self._repeat(self._incident, event, clear, sample) if self._resumed else event
             event = self._follow(self._incident, clear, sample) or event
         self._safe = self._incident is None and not signs and rule.is_steady(history)
         if self._safe:
             history.mark_safe()
+        return [] if event is None else [event]
+
+    def is_healthy(self, check: Sample) -> bool:
+        """Whether the weights are worth saving, given a ``check`` of them and of the latest steps."""
+        latest = self._history.now
+        was_measured = bool(latest.entropies) or latest.loss is not None
+        return was_measured and self._safe and check.non_finite_weights == () and not self.has_onset(check)
+
+    def has_onset(self, check: Sample) -> bool:
+        """Whether the learning rate has jumped or the loss has risen, too lately for a sample to confirm."""
+        history = self._with(check)
+        return bool(rule.lr_jump(self._history) or rule.lr_jump(history) or rule.is_loss_rising(history))
+
+    def finish(self, check: Sample) -> list[Event]:
+        """Judge a ``check`` after the run's last step. Unless it raises an event, it changes nothing."""
+        history, event = self._with(check), None
+        standing = self._incident and self._incident.alarm
+        if check.non_finite_weights:
+            event = self._report_non_finite([], check)
+        elif not standing and rule.ends_diverged(history, self._grave):
+            kind = "collapse" if self.collapsed else "diverged"
+            layers = self._incident.layers if self._incident else []
+            self._first_time(kind, check, layers)
+            event = messages.ended_diverged(kind, layers, check, history)
+        elif self._incident is None and (factor := rule.lr_jump(history) or rule.lr_jump(self._history)):
+            self._first_time("lr_jump", check, [])
+            event = messages.ended_on_lr_jump(factor, check)
+        self._safe &= event is None
         return [] if event is None else [event]
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,10 +129,17 @@ class Detector:
         self._seen_since, self._grave, self._safe = state["seen_since"], state["grave"], state["safe"]
         self._resumed = self._incident is not None and self._incident.alarm is not None
 
+    def _with(self, check: Sample) -> History:
+        """The history as it would be if ``check`` were the next sample."""
+        history = replace(self._history)
+        if history.first_step is None or check.step > history.first_step + history.age:
+            rule.remember(history, check)
+        return history
+
     def _report_non_finite(self, layers: list[str], sample: Sample) -> Event | None:
         if not self._first_time("non_finite", sample, layers):
             return None
-        return messages.non_finite(layers, sample, self._history)
+        return messages.non_finite(layers, sample, self._history) if layers else messages.nan_weights(sample)
 
     def _report(self, signs: list[rule.Sign], sample: Sample) -> Event | None:
         history, standing = self._history, self._incident and self._incident.alarm

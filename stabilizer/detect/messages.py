@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from ..records import Event, Sample
+from ..records import Event, Sample, non_finite_heads
 from .history import History, Level
-from .rule import NAMED_ENTROPY, STUCK, Sign, is_fresh, non_finite_heads
+from .rule import NAMED_ENTROPY, STUCK, Sign, is_fresh
 
 _NAMED = 4  # layers, or heads of a layer, before "and 3 more"
 _LOWER = 8  # the suggested rate is this many times lower
 _REPAIRABLE = 0.3  # below this mean entropy, a repair can start afresh without any healthy state
+_EARLIER = "Use an earlier checkpoint in place of the final weights."
 
 
 def describe(kind: str, sign: Sign, sample: Sample, history: History, *, alone: bool) -> Event:
@@ -109,6 +110,29 @@ def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event
     facts = [] if earlier is None else [f"its max logit had been {_number(earlier)}"]
     advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
     return Event(sample.step, "non_finite", tuple(layers), _sentences(what, sample, facts, advice))
+
+
+def nan_weights(sample: Sample) -> Event:
+    assert sample.non_finite_weights
+    first, *others = sample.non_finite_weights
+    what = f"the weights hold NaN or infinity, first in {first}{', and in others' * bool(others)}"
+    advice = (
+        "Resume from an earlier checkpoint. Check the latest batches, the loss function and the precision."
+    )
+    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], advice))
+
+
+def ended_diverged(kind: str, layers: Sequence[str], sample: Sample, history: History) -> Event:
+    what = "the run's last steps have made the model much worse"
+    what += f", and attention has collapsed in {_list(list(map(_name, layers)))}" * (kind == "collapse")
+    facts = [_change("loss", history.before.loss, history.now.loss)]
+    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _EARLIER))
+
+
+def ended_on_lr_jump(factor: float, sample: Sample) -> Event:
+    what = f"the run has ended at {_number(factor)} times its recent learning rate, too soon to show any harm"
+    advice = "Evaluate the final weights before you use them."
+    return Event(sample.step, "warning", (), _sentences(what, sample, [], advice))
 
 
 def recovered(since: int, layers: Sequence[str], sample: Sample, history: History) -> Event:

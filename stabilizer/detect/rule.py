@@ -1,8 +1,8 @@
 """The rule, with every threshold: what counts as trouble, when to say so, and when it is over.
 
 Each sample is compared with the run's own history, so the rule counts no steps. It looks for the signs in
-``KINDS``. A sign earns a warning. A grave one earns its alarm if it lasts for two samples. NaN attention is
-an alarm at once. Entropy here is always normalised.
+``KINDS``. A sign earns a warning. A grave one earns its alarm if it lasts for two samples. NaN in attention
+or in the weights is an alarm at once. Entropy here is always normalised.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from ..records import LayerStats, Sample
+from ..records import Sample
 from .history import History
 
 # Each sign's alarm. Only the first sign is told, and an incident's alarms only go up this list.
@@ -47,6 +47,7 @@ _SLACK = 2  # lowers the bar for a warning during an incident, so that a run hov
 _CLEAR_SAMPLES, _CLEAR_SHARE = 3, 0.25  # without a sign, and as a share of the trouble's length
 _DRIFT, _JUMP_FACTOR, _JUMP = 0.1, 2, 5  # from the recent mean: of entropy or q-similarity; of saturation
 _SLOWED = 3  # of the update ratio, in a new model that has learned little
+_LR_JUMP = 5  # times the recent learning rate: one such step can ruin the weights before any loss shows it
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,6 @@ def remember(history: History, sample: Sample) -> None:
             history.rise_cause = "updates"
         elif history.first.entropies and not is_fresh(history) and 2 * (history.safe_age or 0) <= history.age:
             history.rise_cause = history.rise_cause or "start"
-
-
-def non_finite_heads(stats: LayerStats) -> list[int]:
-    """A max logit of -inf only means that a head saw no key."""
-    measured = [x for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None]
-    return sorted({i for x in measured for i in (x.isnan() | x.isposinf()).nonzero().flatten().tolist()})
 
 
 def read_signs(history: History, *, slack: float = 1) -> list[Sign]:
@@ -119,13 +114,40 @@ def is_steady(history: History) -> bool:
     now, usual = history.now, history.usual
     saturations = (_saturation(level.logit, level.entropy) for level in (now, usual))
     return not (
-        0 < history.rises <= _RISEN  # a rise that goes on with no sign is the data's new level
-        or history.non_finite_losses
+        is_loss_rising(history)
         or _exceeds(usual.entropy, now.entropy, plus=_DRIFT)
         or _exceeds(now.similarity, usual.similarity, plus=_DRIFT)
         or _exceeds(*saturations, times=_JUMP_FACTOR, plus=_JUMP)
         or _median(_slowing(history)) > _SLOWED
     )
+
+
+def lr_jump(history: History) -> float | None:
+    """How many times its recent level the learning rate is, if that is far more than a warm-up explains."""
+    if not history.usual.lr or history.now.lr is None:
+        return None
+    factor = history.now.lr / history.usual.lr
+    linear_warmup = (history.age + 1) / (history.age - history.interval + 1)
+    return factor if factor > _LR_JUMP * linear_warmup else None
+
+
+def is_loss_rising(history: History) -> bool:
+    """Whether the loss has just risen, or is NaN. A rise that lasts with no sign is the data's new level."""
+    return 0 < history.rises <= _RISEN or history.non_finite_losses > 0
+
+
+def acceptable_loss(history: History) -> float | None:
+    """The highest loss that does not count as a rise from the last safe level."""
+    return None if history.before.loss is None else history.before.loss + _rise_limit(history)
+
+
+def ends_diverged(history: History, grave: Collection[str]) -> bool:
+    """Whether a run's last reading is an alarm by itself, since no second one will come to confirm it.
+
+    That takes a large rise of the loss, and evidence that training caused it, and not the data.
+    """
+    large = history.rises > 0 and _rise(history) > max(_NATS, _LARGE_RISE * abs(_earlier_loss(history)))
+    return large and bool(grave or history.rise_cause or lr_jump(history))
 
 
 def is_fresh(history: History) -> bool:

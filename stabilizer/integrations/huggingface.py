@@ -1,7 +1,7 @@
 """The callback for the Hugging Face ``Trainer``: its hooks, translated into calls of the monitor.
 
 A callback is shown neither the loss nor the Trainer, and can neither log nor save. So this one finds its
-Trainer on the call stack when training begins, and wraps ``training_step`` until training ends.
+Trainer on the call stack when training begins, and wraps its step and its saving until training ends.
 """
 
 import inspect
@@ -9,6 +9,7 @@ import os
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,19 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from ..monitor import AttentionMonitor
+from ..monitor.losses import finite_mean
 from ..monitor.options import Folder, OnEvent, Options
 from ..patterns import Patterns
 from ..records import Event, Sample
+from ..remedies.averages import Callbacks
 from ..report.console import Warnings
 from ..report.scalars import MAX_LOGIT, event_marks, is_by_layer, scalars
+from .last_good import LastGoodCheckpoint
+from .wrapping import wrapped_method
 
 # Every checkpoint holds the whole log_history, so only this many of our entries keep their layers' values.
 _DETAILED = 100
+_STOP_FOLDER = "_stabilizer"  # The Trainer uploads no folder whose name begins with an underscore.
 
 
 class EntropyTrainerCallback(TrainerCallback):
@@ -85,29 +91,27 @@ class EntropyTrainerCallback(TrainerCallback):
             kwargs["model"],
             optimizer=kwargs["optimizer"],
             scaler=self._trainer.accelerator.scaler,
+            weight_average=Callbacks(self._trainer.callback_handler.callbacks),
             writer=self._open_board(args.output_dir) if state.is_world_process_zero else None,
             save_checkpoint=self._save_checkpoint,
-            **self._options.arguments(lambda: args.output_dir),
+            **self._options.arguments(lambda: os.path.join(args.output_dir, _STOP_FOLDER)),
         )
         self._training = True
         if saved := self._saved_state(state, resumed):
             self._monitor.load_state_dict(saved)
         self._monitor.start(state.global_step + 1)
         self._wrap_training_step(self._monitor, state)
+        self._keep_last_good(self._monitor, resumed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        assert self._monitor is not None
-        losses, self._losses, before = self._losses, [], self.latest
-        try:
-            # The Trainer has scaled the batches' losses so that they add up to the step's.
-            self._monitor.update(state.global_step, loss=torch.stack(losses).sum(0) if losses else None)
-        except BaseException:
-            self._finish(failed=True)
-            raise
-        finally:
-            if self.latest is not None and self.latest is not before:
-                state.stateful_callbacks[self._key] = self._monitor.state_dict(snapshot=False)
-                self._log(self.latest, args, state, control, **kwargs)
+        # The Trainer has scaled the batches' losses so that they add up to the step's.
+        losses, self._losses = self._losses, []
+        loss = finite_mean(torch.stack(losses)) * len(losses) if losses else None
+        self._judge(
+            lambda monitor: monitor.update(state.global_step, loss=loss), args, state, control, **kwargs
+        )
+        if control.should_training_stop:  # now, before the final weights are saved
+            self._judge(lambda monitor: monitor.check_last_step(), args, state, control, **kwargs)
         self._obey(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -121,20 +125,42 @@ class EntropyTrainerCallback(TrainerCallback):
                 torch.save(self._monitor.state_dict(), folder / f"{self._key}.pt")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._finish(failed=False)
+        try:
+            self._judge(lambda monitor: monitor.check_last_step(), args, state, control, **kwargs)
+        finally:
+            self._finish(failed=False)
 
     def _obey(self, control: Any) -> None:
         if self._monitor is not None and self._monitor.should_stop:
             # One more checkpoint, which an evaluation can bring too, is what a restarted job would resume.
-            control.should_training_stop, control.should_save, control.should_evaluate = True, False, False
+            # So there is one only if a rescue has gone back to good weights before it gave up.
+            control.should_training_stop, control.should_evaluate = True, False
+            control.should_save &= self._monitor.healthy
+
+    def _judge(
+        self, judge: Callable[[AttentionMonitor], object], args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> None:
+        """Call the monitor, and log the sample and the events that come of it, also if it raises."""
+        assert self._monitor is not None
+        before, known = self.latest, list(self.events)
+        try:
+            judge(self._monitor)
+        except BaseException:
+            self._finish(failed=True)
+            raise
+        finally:
+            sample = None if self.latest is before else self.latest
+            events = [
+                event for event in self.events if event.step == state.global_step and event not in known
+            ]
+            if sample or events:
+                state.stateful_callbacks[self._key] = self._monitor.state_dict(snapshot=False)
+                self._log(sample, events, args, state, control, **kwargs)
 
     def _wrap_training_step(self, monitor: AttentionMonitor, state: Any) -> None:
-        trainer, original = self._trainer, self._trainer.training_step
-
-        def training_step(*args: Any, **kwargs: Any) -> Any:
-            if self._monitor is monitor and trainer.state is not state:  # a later run, without this callback
+        def training_step(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            if self._trainer.state is not state:  # a later run, without this callback
                 self._finish(failed=True)
-            if self._monitor is not monitor or not self._training:
                 return original(*args, **kwargs)
             try:
                 with monitor.watch(state.global_step + 1):  # as the Trainer numbers it in its own logs
@@ -142,19 +168,33 @@ class EntropyTrainerCallback(TrainerCallback):
             except BaseException:
                 self._finish(failed=True)
                 raise
-            self._losses.append(loss.detach().float())
+            self._losses.append(finite_mean(loss))
             return loss
 
-        def unwrap() -> None:
-            """Several callbacks end in the order in which they began, so the last removes all wrappers."""
-            vars(training_step)["leaves"] = before
-            while "leaves" in vars(top := vars(trainer).get("training_step", unwrap)):
-                del trainer.training_step
-                vars(trainer).update(top.leaves)
+        self._attached.enter_context(wrapped_method(self._trainer, "training_step", training_step))
 
-        before = {name: value for name, value in vars(trainer).items() if name == "training_step"}
-        trainer.training_step = training_step
-        self._attached.callback(unwrap)
+    def _keep_last_good(self, monitor: AttentionMonitor, resumed: str | None) -> None:
+        """``save_total_limit`` would remove it for checkpoints of a ruined run."""
+        trainer, last_good = self._trainer, LastGoodCheckpoint()
+
+        def on_disk(act: Callable[..., None], *arguments: Any) -> None:
+            if trainer.args.should_save and trainer.args.save_total_limit:
+                with self._warnings.guard("keep the last good checkpoint"):
+                    act(*arguments)
+
+        def save(original: Callable[..., None], model: Any, trial: Any) -> None:
+            step, is_good = trainer.state.global_step, monitor.healthy and not monitor.should_stop
+            path = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{step}")
+            if not is_good:
+                on_disk(last_good.before_unhealthy_save, path)
+            original(model, trial)
+            if is_good:
+                on_disk(last_good.after_healthy_save, path, step)
+
+        if resumed and monitor.healthy:
+            on_disk(last_good.after_healthy_save, resumed, trainer.state.global_step)
+        self._attached.callback(on_disk, last_good.close)
+        self._attached.enter_context(wrapped_method(trainer, "_save_checkpoint", save))
 
     def _open_board(self, output_dir: str) -> SummaryWriter | None:
         with self._warnings.guard("write to TensorBoard"):
@@ -162,14 +202,14 @@ class EntropyTrainerCallback(TrainerCallback):
             return self._attached.enter_context(SummaryWriter(folder))
         return None
 
-    def _log(self, sample: Sample, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def _log(
+        self, sample: Sample | None, events: list[Event], args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> None:
         """``Trainer.log`` would print every value, and cancel the Trainer's own entry for this step."""
-        events = [event for event in self.events if event.step == sample.step]
-        logs = (
-            scalars(sample, per_head=self._options.log_heads) | event_marks(events) | {"epoch": state.epoch}
-        )
+        values = {} if sample is None else scalars(sample, per_head=self._options.log_heads)
+        logs = values | event_marks(events) | {"epoch": state.epoch}
         said = {"stabilizer/message": " ".join(event.message for event in events)} if events else {}
-        state.log_history.append(entry := {**logs, **said, "step": sample.step})
+        state.log_history.append(entry := {**logs, **said, "step": state.global_step})
         self._detailed.append(entry)
         if len(self._detailed) > _DETAILED:
             oldest = self._detailed.popleft()
@@ -195,7 +235,7 @@ class EntropyTrainerCallback(TrainerCallback):
         settings = args.output_dir, args.push_to_hub, args.save_strategy
         args.output_dir, args.push_to_hub, args.save_strategy = path, False, type(args.save_strategy)("no")
         try:
-            trainer._save_checkpoint(trainer.model_wrapped, None)
+            type(trainer)._save_checkpoint(trainer, trainer.model_wrapped, None)  # past `_keep_last_good`
         finally:
             args.output_dir, args.push_to_hub, args.save_strategy = settings
         return os.path.join(path, f"checkpoint-{trainer.state.global_step}")

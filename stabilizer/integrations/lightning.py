@@ -13,15 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..monitor.losses import finite_mean
 from ..monitor.monitor import AttentionMonitor
 from ..monitor.options import Folder, OnEvent, Options
-from ..monitor.resuming import check_format, events_from
+from ..monitor.resuming import check_format, events_from, limits_lr
 from ..patterns import Patterns
 from ..records import Event, Sample
+from ..remedies.averages import Callbacks
 from ..remedies.comeback import refuse
 from ..report.console import Warnings
 from ..report.scalars import summary
 from .lightning_base import Callback
+from .lightning_checkpoints import keeping_last_good, save_checkpoint, skip_next_checkpoint
 
 
 class EntropyCallback(Callback):
@@ -54,7 +57,7 @@ class EntropyCallback(Callback):
         self._monitor: AttentionMonitor | None = None  # while training
         self._state: dict[str, Any] = {}  # of the last run, once it has ended
         self._loaded: dict[str, Any] = {}  # from a checkpoint, for the next run
-        self._warnings, self._watching = Warnings(), ExitStack()
+        self._warnings, self._watching, self._attached = Warnings(), ExitStack(), ExitStack()
         self._alone = (every_n_steps, include, exclude) == (10, None, None)  # a guess, until `setup`
         self._step = 0
         self._losses: list[Tensor] = []
@@ -83,11 +86,6 @@ class EntropyCallback(Callback):
             self._loaded = {}
             if self._options.on_collapse in ("rescue", "repair"):
                 refuse(self._options.on_collapse, _obstacle(trainer.strategy))
-            if self._options.on_collapse == "stop" and (trainer.min_steps or trainer.min_epochs):
-                self._warnings.warn(
-                    'Lightning ignores on_collapse="stop" until min_steps and min_epochs are reached. '
-                    "Remove them from the Trainer to stop at the alarm."
-                )
         self._alone = sum(type(callback) is type(self) for callback in trainer.callbacks) < 2
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -97,6 +95,15 @@ class EntropyCallback(Callback):
         if key in stored:
             stored[self.state_key] = stored.pop(key)
 
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A run with several callbacks has other keys if their options change. It keeps its lowered rate."""
+        stored, claimed = checkpoint.get("callbacks", {}), {one.state_key for one in trainer.callbacks}
+        unclaimed = [
+            stored[key] for key in stored.keys() - claimed if key.startswith(type(self).__qualname__)
+        ]
+        if self.state_key not in stored and (state := next(filter(limits_lr, unclaimed), None)):
+            self.load_state_dict(state)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         state = self._loaded or (self._state if trainer.global_step else {})
         self._loaded, self._losses, self.latest = {}, [], None
@@ -104,13 +111,15 @@ class EntropyCallback(Callback):
             pl_module,
             optimizer=trainer.optimizers,
             scaler=trainer.precision_plugin,
+            weight_average=Callbacks(trainer.callbacks),
             writer=trainer.loggers if trainer.is_global_zero else None,
-            save_checkpoint=partial(_save_checkpoint, trainer),
+            save_checkpoint=partial(save_checkpoint, trainer),
             **self._options.arguments(lambda: trainer.log_dir or trainer.default_root_dir),
         )
         if state:
             self._monitor.load_state_dict(state)
         self._monitor.start(_step(trainer, pl_module))
+        self._attached.enter_context(keeping_last_good(trainer, self._monitor, self._warnings))
         _show(trainer, state.get("summary", {}))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -127,12 +136,16 @@ class EntropyCallback(Callback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor):
             # Lightning has divided it by the number of accumulated batches.
-            self._losses.append(loss.detach().float().mean() * trainer.accumulate_grad_batches)
+            self._losses.append(finite_mean(loss) * trainer.accumulate_grad_batches)
         if pl_module.automatic_optimization and trainer.global_step == self._step:
             return  # still accumulating
         losses, self._losses = self._losses, []
-        self._monitor.update(self._step, loss=torch.stack(losses).mean() if losses else None)
-        trainer.should_stop |= self._monitor.should_stop
+        try:
+            self._monitor.update(self._step, loss=finite_mean(torch.stack(losses)) if losses else None)
+            if _is_last_step(trainer):
+                self._monitor.check_last_step()
+        finally:
+            self._obey(trainer)
         if self._monitor.latest is not self.latest:
             self.latest = self._monitor.latest
             _show(trainer, self._summary())
@@ -141,6 +154,11 @@ class EntropyCallback(Callback):
         self._watching.close()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._monitor is not None:
+            try:
+                self._monitor.check_last_step()
+            finally:
+                self._obey(trainer)
         self._finish(trainer, failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -160,6 +178,17 @@ class EntropyCallback(Callback):
         check_format(state_dict)
         self._loaded = state_dict
 
+    def _obey(self, trainer: Any) -> None:
+        """End training at once if the monitor wants that, with no checkpoint of ruined weights."""
+        if self._monitor is None or not self._monitor.should_stop:
+            return
+        trainer.should_stop = True
+        for loop, least in ((trainer.fit_loop, "min_epochs"), (trainer.fit_loop.epoch_loop, "min_steps")):
+            self._attached.callback(setattr, loop, least, getattr(loop, least))
+            setattr(loop, least, None)
+        if not self._monitor.healthy:
+            skip_next_checkpoint(trainer)
+
     def _summary(self) -> dict[str, float]:
         return summary(self._monitor.latest) if self._monitor and self._monitor.latest else {}
 
@@ -167,6 +196,7 @@ class EntropyCallback(Callback):
         self._watching.close()
         if self._monitor is None:
             return
+        self._attached.close()
         with self._warnings.guard("keep its state"):
             self._state = self.state_dict()
             parent = multiprocessing.parent_process()
@@ -183,17 +213,15 @@ def _step(trainer: Any, pl_module: Any) -> int:
     return int(trainer.global_step if pl_module.automatic_optimization else batches)
 
 
+def _is_last_step(trainer: Any) -> bool:
+    """As far as can be known now. Early stopping decides later."""
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return bool(0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch))
+
+
 def _show(trainer: Any, values: dict[str, float]) -> None:
     """For EarlyStopping and ModelCheckpoint. ``self.log`` would repeat stale values in the loggers."""
     trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in values.items()})
-
-
-def _save_checkpoint(trainer: Any, path: str) -> None:
-    try:
-        trainer.save_checkpoint(path)
-    except Exception:
-        trainer.strategy.barrier()  # the ranks that did not fail wait at the one that ends save_checkpoint
-        raise
 
 
 def _obstacle(strategy: Any) -> str | None:

@@ -5,9 +5,11 @@ same sample, and so act alike. Bad arguments raise at set-up. From then on every
 and the only thing that ends a run is the remedy that the user asked for.
 """
 
+import logging
 import math
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -19,12 +21,14 @@ from torch.optim import Optimizer
 from ..detect import Detector
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
-from ..ranks import first, is_first_rank
+from ..ranks import first, is_alone, is_first_rank, together
 from ..records import ALARMS, CollapseError, Event, Sample
 from ..remedies import checkpoints
-from ..remedies.ceiling import Ceiling, require_rates, scheduled_lr
-from ..remedies.comeback import REPARAM_STATE
+from ..remedies.averages import WeightAverages
+from ..remedies.comeback import REPARAM_STATE, Comeback
 from ..remedies.flat import run_of
+from ..remedies.lr_limit import LrLimiter, require_absolute_rates, scheduled_lr
+from ..remedies.remedy import Remedy
 from ..remedies.repair import Repair
 from ..remedies.rescue import Rescue
 from ..remedies.runs import State, Stateful
@@ -35,7 +39,7 @@ from ..report.writers import Writers
 from .clipping import Clipping
 from .options import Folder, OnEvent, Options
 from .placement import Placement
-from .resuming import FORMAT, ResumeWarnings, check_format, events_from
+from .resuming import FORMAT, ResumeWarnings, check_format, comeback_from, events_from
 from .sampler import Sampler
 
 _MAX_EVENTS = 1000
@@ -56,6 +60,7 @@ class AttentionMonitor:
             monitor.update(step, loss=loss)
             if monitor.should_stop:
                 break
+        monitor.close()
 
     Under ``torch.distributed`` every rank makes the same calls and gets the same events.
 
@@ -64,6 +69,7 @@ class AttentionMonitor:
         tensor_parallel: The process group over which heads are split, if the weights are not DTensors.
         optimizer: One or several. The first one's highest rate is the one that is logged and limited.
         scaler: fp16's ``GradScaler``. A diverging run drives its scale to zero, so it is restored too.
+        weight_average: An EMA or another average of the weights, or a list, for a remedy to start again.
         writer: A ``SummaryWriter``, a Lightning logger, a function ``writer(values, step=step)``, or a list.
         save_checkpoint: Called with a path on every rank, to write "stop"'s checkpoints in your own format.
         every_n_steps: Steps between samples. A run's first step is sampled too.
@@ -73,7 +79,8 @@ class AttentionMonitor:
         on_event: Called with each ``Event``, on the first rank.
         snapshot_dir: Where "stop" keeps its checkpoints (default: it keeps none), and "rescue" its snapshots
             (default: host memory).
-        max_lr: A ceiling on the learning rate, whatever a scheduler or a resumed checkpoint sets.
+        max_lr: A ceiling on the learning rate, whatever a scheduler or a resumed checkpoint sets. A resumed
+            run keeps the one that it had, unless another is given. ``math.inf`` lifts it.
         include, exclude: Globs on module names.
         log_heads: Also log each head's entropy.
         log_spectral_norms: Also log each linear layer's spectral norm.
@@ -87,6 +94,7 @@ class AttentionMonitor:
         *,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scaler: Stateful | None = None,
+        weight_average: Any = None,
         writer: Any = None,
         save_checkpoint: SaveCheckpoint | None = None,
         tensor_parallel: Any = None,
@@ -117,53 +125,81 @@ class AttentionMonitor:
         self._run = run_of(placement.model, listed(optimizer), others, split=placement.is_split)
         self._clipping = None if qk_clip is None else Clipping(qk_clip, placement, self._run, self._warnings)
         self._sampler = Sampler(placement, self._options, self._warnings, self._clipping)
-        if max_lr is not None:
-            require_rates(self._run.optimizers, "max_lr")
-        self._ceiling = Ceiling(self._run.optimizers)
+        self._limiter, self._max_lr = LrLimiter(self._run.optimizers), max_lr
+        averages = WeightAverages(placement.model, self._run.optimizers, weight_average)
+        self._comeback = Comeback(self._run, self._limiter.limit, averages)
+        self._require_reach()
         self._remedy = self._choose_remedy(save_checkpoint)
-        self._started = False
-        self._log_id: int | None = None  # of the log that has the latest sample
-        self._lr: Tensor | float | None = None  # as scheduled for the step that is being sampled
         self._resuming = ResumeWarnings(self._options, self._run.optimizers, self._warnings)
+        self._started = self._closed = False
+        self._earlier_error: BaseException | None = None  # in whose handler the whole run may lie
+        self._log_id: int | None = None  # of the log that has the latest sample
+        self._step = -1  # the latest that has ended
+        self._lr: Tensor | float | None = None  # as scheduled for that step
+        self._was_judged = True  # the latest sample
+        self._is_divided = False  # whether other ranks hold other weights
+        self._shared_check: Sample | None = None  # of the weights as they are, by all ranks together
+        self._finished_at: int | None = None  # the step that was checked as the run's last
 
     @property
     def should_stop(self) -> bool:
         """Whether to leave the loop: "stop" met an alarm, or "rescue" or "repair" gave up."""
-        return self._remedy is not None and self._remedy.should_stop
+        return self._remedy.should_stop
 
     @property
     def healthy(self) -> bool:
-        """Whether the latest sample shows no sign of trouble, and so may replace a good checkpoint."""
-        return self._detector.safe
+        """Whether the weights, as they are now, are worth saving in place of a good checkpoint.
+
+        It reads the weights, and so waits for the device. If they are sharded, and this step was not sampled,
+        every rank must ask.
+        """
+        if self._was_judged and self._comeback.loss_to_regain is None:
+            with self._warnings.guard("check the weights"):
+                known = self._shared_check if self._is_divided else None
+                return self._detector.is_healthy(
+                    known or self._check(all_ranks=self._is_divided or is_alone())
+                )
+        return False
 
     @property
     def checkpoint_path(self) -> str | None:
         """The checkpoint from before the onset, after "stop" or "raise" has stopped the run."""
-        return self._remedy.checkpoint_path if isinstance(self._remedy, Stop) else None
+        return self._remedy.checkpoint_path
 
     def start(self, step: int) -> None:
         """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
         if self._started:
             return
-        self._started = True
-        if isinstance(self._remedy, Rescue | Repair):
-            with self._warnings.guard("switch σReparam on again"):
-                self._remedy.comeback.keep_reparam_on()
-        if self._remedy is not None and not self._detector.sick:
-            with self._warnings.guard("keep a snapshot or checkpoint"):
-                self._remedy.start(int(step))
+        self._require_reach()  # again, since a state that was loaded may have brought a limit
+        if self._remedy.lowers_lr:
+            with together():
+                self._comeback.averages.refuse_others()
+        self._started, self._step = True, int(step) - 1
+        self._earlier_error = sys.exception()
+        self._limiter.start()
+        with self._warnings.guard("find out how the model is sharded"):
+            self._is_divided = not is_alone() and (self._run.is_split or self._run.is_sharded)
+        with self._warnings.guard("switch σReparam on again"):
+            self._comeback.keep_reparam_on()
+        with self._warnings.guard("keep a snapshot or checkpoint"):
+            check = self._shared_check = self._check(all_ranks=True)
+            is_bad = check.non_finite_weights or self._detector.sick or self._detector.has_onset(check)
+            self._remedy.start(int(step), is_good=not is_bad)
         self._resuming.at_start()
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:
         """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
         self.start(step := int(step))  # a NumPy integer would end up in checkpoints
-        self._limit_lr(step)
+        self._shared_check, self._finished_at, self._closed = None, None, False
+        with self._warnings.guard("lower the learning rate"):
+            if self._max_lr is not None:
+                self._limiter.limit.max_lr = self._max_lr
+            self._limiter.before_step(step)
         self._resuming.before_step()
-        if sampled := self._sampler.is_due(step):
-            with self._warnings.guard("read the learning rate"):
-                self._lr = scheduled_lr(self._run.optimizers)  # now: a scheduler may move on before `update`
-        with self._sampler.watch(step) if sampled else nullcontext():
+        with self._warnings.guard("read the learning rate"):
+            self._lr = scheduled_lr(self._run.optimizers)  # now: a scheduler may move on before `update`
+        with self._sampler.watch(step) if self._sampler.is_due(step) else nullcontext():
             yield
 
     def update(
@@ -173,34 +209,68 @@ class AttentionMonitor:
 
         ``lr`` is for a monitor without an optimizer, or a loop that sets the rate only after ``watch``.
         """
+        self._step, self._lr, self._shared_check = int(step), self._lr if lr is None else lr, None
         if loss is not None:
             self._sampler.add_loss(loss)
-        if not self._sampler.is_due(step := int(step)):
+        if not self._sampler.is_due(self._step):
             return []
-        events, sample, fresh = [], None, self._sampler.fresh
+        fresh, self._was_judged = self._sampler.fresh, False
         with self._warnings.guard("judge the statistics"):
-            self.latest = self._take(step, self._lr if lr is None else lr)
-            events, sample = self._detector.update(self.latest), self.latest
-        if sample is None:
+            if (sample := self._take()) is None:  # a bad batch, which says nothing of the weights
+                self._was_judged = True
+                return []
+            self.latest = self._shared_check = sample
+            events = self._detector.update(sample)
+            self._comeback.follow(sample)
+            self._was_judged = True
+        if not self._was_judged or sample is None:
             return []
+        self._limiter.after_sample(weights_moved="update_ratio" in sample.signals)
         if self._clipping is not None:
             self.latest = sample = self._clipping.after_sample(sample)
-        self._report(step, events, sample)
-        if fresh and self._detector.collapsed and self._remedy is not None:
+        self._report(events, sample)
+        if fresh and self._detector.collapsed:
             with self._warnings.guard("remove its files"):
                 self._remedy.forget()  # what `start` kept is collapsed too
-        return events + self._act(sample, events)
+        alarm, answer = _alarm_among(events), None
+        with self._warnings.guard("keep a snapshot or checkpoint"):
+            answer = self._remedy.after_sample(sample, alarm, safe=self._detector.safe)
+        return events + self._follow_up(alarm, answer)
+
+    def check_last_step(self) -> list[Event]:
+        """Judge the steps since the last sample, act on an alarm, and return the events. ``close`` does it.
+
+        A trainer calls it earlier, before it saves the final weights.
+        """
+        if not self._started or self._finished_at == self._step or self.should_stop:
+            return []
+        self._finished_at, events, answer = self._step, [], None
+        with self._warnings.guard("check the run's last steps"):
+            check = self._shared_check = self._check(all_ranks=True)
+            events = self._detector.finish(check) or self._comeback.unfinished(check)
+        self._report(events)
+        if (alarm := _alarm_among(events)) is not None:
+            with self._warnings.guard("act on the alarm"):
+                answer = self._remedy.after_last_step(check, alarm)
+        return events + self._follow_up(alarm, answer)
 
     def close(self, *, failed: bool = False) -> None:
-        """End the run: lift the ceiling, and remove the remedy's files, all but ``checkpoint_path``.
+        """End the run: check its last steps, lift ``max_lr``, and remove the files that are no longer needed.
 
-        After a ``failed`` run, "stop" leaves its checkpoints for the resumed one.
+        An alarm here is acted on as any other. Unless the run ends ``healthy``, "stop" leaves a checkpoint.
+        A run has ``failed`` if you say so, or while an exception is being handled. Nothing is checked then.
         """
-        self._ceiling.set(math.inf)
+        if self._closed:
+            return
+        failed = failed or sys.exception() not in (None, self._earlier_error)
+        if not failed:
+            self.check_last_step()
+        ends_well = not failed and not self.should_stop and (not self._started or self.healthy)
+        self._closed = True
+        self._limiter.close()
         self._writers.flush()
-        if self._remedy is not None:
-            with self._warnings.guard("remove its files"):
-                self._remedy.close(failed=failed)
+        with self._warnings.guard("remove its files"):
+            self._remedy.close(ends_well=ends_well)
 
     def resume(self, path: str | os.PathLike[str]) -> int:
         """Load the checkpoint that "stop" left in a plain loop, and return the step to go on with.
@@ -228,47 +298,63 @@ class AttentionMonitor:
             "format": FORMAT,
             "detector": self._detector.state_dict(),
             "events": [asdict(event) for event in self.events],
-            "loss": [float(self._sampler.loss_sum), self._sampler.loss_count],
-            "losses": [float(loss) for loss in self._sampler.losses],
             "log_id": self._log_id,
+            "lr": None if self._lr is None else float(self._lr),
+            **self._sampler.losses.state_dict(),
         }
-        if self._options.max_lr is not None:
-            state["max_lr"] = float(self._options.max_lr)
-        if isinstance(self._remedy, Stop):
-            state["stop"] = self._remedy.state_dict()
-            if self._remedy.saving is not None and (lr := scheduled_lr(self._run.optimizers)) is not None:
-                state["stop"]["lr"] = float(lr)
-        elif self._remedy is not None:
-            state[self._options.on_collapse] = self._remedy.state_dict()
+        if self._max_lr is not None and self._max_lr < math.inf:
+            state["max_lr"] = float(self._max_lr)
+        if self._remedy.lowers_lr or self._comeback.ceiling:
+            state["comeback"] = self._comeback.state_dict()
             if not snapshot:
-                state[self._options.on_collapse].pop(REPARAM_STATE, None)
-            elif isinstance(self._remedy, Rescue) and not self.healthy:
-                with self._warnings.guard("put its snapshot into the checkpoint"):
-                    state["rescue"]["snapshots"] = self._remedy.oldest_snapshot()
+                state["comeback"].pop(REPARAM_STATE, None)
+        if own := self._remedy.state_dict():
+            state[self._remedy.name] = own
+        if snapshot and self._remedy.has_snapshot and not self.healthy:
+            with self._warnings.guard("put its snapshot into the checkpoint"):
+                own |= self._remedy.snapshot_state()
         return state
 
     def load_state_dict(self, state: State) -> None:
+        """Go on from a `state_dict`. A lowered learning rate and σReparam go on too, under any options."""
         check_format(state)
-        events, (loss_sum, loss_count) = events_from(state), state["loss"]
+        events = events_from(state)
         self._detector.load_state_dict(state["detector"])
         self.events[:], self._log_id = events, state.get("log_id")
-        self._sampler.loss_sum, self._sampler.loss_count, self._sampler.fresh = loss_sum, loss_count, False
-        self._sampler.losses.clear()
-        self._sampler.losses.extend(state.get("losses", []))
-        own = state.get("stop" if self._options.stops else self._options.on_collapse)
-        if own and self._remedy is not None:
+        self._sampler.losses.load_state_dict(state)
+        self._sampler.fresh, self._shared_check, self._lr = False, None, state.get("lr")
+        if self._options.max_lr is None and "max_lr" in state:
+            self._max_lr = state["max_lr"]
+            if is_first_rank():
+                say(
+                    f"The run keeps its max_lr={self._max_lr:g}. Pass max_lr=math.inf to lift it.",
+                    logging.INFO,
+                )
+        if (comeback := comeback_from(state)) and (self._remedy.lowers_lr or comeback["lr_ceiling"]):
+            self._comeback.load_state_dict(comeback)
+        if own := state.get(self._remedy.name):
             with self._warnings.guard("keep the checkpoint's snapshot"):
                 self._remedy.load_state_dict(own)
         self._resuming.after_load(state)
 
-    def _choose_remedy(self, save: SaveCheckpoint | None) -> Stop | Rescue | Repair | None:
+    def _require_reach(self) -> None:
+        """Raise if the learning rate may have to be lowered, and cannot be."""
+        if self._options.on_collapse in ("rescue", "repair"):
+            self._limiter.require_reach(f'on_collapse="{self._options.on_collapse}"')
+        elif self._comeback.ceiling:
+            self._limiter.require_reach("This run's rescue or repair")
+        if self._max_lr is not None and self._max_lr < math.inf:
+            self._limiter.require_reach("max_lr")
+            require_absolute_rates(self._run.optimizers)
+
+    def _choose_remedy(self, save: SaveCheckpoint | None) -> Remedy:
         folder = os.path.expanduser(self._options.snapshot_dir) if self._options.snapshot_dir else None
         if self._options.on_collapse == "rescue":
-            return Rescue(self._run, folder)
+            return Rescue(self._run, self._comeback, folder)
         if self._options.on_collapse == "repair":
-            return Repair(self._run, began_new=lambda: self._detector.began_new)
+            return Repair(self._run, self._comeback, began_new=lambda: self._detector.began_new)
         if not self._options.stops:
-            return None
+            return Remedy()
         if save is not None and (folder is None or not callable(save)):
             raise ValueError(
                 "save_checkpoint must be a function of a path, and needs snapshot_dir for that path."
@@ -279,50 +365,55 @@ class AttentionMonitor:
                 "Only your training stack can write a checkpoint of this run for snapshot_dir. Pass "
                 "save_checkpoint=, a function that writes a sharded one, or leave snapshot_dir out."
             )
-        return Stop(save or self._save, folder, run.optimizers)
+        return Stop(save or self._save, folder, run.optimizers, say)
 
     def _save(self, path: str) -> None:
         """What ``resume`` reads."""
         assert isinstance(self._remedy, Stop)
         checkpoints.save(self._run, path, {"step": self._remedy.saving, "monitor": self.state_dict()})
 
-    def _limit_lr(self, step: int) -> None:
-        remedy = self._remedy
-        lr, share = remedy.comeback.limits(step) if isinstance(remedy, Rescue | Repair) else (math.inf, 1.0)
-        with self._warnings.guard("lower the learning rate"):
-            self._ceiling.set(min(lr, self._options.max_lr or math.inf), share)
+    def _check(self, *, all_ranks: bool) -> Sample:
+        return self._with_applied_lr(self._sampler.check(self._step, self._lr, all_ranks=all_ranks))
 
-    def _take(self, step: int, lr: Tensor | float | None) -> Sample:
-        sample, optimizers = self._sampler.take(step, lr), [innermost(one) for one in self._run.optimizers]
+    def _take(self) -> Sample | None:
+        if (sample := self._sampler.take(self._step, self._lr)) is None:
+            return None
         if self.latest is None:
             sample = replace(sample, log_id=1 + secrets.randbelow(_LOG_IDS), resumed_log_id=self._log_id)
             self._log_id = sample.log_id
-        applied = None if sample.lr is None else self._ceiling.applied(sample.lr)
-        return replace(sample, lr=applied, reparametrized=is_reparametrized(self._run.model, optimizers))
+        reparametrized = is_reparametrized(self._run.model, list(map(innermost, self._run.optimizers)))
+        return self._with_applied_lr(replace(sample, reparametrized=reparametrized))
 
-    def _report(self, step: int, events: list[Event], sample: Sample | None = None) -> None:
+    def _with_applied_lr(self, sample: Sample) -> Sample:
+        return sample if sample.lr is None else replace(sample, lr=self._limiter.limit.applied(sample.lr))
+
+    def _report(self, events: list[Event], sample: Sample | None = None) -> None:
         self.events.extend(events)
         del self.events[:-_MAX_EVENTS]
         with self._warnings.guard("log its scalars"):
-            self._writers.write(step, events, sample)
+            self._writers.write(self._step, events, sample)
         for event in events if is_first_rank() else ():
             say(f"{event.kind}: {event.message}")
             if self._options.on_event is not None:
                 with self._warnings.guard("call on_event"):
                     self._options.on_event(event)
 
-    def _act(self, sample: Sample, events: list[Event]) -> list[Event]:
-        alarm, answer = next((event for event in events if event.kind in ALARMS), None), None
-        if self._remedy is not None:
-            with self._warnings.guard("keep a snapshot or checkpoint"):
-                answer = self._remedy.after_sample(sample, alarm, safe=self.healthy)
+    def _follow_up(self, alarm: Event | None, answer: Event | None) -> list[Event]:
+        """Report the remedy's answer to an alarm, and end the run if that is what the user asked for."""
         if alarm is None or answer is None:
             return []
-        self._report(sample.step, [answer])
-        self._sampler.losses.clear()  # what the remedy does to the loss is not noise
+        self._sampler.losses.clear()  # they are of weights that the run no longer has
+        self._limiter.apply()
+        with self._warnings.guard("check the weights"):
+            self._shared_check = self._check(all_ranks=True)
+        self._report([answer])
         if self._options.stops:
             self.close()
         if self._options.on_collapse == "raise":
             first(None)  # a launcher kills every rank once one fails, so wait until the first has reported
             raise CollapseError(f"{alarm.message}\n{answer.message}", alarm, self.checkpoint_path)
         return [answer]
+
+
+def _alarm_among(events: list[Event]) -> Event | None:
+    return next((event for event in events if event.kind in ALARMS), None)

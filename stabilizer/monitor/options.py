@@ -41,7 +41,7 @@ class Options:
             raise TypeError(f"on_event must be a function that takes an Event, got {self.on_event!r}.")
         if not isinstance(self.snapshot_dir, str | os.PathLike | None):
             raise TypeError(f"snapshot_dir must be the path of a folder, got {self.snapshot_dir!r}.")
-        if max_lr is not None and not _is_positive(max_lr):
+        if max_lr is not None and max_lr != math.inf and not _is_positive(max_lr):
             raise ValueError(f"max_lr must be a positive learning rate, or None, got {max_lr!r}.")
         if self.qk_clip is not None and not _is_positive(self.qk_clip):
             raise ValueError(

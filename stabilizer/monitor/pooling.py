@@ -6,46 +6,60 @@ Each share of a layer's heads is pooled on its own, and the shares are then put 
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..measuring import Tally
-from ..ranks import Entry, Pool
+from ..ranks import Entry
+from ..records import Sample, loss_noise
+from ..stats.signals import by_block
 from ..stats.totals import MAX_LOGIT
+from .finite import non_finite_names, total_norm
+from .losses import NAN_STREAK, Losses
 from .placement import Placement
 
-MAX_LOSSES = 64  # of single steps, from which the loss's noise is read
+_MAX_LOSSES = 64  # of single steps, from which the loss's noise is read
+_NAMED_WEIGHTS = 5  # of those that are not finite, on each rank
 
 
 @dataclass
 class Readings:
-    """What goes into a sample."""
+    """What one rank has for a sample, still on the device."""
 
     tally: Tally = field(default_factory=Tally)
-    loss_sum: Tensor | float = 0.0
-    loss_count: int = 0
-    losses: list[Any] = field(default_factory=list)  # of the latest steps
+    losses: Losses = field(default_factory=Losses)
     lr: Tensor | float | None = None
+    weights: dict[str, Tensor] | None = None  # to check for NaN and infinity; None if that has failed
     norms: dict[str, Tensor] = field(default_factory=dict)
     signals: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # sums, by module and parameter
     witnesses: dict[str, Tensor] = field(default_factory=dict)  # by layer
-    unlike: list[str] = field(default_factory=list)  # the layers whose witnesses differ between ranks
+
+
+class Pooled(NamedTuple):
+    sample: Sample
+    tally: Tally
+    unlike: list[str]  # the layers whose witnesses differ between ranks
+
+
+UNREAD: dict[Any, Entry] = {("unchecked",): Entry()}
+"""The entries of a rank that could not read its numbers."""
 
 
 def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
-    """It waits for the device once."""
+    """Bring one rank's readings to the host. It waits for the device once, unless a weight is not finite."""
     totals = {name: t for name, t in readings.tally.totals.items() if t is not None}
-    numbers: list[Any] = [readings.loss_sum, readings.lr, *readings.losses]
+    weights = readings.weights or {}
+    numbers: list[Any] = [total_norm(weights) if weights else 0.0, readings.lr, *readings.losses.values]
     named: list[dict[Any, Tensor]] = [totals, readings.norms, readings.signals, readings.witnesses]
     tensors = [*(t for one in named for t in one.values()), *(n for n in numbers if isinstance(n, Tensor))]
     fetched = iter(_fetch(tensors))
     found, norms, signals, witnesses = ({name: next(fetched) for name in one} for one in named)
-    loss_sum, lr, *losses = (next(fetched)[0] if isinstance(n, Tensor) else n for n in numbers)
+    weight_norm, lr, *losses = (next(fetched)[0] if isinstance(n, Tensor) else n for n in numbers)
 
-    entries: dict[Any, Entry] = {}
+    entries: dict[Any, Entry] = dict(UNREAD) if readings.weights is None else {}
     for layer in readings.tally.totals:
         if layer in found:
             cut = MAX_LOGIT * totals[layer].shape[1]
@@ -54,10 +68,11 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
             entries[key] = _with_nans(sums, peaks)
         else:
             entries["miss", placement.stage(layer), layer, readings.tally.misses[layer]] = Entry()
-    blank = [0.0] * (MAX_LOSSES - len(losses))
-    entries["loss",] = Entry([loss_sum, readings.loss_count, *blank, *losses, *blank, *[1.0] * len(losses)])
+    entries["loss",] = _loss_entry(losses, readings.losses.new)
     if lr is not None:
         entries["lr",] = _with_nans([], [float(lr)])
+    if not math.isfinite(weight_norm):
+        entries |= {("non_finite", name): Entry() for name in non_finite_names(weights)[:_NAMED_WEIGHTS]}
     entries |= {("norm", name): _with_nans([], norm) for name, norm in norms.items()}
     entries |= {("signal", *name): Entry(sums) for name, sums in signals.items()}
     for layer, values in witnesses.items():
@@ -65,10 +80,12 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
     return entries
 
 
-def pooled(own: dict[Any, Entry], pool: Pool) -> Readings:
-    """On the host, and the same on every rank."""
-    readings, shares, misses, stages = Readings(), defaultdict(list), dict[str, str](), dict[str, int]()
-    for (kind, *key), entry in pool.reduce(own).items():
+def pooled(step: int, entries: dict[Any, Entry]) -> Pooled:
+    """Make the sample from entries that the ranks have pooled, or from one rank's own."""
+    sample, unlike, non_finite = Sample(step, {}), [], []
+    shares, misses, stages = defaultdict(list), dict[str, str](), dict[str, int]()
+    norms, signals = {}, {}
+    for (kind, *key), entry in entries.items():
         sums, peaks = _nans_back(entry)
         if kind == "layer":
             stages.setdefault(key[1], key[0])
@@ -78,21 +95,41 @@ def pooled(own: dict[Any, Entry], pool: Pool) -> Readings:
             stages.setdefault(key[1], key[0])
             misses.setdefault(key[1], key[2])
         elif kind == "loss":
-            readings.loss_sum, readings.loss_count = sums[0], round(sums[1])
-            steps = zip(sums[2 : 2 + MAX_LOSSES], sums[2 + MAX_LOSSES :], strict=True)
-            readings.losses = [total / ranks for total, ranks in steps if ranks]
+            sample = _with_loss(sample, sums)
         elif kind == "lr":
-            readings.lr = peaks[0]
+            sample = replace(sample, lr=peaks[0])
+        elif kind == "non_finite":
+            non_finite.append(key[0])
         elif kind == "norm":
-            readings.norms[key[0]] = torch.tensor(peaks[0], device="cpu")
+            norms[key[0]] = peaks[0]
         elif kind == "signal":
-            readings.signals[key[0], key[1]] = torch.tensor(sums, device="cpu").view(-1, 2)
-        elif peaks[0] > -peaks[1]:
-            readings.unlike.append(key[0])
+            signals[key[0], key[1]] = torch.tensor(sums, device="cpu").view(-1, 2)
+        elif kind == "witness" and peaks[0] > -peaks[1]:
+            unlike.append(key[0])
+    tally = Tally()
     for layer in sorted(stages, key=stages.__getitem__):
         whole = misses.get(layer) or _side_by_side(sorted(shares[layer], key=lambda share: share[0]))
-        readings.tally.miss(layer, whole) if isinstance(whole, str) else readings.tally.add(layer, whole)
-    return readings
+        tally.miss(layer, whole) if isinstance(whole, str) else tally.add(layer, whole)
+    sample = replace(sample, layers=tally.stats(), spectral_norms=norms, signals=by_block(signals))
+    if non_finite or UNREAD.keys().isdisjoint(entries):
+        sample = replace(sample, non_finite_weights=tuple(non_finite))
+    return Pooled(sample, tally, unlike)
+
+
+def _loss_entry(losses: list[float], new: int) -> Entry:
+    """The sum and the count of the ``new`` finite losses, the ranks with a streak of NaN, and each step's."""
+    finite = [loss for loss in losses[len(losses) - new :] if math.isfinite(loss)]
+    streak = new > 0 and len(losses) >= NAN_STREAK and not any(map(math.isfinite, losses[-NAN_STREAK:]))
+    steps = ([math.nan] * _MAX_LOSSES + losses[-new - 1 :])[-_MAX_LOSSES:]  # from the last sampled step on
+    values = [loss if math.isfinite(loss) else 0.0 for loss in steps]
+    return Entry([sum(finite), len(finite), float(streak), *values, *map(float, map(math.isfinite, steps))])
+
+
+def _with_loss(sample: Sample, sums: list[float]) -> Sample:
+    total, count, streaks, *steps = sums
+    pairs = zip(steps[:_MAX_LOSSES], steps[_MAX_LOSSES:], strict=True)
+    noise = loss_noise([value / ranks for value, ranks in pairs if ranks])
+    return replace(sample, loss=math.nan if streaks else total / count if count else None, loss_noise=noise)
 
 
 def _side_by_side(shares: list[tuple[int, int, Tensor]]) -> Tensor | str:

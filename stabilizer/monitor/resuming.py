@@ -1,4 +1,4 @@
-"""A stored state's format, and what a resumed run is told if it has lost what kept it stable."""
+"""A stored state's format, and what a resumed run is told if it lacks what would keep it stable."""
 
 from collections.abc import Sequence
 
@@ -6,21 +6,33 @@ from torch.optim import Optimizer
 
 from ..optimizers import innermost
 from ..records import Event
-from ..remedies.ceiling import scheduled_lr
+from ..remedies.lr_limit import scheduled_lr
 from ..remedies.runs import State
 from ..reparam.in_optimizer import is_idle
 from ..report.console import Warnings
 from .options import Options
 
-FORMAT = 1
+FORMAT = 3  # The releases of formats 1 and 2 both wrote the number 1.
 
 
 def check_format(state: State) -> None:
-    if state.get("format") != FORMAT:
+    if state.get("format") not in (1, FORMAT):
         raise ValueError(
             f"This monitor state has format {state.get('format')!r}, and this version of stabilizer "
-            f"reads format {FORMAT}. Upgrade stabilizer."
+            f"reads formats up to {FORMAT}. Upgrade stabilizer."
         )
+
+
+def comeback_from(state: State) -> State | None:
+    """What a rescue or a repair has done to the run. Earlier formats had it in that remedy's own state."""
+    found: State | None = (
+        state.get("comeback") if state["format"] == FORMAT else state.get("rescue") or state.get("repair")
+    )
+    return found
+
+
+def limits_lr(state: State) -> bool:
+    return "max_lr" in state or bool((comeback_from(state) or {}).get("lr_ceiling"))
 
 
 def events_from(state: State) -> list[Event]:
@@ -33,20 +45,9 @@ class ResumeWarnings:
         self._stopped_lr: float | None = None  # that of the "stop" checkpoint which was just resumed
 
     def after_load(self, state: State) -> None:
-        if self._options.max_lr is not None:
-            return
-        action = self._options.on_collapse
-        for earlier, done in (("rescue", "rescued"), ("repair", "repaired")):
-            if state.get(earlier, {}).get("count") and action != earlier:
-                self._warnings.warn(
-                    f'This run was {done}, and without on_collapse="{earlier}" it returns to the learning '
-                    "rate at which it failed."
-                )
-        if "max_lr" in state:
-            self._warnings.warn(
-                f"This run had max_lr={state['max_lr']:g}, and without it returns to its scheduled rate."
-            )
-        self._stopped_lr = None if action in ("rescue", "repair") else state.get("stop", {}).get("lr")
+        if self._options.max_lr is None and "max_lr" not in state:
+            is_treated = self._options.on_collapse in ("rescue", "repair")
+            self._stopped_lr = None if is_treated else state.get("stop", {}).get("lr")
 
     def at_start(self) -> None:
         if any(is_idle(innermost(optimizer)) for optimizer in self._optimizers):

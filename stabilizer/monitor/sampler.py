@@ -5,7 +5,6 @@ pooled over the ranks, so that every rank judges the same sample. Other steps on
 """
 
 import logging
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,17 +14,19 @@ from torch import Tensor
 from ..capture.compiled import keep_compiled
 from ..capture.names import all_names
 from ..capture.session import intercept
-from ..dtensors import is_dtensor, reshard
+from ..dtensors import reshard
 from ..measuring import Tally
-from ..ranks import Entry, Pool, is_alone, is_first_rank
-from ..records import AttentionCall, Sample, loss_noise
+from ..ranks import Pool, is_alone, is_first_rank
+from ..records import AttentionCall, Sample, non_finite_heads
 from ..reparam import spectral_norms
 from ..report.console import Warnings, say
-from ..stats.signals import Probe, by_block, probe, signal_totals
+from ..stats.signals import Probe, probe, signal_totals
 from .clipping import Clipping
+from .finite import FiniteCheck
+from .losses import NAN_STREAK, Losses
 from .options import Options
 from .placement import Placement
-from .pooling import MAX_LOSSES, Readings, entries_of, pooled
+from .pooling import UNREAD, Pooled, Readings, entries_of, pooled
 
 _MAX_QUERIES = 256  # per sequence
 
@@ -37,9 +38,9 @@ class Sampler:
         model, self._placement, self._pool = placement.model, placement, Pool()
         self._include, self._exclude = placement.own_patterns(options.include, options.exclude)
         self.fresh = True  # a run's first step is sampled, whatever its number
-        self.loss_sum: Tensor | float = 0.0  # since the last sample
-        self.loss_count = 0
-        self.losses: deque[Tensor | float] = deque(maxlen=MAX_LOSSES)  # from the last sampled step on
+        self.losses = Losses()
+        self._finite, self._check_pool = FiniteCheck(model), Pool()
+        self._nan_batches = 0  # sampled in a row, whose attention was not finite although the weights were
         self._model, self._options, self._warnings = model, options, warnings
         self._clipping = clipping
         self._tally: Tally | None = None
@@ -49,7 +50,8 @@ class Sampler:
         self._learned: dict[Any, Any] = {}
 
     def is_due(self, step: int) -> bool:
-        return self.fresh or step % self._options.every_n_steps == 0
+        retry = 0 < self._nan_batches < NAN_STREAK
+        return self.fresh or retry or step % self._options.every_n_steps == 0
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:
@@ -82,17 +84,15 @@ class Sampler:
         if not self._placement.has_loss:  # loops pass a placeholder on the earlier stages
             return
         with self._warnings.guard("read the loss"):
-            value: Any = loss.detach().float().mean() if isinstance(loss, Tensor) else float(loss)
-            value = value.full_tensor().clone() if is_dtensor(value) else value  # as from `loss_parallel`
-            self.loss_sum, self.loss_count = self.loss_sum + value, self.loss_count + 1
-            self.losses.append(value)
+            self.losses.add(loss)
 
-    def take(self, step: int, lr: Tensor | float | None) -> Sample:
-        """End a sampled step. Every rank must call it, whatever it saw."""
-        readings = Readings(self._tally or Tally(), self.loss_sum, self.loss_count, list(self.losses), lr)
-        self.fresh, self._tally, self.loss_sum, self.loss_count = False, None, 0.0, 0
-        self.losses = deque(readings.losses[-1:], maxlen=MAX_LOSSES)
-        own: dict[Any, Entry] = {}
+    def take(self, step: int, lr: Tensor | float | None) -> Sample | None:
+        """End a sampled step. Every rank must call it, whatever it saw.
+
+        Returns None for a bad batch that has done no harm. The next step is then sampled in its place.
+        """
+        readings, own = Readings(self._tally or Tally(), self.losses, lr), UNREAD
+        self._tally = None
         with self._warnings.guard("measure the weights' update"):
             before, self._weights = self._weights, None
             if (totals := signal_totals(before, before and self._probe())) is not None:
@@ -100,23 +100,49 @@ class Sampler:
         if self._options.log_spectral_norms:
             with self._warnings.guard("measure spectral norms"):
                 readings.norms = spectral_norms(self._model)
+        readings.weights = self._tensors_to_check(buffers=True)
         with self._warnings.guard("read the statistics"):
             if not self._compared:
                 seen = {layer: self._placement.witness(layer) for layer in readings.tally.totals}
                 readings.witnesses = {layer: some for layer, some in seen.items() if some is not None}
             own = entries_of(readings, self._placement)
-        whole, self._compared = pooled(own, self._pool), True
-        if own:  # or this rank has said why it has nothing
+        whole, self._compared = pooled(step, self._pool.reduce(own)), True
+        if own is not UNREAD:  # or this rank has said why it has nothing
             self._introduce(whole)
-        return Sample(
-            step=step,
-            layers=whole.tally.stats(),
-            loss=float(whole.loss_sum) / whole.loss_count if whole.loss_count else None,
-            lr=None if whole.lr is None else float(whole.lr),
-            spectral_norms={name: float(norm) for name, norm in whole.norms.items()},
-            signals=by_block(whole.signals),
-            loss_noise=loss_noise(whole.losses),
-        )
+        if self._is_harmless_nan(whole.sample):
+            return None
+        self.fresh = False
+        self.losses.mark_sampled()
+        return whole.sample
+
+    def check(self, step: int, lr: Tensor | float | None, *, all_ranks: bool) -> Sample:
+        """A sample without attention: the weights as they are, and the loss since the last sample.
+
+        It changes nothing. Without ``all_ranks`` it sends nothing, and reads only what replicas have alike.
+        """
+        readings, own = Readings(losses=self.losses if all_ranks else Losses(), lr=lr), UNREAD
+        readings.weights = self._tensors_to_check(buffers=all_ranks)
+        with self._warnings.guard("check the weights"):
+            own = entries_of(readings, self._placement)
+        return pooled(step, self._check_pool.reduce(own) if all_ranks else own).sample
+
+    def _tensors_to_check(self, *, buffers: bool) -> dict[str, Tensor] | None:
+        """Replicas take their buffers from the first rank, which also saves them."""
+        with self._warnings.guard("check the weights"):
+            return self._finite.tensors(buffers=buffers and (is_first_rank() or self._placement.is_split))
+        return None
+
+    def _is_harmless_nan(self, sample: Sample) -> bool:
+        """Whether attention was NaN for one batch's fault. A step on it would have made the weights NaN."""
+        is_nan = sample.non_finite_weights == () and any(map(non_finite_heads, sample.layers.values()))
+        self._nan_batches = self._nan_batches + 1 if is_nan else 0
+        if self._nan_batches == 1 and is_first_rank():
+            say(
+                f"Step {sample.step}: attention is NaN or infinite for this batch, and the weights are "
+                "unharmed. The next step is sampled in its place.",
+                logging.INFO,
+            )
+        return 0 < self._nan_batches < NAN_STREAK
 
     def _observe(self, layer: str, call: AttentionCall) -> None:
         assert self._tally is not None
@@ -130,11 +156,11 @@ class Sampler:
             return probe(self._model, all_names(self._model)[0])
         return None
 
-    def _introduce(self, readings: Readings) -> None:
-        tally = readings.tally
-        if readings.unlike:
+    def _introduce(self, whole: Pooled) -> None:
+        tally = whole.tally
+        if whole.unlike:
             self._warnings.warn(
-                f"The ranks hold different weights for {readings.unlike[0]!r}, which are pooled as "
+                f"The ranks hold different weights for {whole.unlike[0]!r}, which are pooled as "
                 "one layer. If they are different heads, pass tensor_parallel= to AttentionMonitor. If they "
                 "are different layers, pass it your PipelineStage objects as the model."
             )

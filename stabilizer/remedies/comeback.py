@@ -7,12 +7,15 @@ else was tried.
 import copy
 import math
 from statistics import fmean, median
+from typing import Any
 
 from ..optimizers import innermost
-from ..records import Sample
+from ..records import Event, Sample
 from ..reparam import in_optimizer
 from ..reparam.selection import Choice
-from .ceiling import require_rates, scheduled_lr
+from .averages import WeightAverages
+from .lr_limit import LrLimit, scheduled_lr
+from .optimizer_state import clear_state, has_state
 from .runs import Run, State
 
 MAX_TRIES = 3
@@ -21,7 +24,6 @@ WARMUP = 20  # steps, for an optimizer that starts afresh
 _EARLY = 100  # steps
 _NEW_ENTROPY, _NEW_LOGIT = 0.8, 10  # attention is nearly uniform at initialisation
 _ADAM_RATE = 0.5  # over the width: about the highest rate at which transformers are trained
-_DECAY_FROM = 4  # however low the ceiling, the rate follows the schedule down from 1/4 of its peak
 
 
 def refuse(action: str, obstacle: str | None) -> None:
@@ -33,42 +35,70 @@ def refuse(action: str, obstacle: str | None) -> None:
 
 
 class Comeback:
-    def __init__(self, run: Run, action: str) -> None:
-        require_rates(run.optimizers, f'on_collapse="{action}"')
+    """It belongs to the run, so a monitor has one whatever its ``on_collapse`` is."""
+
+    def __init__(self, run: Run, limit: LrLimit, averages: WeightAverages) -> None:
+        self._run, self._limit, self.averages = run, limit, averages
+        self._blank_detector = copy.deepcopy(run.others["detector"].state_dict())
+        self._optimizers = [innermost(optimizer) for optimizer in run.optimizers]
+        self.count = 0  # of the answers
+        self.highest = 0.0  # rate since the last safe sample
+        self.steady = 0.0  # the highest rate that was safe without still rising
+        self._last = 0.0  # the rate that was applied at the latest sample
+        self._new_at: int | None = None  # the step at which the model was just initialised
+        self.sampled = self._reparam = False
+        # Whether the optimizers were seen without a state, and so set it up in their first step.
+        self._lazy_state = not any(map(has_state, run.optimizers))
+        # After an edit of the weights: the loss to get back to, and the step until which that is waited for.
+        self.loss_to_regain: float | None = None
+        self._regain_by = 0
+
+    @property
+    def ceiling(self) -> float:
+        return self._limit.ceiling
+
+    def require_reach(self, action: str) -> None:
+        """Raise unless this action can change all that it has to."""
+        run = self._run
         refuse(action, run.obstacle())
         if run.is_split and action == "repair":
             raise ValueError(
                 'on_collapse="repair" needs every rank to know of every weight, which a pipeline or tensor '
                 'parallelism without DTensors does not give. Use on_collapse="rescue" or "stop".'
             )
-        self._run, self._blank_detector = run, copy.deepcopy(run.others["detector"].state_dict())
-        self._optimizers = [innermost(optimizer) for optimizer in run.optimizers]
-        self.count = self._began = self._warmup = 0  # of the answers, and of the latest one
-        self.ceiling = 0.0
-        self.highest = 0.0  # rate since the last safe sample
-        self.steady = 0.0  # the highest rate that was safe without still rising
-        self._last = self._scheduled = self._peak = 0.0  # rates: applied, and as scheduled
-        self._new_at: int | None = None  # the step at which the model was just initialised
-        self.sampled = self._reparam = False
+        if run.trains_copies and action == "repair":
+            raise ValueError(
+                "on_collapse=\"repair\" cannot tell which of the optimizer's parameters are the model's "
+                'matrices, as it trains copies of them. Use on_collapse="rescue" or "stop".'
+            )
+
+    def follow(self, sample: Sample) -> None:
+        """Follow the schedule and the loss, under any ``on_collapse``."""
+        self._limit.follow_schedule(float(scheduled_lr(self._run.optimizers) or 0))
+        regained = sample.loss is not None and sample.loss <= (self.loss_to_regain or 0)
+        if regained or sample.step >= self._regain_by:
+            self.loss_to_regain = None
+
+    def unfinished(self, check: Sample) -> list[Event]:
+        """A warning for a run that ends before its loss is back where it was."""
+        if self.loss_to_regain is None or (check.loss is not None and check.loss <= self.loss_to_regain):
+            return []
+        message = (
+            f"Step {check.step}: the run has ended with a higher loss than it had before its alarm. Compare "
+            "the final weights with a checkpoint from before that."
+        )
+        return [Event(check.step, "warning", (), message)]
 
     def note(self, sample: Sample, *, safe: bool) -> None:
-        lr, scheduled = sample.lr or 0.0, float(scheduled_lr(self._run.optimizers) or 0)
+        """Learn which rates are safe, for the next answer."""
+        lr = sample.lr or 0.0
         # A cyclic schedule may be in a trough by the time its peak raises the alarm.
         self.highest = max(lr, 0.0 if safe else self.highest)
         if safe and lr <= self._last:
             self.steady = max(self.steady, lr)
-        spike_ended = 2 * self._scheduled >= self._peak > 2 * _DECAY_FROM * scheduled
-        self._peak = scheduled if spike_ended else max(self._peak, scheduled)
         if not self.sampled and _is_new(sample):
             self._new_at = sample.step
-        self._last, self._scheduled, self.sampled = lr, scheduled, True
-
-    def limits(self, step: int) -> tuple[float, float]:
-        """The highest rate for this step, and the highest share of the scheduled one."""
-        if not self.ceiling:
-            return math.inf, 1.0
-        lr = self.ceiling * min(1.0, max(step - self._began, 1) / self._warmup)
-        return lr, min(1.0, _DECAY_FROM * lr / self._peak) if self._peak else 1.0
+        self._last, self.sampled = lr, True
 
     def has_little_to_lose(self, healthy_step: int) -> bool:
         """Whether the model was seen new, and ``healthy_step`` is among its first or in its warm-up."""
@@ -112,42 +142,71 @@ class Comeback:
 
     def restart_optimizers(self) -> list[str]:
         """Only those that are known to set their state up again."""
-        if in_optimizer.unknown_optimizer(self._optimizers):
+        if not self._lazy_state and in_optimizer.unknown_optimizer(self._optimizers):
             return []
-        for optimizer in self._optimizers:
-            optimizer.state.clear()
-            in_optimizer.restart(optimizer)
+        for optimizer in self._run.optimizers:
+            clear_state(innermost(optimizer) if self._run.flat else optimizer)
+            in_optimizer.restart(innermost(optimizer))
         return ["The optimizer's moments start afresh."]
 
-    def restart_detector(self) -> None:
-        """For weights that the run never had, which its history says nothing about."""
-        self._run.others["detector"].load_state_dict(copy.deepcopy(self._blank_detector))
+    def restart_detector(self, step: int) -> None:
+        """For weights that the run never had, which its history says nothing about.
+
+        They are no better than an earlier checkpoint until the loss is back where it was. That is waited for
+        as long again as the run has lasted, since the data may have become harder meanwhile.
+        """
+        detector: Any = self._run.others["detector"]
+        if self.loss_to_regain is None and detector.acceptable_loss is not None:
+            self.loss_to_regain, self._regain_by = detector.acceptable_loss, 2 * step
+        detector.load_state_dict(copy.deepcopy(self._blank_detector))
 
     def begin(self, step: int, *, ceiling: float, warmup: int) -> str:
-        self.count, self._began, self.ceiling, self._warmup = self.count + 1, step, ceiling, warmup
+        self.count += 1
+        self._limit.ceiling, self._limit.began, self._limit.warmup = ceiling, step, warmup
         self.highest = self.steady = self._last = 0.0
         return f"The learning rate warms up over {warmup} steps to {ceiling:.3g}, and stays at or below that."
 
     def state_dict(self) -> State:
         state = {key: getattr(self, name) for key, name in _STORED.items()}
-        if self._reparam and self._run.is_sharded:
+        state |= {key: getattr(self._limit, name) for key, name in _STORED_LIMIT.items()}
+        if self.ceiling and any(map(in_optimizer.is_on, self._optimizers)):
+            state["sigma_reparam"] = True  # also where another monitor of this run has switched it on
+        if state["sigma_reparam"] and self._run.is_sharded:
             # torch.distributed.checkpoint loads only the keys that a new optimizer has, and so not these.
             state[REPARAM_STATE] = copy.deepcopy(list(map(in_optimizer.stored, self._optimizers)))
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """Format 1 had the first five keys only."""
-        for key, name in _STORED.items():
-            setattr(self, name, state.get(key, getattr(self, name)))
+        """Earlier formats lack some keys."""
+        for owner, names in ((self, _STORED), (self._limit, _STORED_LIMIT)):
+            for key, name in names.items():
+                setattr(owner, name, state.get(key, getattr(owner, name)))
         self.sampled = state.get("sampled", True)
         if self._reparam:  # its state comes with the optimizer's, before or after this
             for i, optimizer in enumerate(self._optimizers):
                 in_optimizer.resume(optimizer, state[REPARAM_STATE][i] if REPARAM_STATE in state else [])
 
 
-_STORED = {"count": "count", "rescued_at": "_began", "warmup": "_warmup", "highest_lr": "highest"}
-_STORED |= {"lr_ceiling": "ceiling", "steady_lr": "steady", "last_lr": "_last", "scheduled_lr": "_scheduled"}
-_STORED |= {"peak_lr": "_peak", "new_at": "_new_at", "sampled": "sampled", "sigma_reparam": "_reparam"}
+# Each stored key, and its attribute.
+_STORED = {
+    "count": "count",
+    "highest_lr": "highest",
+    "steady_lr": "steady",
+    "last_lr": "_last",
+    "new_at": "_new_at",
+    "sampled": "sampled",
+    "sigma_reparam": "_reparam",
+    "lazy_state": "_lazy_state",
+    "loss_to_regain": "loss_to_regain",
+    "regain_by": "_regain_by",
+}
+_STORED_LIMIT = {
+    "lr_ceiling": "ceiling",
+    "rescued_at": "began",
+    "warmup": "warmup",
+    "peak_lr": "peak_lr",
+    "scheduled_lr": "scheduled_lr",
+}
 
 
 def mean_entropy(sample: Sample) -> float:

@@ -13,12 +13,17 @@ from contextlib import suppress
 from functools import partial
 from statistics import median_low
 
+import torch
+from torch import Tensor
+
 from ..dtensors import local
+from ..optimizers import weight_copies
 from ..ranks import first, together
 from ..records import Event, Sample
 from ..reparam.selection import Choice
 from . import limits
 from .comeback import MAX_TRIES, WARMUP, Comeback, mean_entropy
+from .remedy import Remedy
 from .runs import Run, State
 from .snapshots import brief, is_due
 
@@ -28,16 +33,17 @@ _RISEN = 1.25  # times the loss
 _GO_BACK = "Go on at a lower rate from a checkpoint that was saved before the trouble began."
 
 
-class Repair:
-    def __init__(self, run: Run, *, began_new: Callable[[], bool]) -> None:
-        self.should_stop = False
-        self.comeback = Comeback(run, "repair")
-        self._run, self._began_new = run, began_new
+class Repair(Remedy):
+    name, lowers_lr = "repair", True
+
+    def __init__(self, run: Run, comeback: Comeback, *, began_new: Callable[[], bool]) -> None:
+        comeback.require_reach(self.name)
+        self.comeback, self._run, self._began_new = comeback, run, began_new
         self._kept: dict[int, State] = {}  # by the step that follows it, oldest first
         self._saturated_loss: float | None = None  # of the first sample, while the run is saturated since
 
-    def start(self, step: int) -> None:
-        if not self._kept:
+    def start(self, step: int, *, is_good: bool) -> None:
+        if is_good and not self._kept:
             self._keep(step)
 
     def forget(self) -> None:
@@ -60,19 +66,19 @@ class Repair:
             self._keep(sample.step + 1)
         return None
 
+    def after_last_step(self, check: Sample, alarm: Event) -> Event | None:
+        if self.should_stop:
+            return None
+        self.should_stop = True
+        what = f"no repair, as no steps are left to train after it. Nothing was changed. {_GO_BACK}"
+        return Event(alarm.step, "warning", alarm.layers, f"Step {alarm.step}: {what}")
+
     def state_dict(self) -> State:
-        return self.comeback.state_dict() | {
-            "healthy": dict(self._kept),
-            "saturated_loss": self._saturated_loss,
-        }
+        return {"healthy": dict(self._kept), "saturated_loss": self._saturated_loss}
 
     def load_state_dict(self, state: State) -> None:
-        self.comeback.load_state_dict(state)
         self._kept = {int(step): kept for step, kept in state["healthy"].items()}  # JSON's keys are text
         self._saturated_loss = state["saturated_loss"]
-
-    def close(self, *, failed: bool) -> None:
-        pass
 
     def _keep(self, step: int) -> None:
         with together():
@@ -121,6 +127,9 @@ class Repair:
 
     def _repair(self, sample: Sample, alarm: Event) -> list[str]:
         comeback = self.comeback
+        copies = (
+            [] if self._run.flat else list(map(weight_copies, self._run.optimizers))
+        )  # before they differ
         if self._kept:
             step = min(self._kept)
             changes, afresh = [self._enforce(step)], comeback.has_little_to_lose(step)
@@ -137,7 +146,9 @@ class Repair:
             changes.append(comeback.switch_on(choice, 1.0 if afresh else None))
             # Capped matrices that are then stretched to 1 move faster than their rate says.
             ceiling = min(ceiling, comeback.usual_rate()) * (1 if afresh else 2)
-        comeback.restart_detector()
+        _update_copies(self._run, copies)
+        changes += comeback.averages.restart()
+        comeback.restart_detector(sample.step)
         ceiling = min(ceiling, 4 * comeback.steady or math.inf)
         return [*changes, comeback.begin(sample.step, ceiling=ceiling, warmup=WARMUP)]
 
@@ -158,6 +169,15 @@ class Repair:
         weights = self._run.weights()
         ones = {key: (0.0, 1.0) for key, (weight, _) in weights.items() if id(weight) in chosen}
         return f"The singular values of {limits.enforce(weights, ones)[0]} matrices are capped at 1."
+
+
+@torch.no_grad()
+def _update_copies(run: Run, copies: list[dict[int, list[Tensor]]]) -> None:
+    """An optimizer would otherwise bring the old weights back from its own copies of them."""
+    for by_weight in copies:
+        for weight, _ in run.weights().values():
+            for copy in by_weight.get(id(weight), ()):
+                copy.copy_(weight)
 
 
 def _are_finite(weights: limits.Weights) -> bool:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from ..ranks import together
 from ..records import Event, Sample
 from .comeback import MAX_TRIES, WARMUP, Comeback
+from .remedy import Remedy
 from .runs import Run, State
 from .snapshots import Snapshots, brief, is_due
 
@@ -17,14 +18,16 @@ _LOWER = 8  # times, than the rate that failed
 _WARMUP = (30, 1000)  # a third of the steps that were lost, within these
 
 
-class Rescue:
-    def __init__(self, run: Run, folder: str | None) -> None:
-        self.should_stop = False
-        self.comeback = Comeback(run, "rescue")
-        self._run, self._snapshots = run, Snapshots(folder)
+class Rescue(Remedy):
+    name, lowers_lr = "rescue", True
 
-    def start(self, step: int) -> None:
-        if not self._snapshots.kept:
+    def __init__(self, run: Run, comeback: Comeback, folder: str | None) -> None:
+        comeback.require_reach(self.name)
+        self.comeback, self._run, self._snapshots = comeback, run, Snapshots(folder)
+        self.has_snapshot = not (run.is_split or run.is_sharded)  # one rank's shards are no use to a resume
+
+    def start(self, step: int, *, is_good: bool) -> None:
+        if is_good and not self._snapshots.kept:
             self._snapshots.add(step, self._run.state)
 
     def forget(self) -> None:
@@ -33,48 +36,57 @@ class Rescue:
     def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
         self.comeback.note(sample, safe=safe)
         if alarm is not None:
-            kind, what = self._answer(alarm.step)
-            self.should_stop = kind != "rescued"
-            return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
+            return self._rescue(alarm, has_ended=False)
         if safe and is_due(sample.step + 1, self._snapshots.kept):
             self._snapshots.add(sample.step + 1, self._run.state)
         return None
 
-    def state_dict(self) -> State:
-        return self.comeback.state_dict() | {"snapshots": {}}
+    def after_last_step(self, check: Sample, alarm: Event) -> Event | None:
+        return self._rescue(alarm, has_ended=True)
 
-    def oldest_snapshot(self) -> dict[int, State]:
-        """For the "snapshots" of a checkpoint that is no safe state itself. One rank's shards are no use."""
-        if self._run.is_sharded or self._run.is_split:
-            return {}
-        return {step: self._snapshots.read(step) for step in list(self._snapshots.kept)[:1]}
+    def state_dict(self) -> State:
+        return {"snapshots": {}}
+
+    def snapshot_state(self) -> State:
+        """The snapshot to go back to."""
+        return {"snapshots": {step: self._snapshots.read(step) for step in list(self._snapshots.kept)[:1]}}
 
     def load_state_dict(self, state: State) -> None:
-        self.comeback.load_state_dict(state)
         self._snapshots.keep_only(None)
         for step, snapshot in state["snapshots"].items():
             self._snapshots.add(step, snapshot.copy)
 
-    def close(self, *, failed: bool) -> None:
+    def close(self, *, ends_well: bool) -> None:
         self._snapshots.close()
 
-    def _answer(self, step: int) -> tuple[str, str]:
+    def _rescue(self, alarm: Event, *, has_ended: bool) -> Event:
+        kind, what = self._answer(alarm.step, has_ended=has_ended)
+        self.should_stop = kind != "rescued"
+        return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
+
+    def _answer(self, step: int, *, has_ended: bool) -> tuple[str, str]:
         """The kind of event, and what it says."""
         try:
             target = self._roll_back()
         except RuntimeError as error:
             return "warning", f"no rescue, as {error}. Nothing was changed, and training stops."
         back = f"The model and optimizer are back at step {target}"
-        comeback = self.comeback
-        if comeback.count == MAX_TRIES:
+        comeback, changes = self.comeback, []
+        goes_on = comeback.count < MAX_TRIES and not has_ended
+        try:
+            if goes_on:
+                changes = self._under_reparam(step, target) or self._as_before(step, target)
+            with together():
+                changes += comeback.averages.restart()
+        except Exception as error:
+            return "warning", f"{back}, but the rescue then failed ({brief(error)}). Training stops."
+        if has_ended:
+            return "rescued", " ".join([f"{back}, and the run ends with that state.", *changes])
+        if not goes_on:
             return "warning", (
                 f"giving up after {MAX_TRIES} rescues, at a learning rate of at most {comeback.ceiling:.3g}. "
                 f"{back}, and training stops. Check the data and the precision."
             )
-        try:
-            changes = self._under_reparam(step, target) or self._as_before(step, target)
-        except Exception as error:
-            return "warning", f"{back}, but σReparam could not start ({brief(error)}). Training stops."
         return "rescued", " ".join([f"rescue {comeback.count} of at most {MAX_TRIES}. {back}.", *changes])
 
     def _as_before(self, step: int, target: int) -> list[str]:
@@ -90,7 +102,7 @@ class Rescue:
             return []
         with together():
             changes = [*comeback.restart_optimizers(), comeback.switch_on(choice, 1.0)]
-        comeback.restart_detector()
+        comeback.restart_detector(step)
         with suppress(Exception):  # on every rank; the snapshot that was just restored then stays
             self._snapshots.add(step + 1, self._run.state)
             self._snapshots.keep_only(step + 1)

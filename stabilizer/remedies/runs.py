@@ -20,6 +20,7 @@ from ..optimizers import innermost, unwrapped
 from ..ranks import greatest, together
 from ..reparam.in_optimizer import KEY, stored
 from .limits import Weights, trained
+from .optimizer_state import hidden_state, load_optimizer
 
 State = dict[str, Any]
 Result = TypeVar("Result")
@@ -57,7 +58,16 @@ class Run:
         for optimizer in (inner for outer in self.optimizers for inner in unwrapped(outer)):
             if hasattr(optimizer, "consolidate_state_dict"):
                 return f"{type(optimizer).__name__} hides its state"
+            if getattr(optimizer, "master_weights", False) and hasattr(optimizer, "param_groups_master"):
+                return f"{type(optimizer).__name__} keeps master weights outside its state"
         return None
+
+    @property
+    def trains_copies(self) -> bool:
+        """Whether the optimizers hold none of the model's weights, but master copies of them."""
+        own = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
+        held = {id(p) for one in self.optimizers for group in one.param_groups for p in group["params"]}
+        return not self.flat and bool(own) and own.isdisjoint(held)
 
     def weights(self) -> Weights:
         reshard(self.model)
@@ -98,20 +108,24 @@ class Run:
 
     def _own_state(self) -> State:
         """Of the optimizers' groups, which hold the present rate, it has only σReparam's part."""
+        reshard(self.model)
+        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        in_model = set(map(id, self.model.parameters()))
         return {
             "model": self._model_state(),
-            "optimizers": [optimizer.state_dict()["state"] for optimizer in self.optimizers],
+            "optimizers": moments,
+            "hidden": [hidden_state(*pair, in_model) for pair in zip(self.optimizers, moments, strict=True)],
             KEY: list(map(stored, self.optimizers)),
         }
 
     def _load_own(self, state: State) -> None:
         self._load_model(state["model"])
-        reparams = state.get(KEY) or [[] for _ in self.optimizers]  # format 1 had none
-        for optimizer, moments, reparam in zip(self.optimizers, state["optimizers"], reparams, strict=True):
+        for i, (optimizer, moments) in enumerate(zip(self.optimizers, state["optimizers"], strict=True)):
             loaded = optimizer.state_dict() | {"state": moments}
+            reparam = state[KEY][i] if KEY in state else []  # format 1 had none
             for group, batches in zip(loaded["param_groups"], reparam, strict=False):
                 group.update({KEY: batches} if batches else {})
-            optimizer.load_state_dict(loaded)
+            load_optimizer(optimizer, loaded, state["hidden"][i] if "hidden" in state else None)
 
     def _model_state(self) -> State:
         return self.model.state_dict()

@@ -6,6 +6,7 @@ resume from them as from any other. An alarm leaves the older, since an onset be
 
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 import fsspec  # a trainer's folder may be a URL
 from torch.optim import Optimizer
@@ -13,19 +14,30 @@ from torch.optim import Optimizer
 from ..optimizers import innermost
 from ..ranks import first, is_first_rank, together
 from ..records import Event, Sample
+from .lr_limit import scheduled_lr
+from .remedy import Remedy
 from .runs import State
 from .snapshots import is_due, unique_name
 
 SaveCheckpoint = Callable[[str], object]
 """Writes a file or folder at the path, on every rank. It may return a path inside, to resume from."""
 
+_PARTIAL = ".partial"  # A checkpoint has this suffix until it is whole, so a kill leaves no broken one.
 
-class Stop:
+
+class Stop(Remedy):
     """Without a ``folder`` it keeps no checkpoint."""
 
-    def __init__(self, save: SaveCheckpoint, folder: str | None, optimizers: Sequence[Optimizer]) -> None:
-        self.should_stop = False
-        self.checkpoint_path: str | None = None
+    name = "stop"
+
+    def __init__(
+        self,
+        save: SaveCheckpoint,
+        folder: str | None,
+        optimizers: Sequence[Optimizer],
+        say: Callable[[str], None],
+    ) -> None:
+        self._say = say
         self.saving: int | None = None  # the step of the checkpoint that is being written
         self._write, self._optimizers = save, list(map(innermost, optimizers))
         self._prefix = None if folder is None else os.path.join(folder, first(unique_name()) or "")
@@ -33,9 +45,9 @@ class Stop:
         self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
         self._tried = False  # to keep a healthy state
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, *, is_good: bool) -> None:
         self._kept = self._existing()
-        if not self._kept:
+        if is_good and not self._kept:
             self._save(step)
 
     def forget(self) -> None:
@@ -63,15 +75,22 @@ class Stop:
         return Event(alarm.step, "warning", alarm.layers, f"Step {alarm.step}: stopping. {advice}")
 
     def state_dict(self) -> State:
-        return {"checkpoints": dict(self._kept)}
+        state: State = {"checkpoints": dict(self._kept)}
+        if self.saving is not None and (lr := scheduled_lr(self._optimizers)) is not None:
+            state["lr"] = float(lr)
+        return state
 
     def load_state_dict(self, state: State) -> None:
         self._kept = {int(step): path for step, path in state["checkpoints"].items()}  # JSON's keys are text
         self._tried = bool(self._kept)
 
-    def close(self, *, failed: bool) -> None:
-        if self.should_stop or not failed:  # else a resumed run may need them
+    def close(self, *, ends_well: bool) -> None:
+        if ends_well or self.should_stop:
             self._remove(*self._own)
+        elif self._own and is_first_rank():
+            paths = " and ".join(self._kept[step] for step in self._own)
+            self._say(f"The run has not ended in a healthy state, so its good checkpoints are left: {paths}")
+        self._own.clear()
 
     def _save(self, step: int) -> None:
         if self._prefix is None:
@@ -82,17 +101,7 @@ class Stop:
         unused = [optimizer for optimizer in self._optimizers if not getattr(optimizer, "state", True)]
         try:
             self.saving = step
-            with together():
-                storage, place = fsspec.core.url_to_fs(os.path.dirname(path))
-                storage.makedirs(place, exist_ok=True)
-            with together():
-                written = self._write(path)
-                written = os.fspath(written) if isinstance(written, str | os.PathLike) else path
-            if not os.path.abspath(written).startswith(os.path.abspath(path)):
-                self._prefix = None  # it may be rotating the user's own checkpoints out
-                raise ValueError(
-                    f"save_checkpoint was given {path} and wrote {written}, so it is not called again"
-                )
+            self._kept[step] = self._write_whole(path)
         except Exception:
             self._remove(step)
             raise
@@ -100,8 +109,30 @@ class Stop:
             self.saving = None
             for optimizer in unused:
                 optimizer.state.clear()
-        self._kept[step] = written
         self._remove(*sorted(self._kept)[:-2])
+
+    def _write_whole(self, path: str) -> str:
+        """Write under another name, and rename once every rank is done. Returns the path to resume from."""
+        partial = path + _PARTIAL
+        with together():
+            storage, folder = fsspec.core.url_to_fs(os.path.dirname(path))
+            storage.makedirs(folder, exist_ok=True)
+        with together():
+            written = self._write(partial)
+            written = written.result() if isinstance(written, Future) else written
+            written = os.fspath(written) if isinstance(written, str | os.PathLike) else partial
+        if not os.path.abspath(written).startswith(os.path.abspath(partial)):
+            self._prefix = None  # it may be rotating the user's own checkpoints out
+            raise ValueError(
+                f"save_checkpoint was given {partial} and wrote {written}, so it is not called again"
+            )
+        with together():
+            if is_first_rank():
+                if not (files := _files_of(partial)):
+                    raise FileNotFoundError(f"save_checkpoint was given {partial}, and wrote nothing there")
+                for file in files:
+                    storage.mv(file, "".join(file.rsplit(_PARTIAL, 1)), recursive=True)
+        return written.replace(os.path.basename(partial), os.path.basename(path))
 
     def _existing(self) -> dict[int, str]:
         """As the first rank sees it. Scratch disks get cleaned."""
@@ -115,9 +146,17 @@ class Stop:
         for step in steps:  # first, so that the ranks agree even if a removal fails
             self._kept.pop(step, None)
         for path in [self._own.pop(step) for step in steps if step in self._own]:
-            if is_first_rank() and _exists(path):
-                storage, place = fsspec.core.url_to_fs(path)
-                storage.rm(place, recursive=True)
+            for file in _files_of(path) if is_first_rank() else ():
+                fsspec.core.url_to_fs(path)[0].rm(file, recursive=True)
+
+
+def _files_of(path: str) -> list[str]:
+    """What lies at the path, or has been given a suffix after it."""
+    storage, place = fsspec.core.url_to_fs(path)
+    folder, name = os.path.split(place)
+    storage.invalidate_cache(folder)
+    files = storage.ls(folder, detail=False) if storage.isdir(folder) else []
+    return [file for file in files if os.path.basename(file.rstrip("/")).startswith(name)]
 
 
 def _exists(path: str) -> bool:

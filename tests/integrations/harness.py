@@ -68,6 +68,7 @@ class Scripted:
     """Stands in for the detector: safe before step ``onset``, with an alarm at each step in ``alarms``."""
 
     collapsed = sick = began_new = False
+    acceptable_loss = None
 
     def __init__(self, onset, alarms):
         self.onset, self.alarms, self.steps = onset, alarms, []
@@ -79,6 +80,15 @@ class Scripted:
     def update(self, sample):
         self.steps.append(sample.step)
         return [Event(sample.step, "collapse", ("a",), "scripted")] if sample.step in self.alarms else []
+
+    def is_healthy(self, check):
+        return self.safe
+
+    def has_onset(self, check):
+        return False
+
+    def finish(self, check):
+        return []
 
     def state_dict(self):
         return {"steps": list(self.steps)}

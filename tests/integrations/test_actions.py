@@ -38,7 +38,7 @@ def test_a_collapse(loop, action, tmp_path):
     assert heard == run.watcher.events
     assert run.kinds == ["warning", "collapse", *{"warn": [], "rescue": ["rescued"]}.get(action, ["warning"])]
     assert nothing_attached()
-    assert len(run.optimizer._optimizer_step_pre_hooks) == (action == "rescue")  # σReparam's
+    assert len(run.optimizer._optimizer_step_pre_hooks) == 2 * (action == "rescue")  # σReparam and the limit
     done = heard[1].step + (loop is not Run.trainer)  # the Trainer counts from 1
 
     if action == "warn":
@@ -125,7 +125,7 @@ def test_healthy_keeps_a_loop_from_saving_collapsed_weights(tmp_path):
     healthy = []
     run = Run(tmp_path, {}, before_step=lambda _: healthy.append(run.watcher.healthy))
     run.plain()
-    assert healthy == [True] * 17 + [False] * 7  # step 16 is the first sample after the onset
+    assert healthy == [False] + [True] * 16 + [False] * 7  # the first samples are at step 0 and at step 16
 
 
 def test_a_plain_resume_keeps_the_rate_that_the_optimizer_has(tmp_path):
@@ -168,12 +168,6 @@ def test_two_optimizers_and_the_loss_scale_are_rolled_back_and_slowed_together()
             assert (step, scaler.get_scale(), [len(o.state) for o in optimizers]) == (1, 2.0**16, [0, 0])
     assert rates == pytest.approx([0.02, 0.001, 0.02 / 240, 0.001 / 240])
     assert [o.param_groups[0]["lr"] for o in optimizers] == [0.02, 0.001]
-
-
-def test_losing_max_lr_in_a_resume_is_warned_of(tmp_path):
-    state = Run(tmp_path, {"max_lr": 0.001}).plain().watcher.state_dict()
-    with pytest.warns(match="had max_lr=0.001"):
-        stabilizer.AttentionMonitor(torch.nn.Linear(2, 2)).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

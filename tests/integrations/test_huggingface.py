@@ -82,7 +82,7 @@ def test_a_nan_loss_is_seen_through_the_trainers_filter(tmp_path):
             return super().compute_loss(*args, **kwargs) + (math.nan if self.state.global_step else 0)
 
     callback = stabilizer.EntropyTrainerCallback(every_n_steps=1)
-    trainer(tmp_path, callback, kind=Broken, logging_nan_inf_filter=True).train()
+    trainer(tmp_path, callback, kind=Broken, logging_nan_inf_filter=True, max_steps=14).train()
     assert math.isnan(callback.latest.loss) and "NaN" in callback.events[0].message
 
 

@@ -148,7 +148,7 @@ def test_a_resumed_run_has_the_history_and_events_of_an_unbroken_one(tmp_path):
         fit(first, build=build, count=6).trainer.save_checkpoint(tmp_path / "half.ckpt")
         fit(second, build=build, count=6, max_epochs=2, ckpt_path=tmp_path / "half.ckpt")
     assert [event.step for event in second.events] == [4]
-    assert second.state_dict() == whole.state_dict()
+    assert second.state_dict() | {"log_id": 0} == whole.state_dict() | {"log_id": 0}
 
 
 def test_a_callback_used_again_starts_afresh():

@@ -69,9 +69,12 @@ def test_an_alarm_at_the_first_step_still_leaves_a_checkpoint(tmp_path):
     )
 
 
-def test_stop_says_that_min_steps_overrides_it(tmp_path):
-    with scripted(99), pytest.warns(match="min_steps"):
-        fit(stabilizer.EntropyCallback(2, "stop", snapshot_dir=tmp_path), count=2, min_steps=2)
+@pytest.mark.parametrize("least", [{"min_steps": 12}, {"min_epochs": 1}])
+def test_a_stop_does_not_wait_for_the_trainers_minimum(least, tmp_path):
+    with scripted(3, 4):
+        trainer = fit(stabilizer.EntropyCallback(2, "stop", snapshot_dir=tmp_path), **least).trainer
+    assert trainer.global_step == 5
+    assert {name: getattr(trainer, name) for name in least} == least
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

@@ -179,12 +179,10 @@ def test_one_collapsed_layer_is_reset_if_the_model_is_known_not_to_be_pretrained
     assert train(net, optimizer, monitor, range(20, 24))[-1] == "repaired" and entropy(monitor) > 0.8
 
 
-def test_a_resume_that_loses_the_repair_is_warned_of(tmp_path):
+def test_a_resume_without_the_monitors_state_is_warned_of(tmp_path):
     run = Run(tmp_path, REPAIR).plain()
     optimizer, monitor = watched(Tiny(), on_collapse="warn")
     optimizer.load_state_dict(run.optimizer.state_dict())
-    with pytest.warns(match='was repaired, and without on_collapse="repair"'):
-        monitor.load_state_dict(run.watcher.state_dict())
     with pytest.warns(match="σReparam inside it, which is now off"):
         monitor.start(STEPS)
 

@@ -86,7 +86,7 @@ def uneven(rank):
     torch.manual_seed(0)
     model, x = Tiny(), torch.randn(2, 5, 16)
     monitor, seen = stabilizer.AttentionMonitor(model, every_n_steps=1), []
-    for step in range(5):
+    for step in range(12):  # NaN attention with finite weights has to last for ten steps
         with monitor.watch(step):
             if step != 1 or rank == 0:
                 model.blocks[rank](x * torch.nan if step > 1 and rank == 1 else x)

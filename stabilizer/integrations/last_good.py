@@ -1,0 +1,102 @@
+"""Keeps a trainer from rotating out, or writing over, the last checkpoint that it saved of a healthy run.
+
+The trainer saves and removes as it always does. Before it saves an unhealthy state, the last healthy
+checkpoint gets a second name in a folder beside it. That is removed once a later healthy checkpoint exists.
+"""
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+
+import fsspec  # a trainer's folder may be a URL
+from fsspec.implementations.local import LocalFileSystem
+
+from ..report.console import say
+
+_FOLDER = "_last-good"  # The Trainer uploads no folder whose name begins with an underscore.
+
+
+class LastGoodCheckpoint:
+    """For the rank that manages the checkpoints' files."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, int] = {}  # of the healthy checkpoints, by the trainer's own path
+        self._copy: str | None = None
+        self._original: str | None = None  # of the copy, until the trainer writes over it
+
+    def after_healthy_save(self, path: str, step: int) -> None:
+        self._steps = {other: at for other, at in self._steps.items() if _exists(other)}
+        self._steps[_canonical(path)] = step
+        self._remove_copy()
+
+    def before_unhealthy_save(self, path: str) -> None:
+        path = _canonical(path)
+        if self._copy is not None and self._original == path:  # a hard link would be overwritten with it
+            _duplicate(path, self._copy, may_link=False)
+            self._original = None
+        elif self._copy is None and (good := list(filter(_exists, self._steps))):
+            latest = max(good, key=lambda other: (self._steps[other], other != path))
+            _duplicate(latest, copy := _free_name(latest, self._steps[latest]), may_link=latest != path)
+            self._copy, self._original = copy, None if latest == path else latest
+            say(f"The run is not healthy now, so its last good checkpoint is kept as {copy}", logging.INFO)
+        self._steps.pop(path, None)
+
+    def close(self) -> None:
+        """Remove the second name if the trainer has left the first."""
+        if self._original is not None and _exists(self._original):
+            self._remove_copy()
+
+    def _remove_copy(self) -> None:
+        if self._copy is not None and _exists(self._copy):
+            storage, place = fsspec.core.url_to_fs(self._copy)
+            storage.rm(place, recursive=True)
+            with suppress(OSError):  # it holds an earlier run's too
+                storage.rmdir(os.path.dirname(place))
+        self._copy = self._original = None
+
+
+def _free_name(path: str, step: int) -> str:
+    """One that shows the step. What an earlier run has kept is not this one's to replace."""
+    parent, name = os.path.split(path)
+    name = name if str(step) in name else f"step={step}-{name}"
+    while _exists(copy := os.path.join(parent, _FOLDER, name)):
+        name = f"later-{name}"
+    return copy
+
+
+def _duplicate(path: str, copy: str, *, may_link: bool) -> None:
+    """Hard links take no time or space. The copy has its name only once it is whole."""
+    (storage, source), target = fsspec.core.url_to_fs(path), fsspec.core.url_to_fs(copy)[1]
+    partial, copy_file = f"{target}.partial", _link if may_link else shutil.copy
+    storage.makedirs(os.path.dirname(target), exist_ok=True)
+    if storage.exists(partial):
+        storage.rm(partial, recursive=True)
+    if not isinstance(storage, LocalFileSystem):
+        storage.copy(source, partial, recursive=True)
+    elif os.path.isdir(source):
+        shutil.copytree(source, partial, copy_function=copy_file)
+    else:
+        copy_file(source, partial)
+    if storage.exists(target):
+        storage.rm(target, recursive=True)
+    storage.mv(partial, target, recursive=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:  # not every file system has hard links
+        shutil.copy(source, target)
+
+
+def _canonical(path: str) -> str:
+    storage, place = fsspec.core.url_to_fs(path)
+    return str(
+        os.path.realpath(place) if isinstance(storage, LocalFileSystem) else storage.unstrip_protocol(place)
+    )
+
+
+def _exists(path: str) -> bool:
+    storage, place = fsspec.core.url_to_fs(path)
+    return bool(storage.exists(place))

@@ -1,0 +1,53 @@
+"""The losses of the latest steps, kept on the device until a sample reads them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dtensors import is_dtensor
+
+# A batch with every label masked has a NaN loss, and a GradScaler skips one that overflows. Neither does any
+# harm. So NaN counts against a run whose weights are finite only once it has lasted this many steps.
+NAN_STREAK = 10
+
+
+def finite_mean(losses: Tensor) -> Tensor:
+    """The mean of the finite entries, or NaN if there are none, in a tensor of its own."""
+    losses = losses.detach()
+    if losses.numel() == 1:  # with a copy, since a CUDA graph reuses its output's memory
+        return losses.reshape(()).to(torch.float32, copy=True)
+    return losses.float().nan_to_num(math.nan, math.nan, math.nan).nanmean()
+
+
+class Losses:
+    """One value for each step. ``new`` of them have come since the last sample."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor | float] = []
+        self.new = 0
+
+    def add(self, loss: Tensor | float) -> None:
+        value: Any = loss.detach() if isinstance(loss, Tensor) else float(loss)
+        if is_dtensor(value):  # as from `loss_parallel`
+            value = value.float().mean().full_tensor()
+        self.values.append(finite_mean(value) if isinstance(value, Tensor) else value)
+        self.new += 1
+
+    def mark_sampled(self) -> None:
+        self.values, self.new = self.values[-NAN_STREAK:], 0
+
+    def clear(self) -> None:
+        self.values, self.new = [], 0
+
+    def state_dict(self) -> dict[str, Any]:
+        values = [float(value) for value in self.values]
+        return {"loss": [sum(values[len(values) - self.new :]), self.new], "losses": values}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Earlier releases stored only the sum of the new losses, or that and the last 64."""
+        total, self.new = state["loss"]
+        known = list(state.get("losses", []))
+        missing = max(self.new - len(known), 0)
+        self.values = [(total - sum(known)) / max(missing, 1)] * missing + known
