@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import pairwise
 
 import torch
@@ -140,6 +141,14 @@ class Event:
     kind: str
     layers: tuple[str, ...]
     message: str
+
+
+class Condition(Enum):
+    """Whether a run's weights are worth saving."""
+
+    HEALTHY = "healthy"
+    DRIFTING = "drifting"  # attention changes fast, as at an onset, but also while a fine run learns
+    UNHEALTHY = "unhealthy"  # or nothing was measured
 
 
 class CollapseError(RuntimeError):

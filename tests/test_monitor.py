@@ -96,7 +96,10 @@ def test_an_unmeasured_layer_logs_nothing_rather_than_zero():
         model(torch.ones(2))
     with pytest.warns(match="found no attention"):
         monitor.update(0, loss=1.5)
-    assert writer.add_scalar.call_args_list == [mock.call("stabilizer/loss", 1.5, 0)]
+    assert writer.add_scalar.call_args_list == [
+        mock.call("stabilizer/log_id", mock.ANY, 0),
+        mock.call("stabilizer/loss", 1.5, 0),
+    ]
 
 
 def test_state_from_a_later_version_is_refused():

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ..records import Event, Sample, non_finite_heads
+from ..records import Condition, Event, Sample, non_finite_heads
 from . import messages, rule
 from .history import History
 
@@ -78,11 +78,14 @@ class Detector:
             history.mark_safe()
         return [] if event is None else [event]
 
-    def is_healthy(self, check: Sample) -> bool:
+    def condition(self, check: Sample) -> Condition:
         """Whether the weights are worth saving, given a ``check`` of them and of the latest steps."""
         latest = self._history.now
-        was_measured = bool(latest.entropies) or latest.loss is not None
-        return was_measured and self._safe and check.non_finite_weights == () and not self.has_onset(check)
+        if (not latest.entropies and latest.loss is None) or check.non_finite_weights != ():
+            return Condition.UNHEALTHY
+        if self.sick or self._seen_since or self.has_onset(check):
+            return Condition.UNHEALTHY
+        return Condition.HEALTHY if self._safe else Condition.DRIFTING
 
     def has_onset(self, check: Sample) -> bool:
         """Whether the learning rate has jumped or the loss has risen, too lately for a sample to confirm."""

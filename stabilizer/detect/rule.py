@@ -138,7 +138,7 @@ def is_loss_rising(history: History) -> bool:
 
 def acceptable_loss(history: History) -> float | None:
     """The highest loss that does not count as a rise from the last safe level."""
-    return None if history.before.loss is None else history.before.loss + _rise_limit(history)
+    return None if history.before.loss is None else history.before.loss + _least_rise(history)
 
 
 def ends_diverged(history: History, grave: Collection[str]) -> bool:
@@ -274,6 +274,11 @@ def _rise(history: History) -> float:
     return (history.now.loss or 0) - _earlier_loss(history)
 
 
+def _least_rise(history: History) -> float:
+    """What counts as a rise where the loss has no noise. It is less for a loss that is not in nats."""
+    return max(_RISE * abs(_earlier_loss(history)), min(_NATS, _RISE * abs(history.first.loss or 0)))
+
+
 def _rise_limit(history: History) -> float:
     """Early on, the earlier level is the mean of a few batches, or of one, which may have been easy.
 
@@ -283,8 +288,7 @@ def _rise_limit(history: History) -> float:
     doubt = 0 if history.rises >= _RISEN else 1 / max(history.safe_age or 0, 1)
     error = math.sqrt(doubt + 1 / max(history.interval, 1))
     return max(
-        _RISE * abs(_earlier_loss(history)),
-        min(_NATS, _RISE * abs(history.first.loss or 0)),  # less for a loss that is not in nats
+        _least_rise(history),
         _READING_NOISES * (history.before.noise or 0),
         _STEP_NOISES * (noise.step_noise or 0) * error,
     )

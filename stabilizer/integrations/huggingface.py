@@ -183,16 +183,16 @@ class EntropyTrainerCallback(TrainerCallback):
                     act(*arguments)
 
         def save(original: Callable[..., None], model: Any, trial: Any) -> None:
-            step, is_good = trainer.state.global_step, monitor.healthy and not monitor.should_stop
+            step, is_good = trainer.state.global_step, last_good.is_good(monitor)
             path = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{step}")
             if not is_good:
-                on_disk(last_good.before_unhealthy_save, path)
+                on_disk(last_good.before_bad_save, path)
             original(model, trial)
             if is_good:
-                on_disk(last_good.after_healthy_save, path, step)
+                on_disk(last_good.after_good_save, path, step)
 
-        if resumed and monitor.healthy:
-            on_disk(last_good.after_healthy_save, resumed, trainer.state.global_step)
+        if resumed and last_good.is_good(monitor):
+            on_disk(last_good.after_good_save, resumed, trainer.state.global_step)
         self._attached.callback(on_disk, last_good.close)
         self._attached.enter_context(wrapped_method(trainer, "_save_checkpoint", save))
 

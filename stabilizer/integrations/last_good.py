@@ -12,32 +12,49 @@ from contextlib import suppress
 import fsspec  # a trainer's folder may be a URL
 from fsspec.implementations.local import LocalFileSystem
 
+from ..monitor import AttentionMonitor
+from ..records import Condition
 from ..report.console import say
 
 _FOLDER = "_last-good"  # The Trainer uploads no folder whose name begins with an underscore.
 
 
 class LastGoodCheckpoint:
-    """For the rank that manages the checkpoints' files."""
+    """Every rank asks `is_good`. The other methods are for the rank that manages the checkpoints' files."""
 
     def __init__(self) -> None:
+        self._has_seen_healthy = False
         self._steps: dict[str, int] = {}  # of the healthy checkpoints, by the trainer's own path
         self._copy: str | None = None
         self._original: str | None = None  # of the copy, until the trainer writes over it
 
-    def after_healthy_save(self, path: str, step: int) -> None:
+    def is_good(self, monitor: AttentionMonitor) -> bool:
+        """Whether a checkpoint of the present weights may take the last good one's place.
+
+        Until one is healthy, the best that there is will do. After a rescue has given up, the weights are
+        healthy, but may be older than a checkpoint.
+        """
+        condition = Condition.UNHEALTHY if monitor.should_stop else monitor.condition()
+        self._has_seen_healthy |= condition is Condition.HEALTHY
+        return condition is (Condition.HEALTHY if self._has_seen_healthy else Condition.DRIFTING)
+
+    def after_good_save(self, path: str, step: int) -> None:
         self._steps = {other: at for other, at in self._steps.items() if _exists(other)}
         self._steps[_canonical(path)] = step
         self._remove_copy()
 
-    def before_unhealthy_save(self, path: str) -> None:
+    def before_bad_save(self, path: str) -> None:
         path = _canonical(path)
         if self._copy is not None and self._original == path:  # a hard link would be overwritten with it
             _duplicate(path, self._copy, may_link=False)
             self._original = None
         elif self._copy is None and (good := list(filter(_exists, self._steps))):
-            latest = max(good, key=lambda other: (self._steps[other], other != path))
-            _duplicate(latest, copy := _free_name(latest, self._steps[latest]), may_link=latest != path)
+            step = max(self._steps[other] for other in good)
+            # Of one step's files, a name with the step in it is the least likely to be overwritten.
+            latest = max(
+                good, key=lambda one: (self._steps[one], one != path, str(step) in os.path.basename(one))
+            )
+            _duplicate(latest, copy := _free_name(latest, step), may_link=latest != path)
             self._copy, self._original = copy, None if latest == path else latest
             say(f"The run is not healthy now, so its last good checkpoint is kept as {copy}", logging.INFO)
         self._steps.pop(path, None)

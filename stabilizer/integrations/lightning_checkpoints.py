@@ -36,37 +36,33 @@ def keeping_last_good(trainer: Any, monitor: AttentionMonitor, warnings: Warning
     """Watch the trainer's saves until training ends. Every rank must enter it."""
     last_good = LastGoodCheckpoint()
 
-    def is_good() -> bool:
-        """After a rescue has given up, the weights are healthy, but may be older than a checkpoint."""
-        return monitor.healthy and not monitor.should_stop
-
     def protect_from(path: str) -> None:
         if trainer.is_global_zero:
             with warnings.guard(_KEEP):
                 _finish_writing(trainer)
-                last_good.before_unhealthy_save(path)
+                last_good.before_bad_save(path)
 
     def note(path: str) -> None:
         if trainer.is_global_zero:
             with warnings.guard(_KEEP):
-                last_good.after_healthy_save(path, trainer.global_step)
+                last_good.after_good_save(path, trainer.global_step)
 
     def save(original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        if not (good := is_good()):
+        if not (good := last_good.is_good(monitor)):
             protect_from(os.fspath(filepath))
             trainer.strategy.barrier()  # other ranks may write shards into the same folder
         original(filepath, *args, **kwargs)
         if good:
             note(os.fspath(filepath))
 
-    if trainer.ckpt_path is not None and is_good():
+    if trainer.ckpt_path is not None and last_good.is_good(monitor):
         note(os.fspath(trainer.ckpt_path))
     with wrapped_method(trainer, "save_checkpoint", save):
         yield
     # Checkpoint callbacks come last, so they may yet write last.ckpt.
     ending = "save_on_exception" if trainer.interrupted else "save_last"
     late = [one for one in trainer.checkpoint_callbacks if getattr(one, ending, False)]
-    if late and not is_good():
+    if late and not last_good.is_good(monitor):
         for path in filter(None, (callback.last_model_path for callback in late)):
             protect_from(path)
     with warnings.guard(_KEEP):

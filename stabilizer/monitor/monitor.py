@@ -22,7 +22,7 @@ from ..detect import Detector
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
 from ..ranks import first, is_alone, is_first_rank, together
-from ..records import ALARMS, CollapseError, Event, Sample
+from ..records import ALARMS, CollapseError, Condition, Event, Sample
 from ..remedies import checkpoints
 from ..remedies.averages import WeightAverages
 from ..remedies.comeback import REPARAM_STATE, Comeback
@@ -153,13 +153,17 @@ class AttentionMonitor:
         It reads the weights, and so waits for the device. If they are sharded, and this step was not sampled,
         every rank must ask.
         """
+        return self.condition() is Condition.HEALTHY
+
+    def condition(self) -> Condition:
+        """As ``healthy``, but it tells weights that only change fast from those that may be ruined."""
         if self._was_judged and self._comeback.loss_to_regain is None:
             with self._warnings.guard("check the weights"):
                 known = self._shared_check if self._is_divided else None
-                return self._detector.is_healthy(
+                return self._detector.condition(
                     known or self._check(all_ranks=self._is_divided or is_alone())
                 )
-        return False
+        return Condition.UNHEALTHY
 
     @property
     def checkpoint_path(self) -> str | None:
@@ -210,6 +214,7 @@ class AttentionMonitor:
         ``lr`` is for a monitor without an optimizer, or a loop that sets the rate only after ``watch``.
         """
         self._step, self._lr, self._shared_check = int(step), self._lr if lr is None else lr, None
+        self._limiter.after_step(self._step)
         if loss is not None:
             self._sampler.add_loss(loss)
         if not self._sampler.is_due(self._step):
@@ -385,7 +390,9 @@ class AttentionMonitor:
         return self._with_applied_lr(replace(sample, reparametrized=reparametrized))
 
     def _with_applied_lr(self, sample: Sample) -> Sample:
-        return sample if sample.lr is None else replace(sample, lr=self._limiter.limit.applied(sample.lr))
+        return (
+            sample if sample.lr is None else replace(sample, lr=self._limiter.applied(sample.lr, sample.step))
+        )
 
     def _report(self, events: list[Event], sample: Sample | None = None) -> None:
         self.events.extend(events)

@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class LrLimit:
     warmup: int = 0  # steps
     peak_lr: float = 0.0  # of the schedule
     scheduled_lr: float = 0.0  # at the latest sample
-    step: int = 0
+    step: int = 0  # that is being taken, or else the next
 
     @property
     def is_set(self) -> bool:
@@ -129,6 +129,8 @@ class LrLimiter:
         require_rates(self._outer, option)
         if not all(type(optimizer).__module__.startswith("torch.") for optimizer in self._optimizers):
             self._needed_by = option
+            for hooks in self._hooks:
+                hooks.is_awaited = True
 
     def start(self) -> None:
         self._began_without_state = not self._has_state()
@@ -138,6 +140,12 @@ class LrLimiter:
         for hooks in self._hooks:
             hooks.first_groups = list(self._outer[0].param_groups)
         self.apply()
+
+    def after_step(self, step: int) -> None:
+        self.limit.step = step + 1
+
+    def applied(self, scheduled: float, step: int) -> float:
+        return replace(self.limit, step=step).applied(scheduled)
 
     def after_sample(self, *, weights_moved: bool) -> None:
         """Raise if the optimizer takes its steps where no hook sees them."""
@@ -155,13 +163,13 @@ class LrLimiter:
     def apply(self) -> None:
         """Put the hooks on if there is a limit, and take them off if there is none."""
         for hooks in self._hooks:
-            hooks.switch(self.limit.is_set or self._needed_by is not None)
+            hooks.switch()
 
     def close(self) -> None:
         """Lift ``max_lr``, which was the monitor's. What a remedy has set stays with the optimizers."""
         self.limit.max_lr, self._needed_by = math.inf, None
         for hooks in self._hooks:
-            hooks.first_groups = None
+            hooks.first_groups, hooks.is_awaited = None, False
         self.apply()
 
     def _has_state(self) -> bool:
@@ -174,21 +182,22 @@ def _attach(optimizer: Optimizer, limit: LrLimit, first: Optimizer | None) -> "_
         vars(optimizer)[_ATTRIBUTE] = _Hooks(optimizer)
     hooks: _Hooks = vars(optimizer)[_ATTRIBUTE]
     hooks.limit, hooks.first = limit, first
-    hooks.switch(limit.is_set)
+    hooks.switch()
     return hooks
 
 
 class _Hooks:
     def __init__(self, optimizer: Optimizer) -> None:
         self.limit, self.has_run = LrLimit(), False
+        self.is_awaited = False  # a first run, to show that they would hold a limit
         self.first: Optimizer | None = None
         # DeepSpeed shows the optimizer one group at a time as it steps, so a monitor notes them before.
         self.first_groups: list[dict[str, Any]] | None = None
         self._optimizer, self._is_on = optimizer, False
         self._attached, self._lowered = ExitStack(), ExitStack()
 
-    def switch(self, on: bool) -> None:
-        optimizer = self._optimizer
+    def switch(self) -> None:
+        optimizer, on = self._optimizer, self.limit.is_set or (self.is_awaited and not self.has_run)
         if on and not self._is_on:
             self._attached.enter_context(optimizer.register_step_pre_hook(self._before_step))
             self._attached.enter_context(optimizer.register_step_post_hook(self._after_step))
@@ -198,7 +207,7 @@ class _Hooks:
         elif not on:
             self._lowered.close()
             self._attached.close()
-        if on and self.limit.is_set:
+        if self.limit.is_set:
             repeat_on_copies(optimizer, _attach, self.limit, self.first)
         self._is_on = on
 

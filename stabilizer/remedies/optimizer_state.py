@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch import tree_map_only
-from ..optimizers import innermost, unwrapped
+from ..optimizers import unwrapped
 
 State = dict[str, Any]
 
@@ -22,7 +22,7 @@ _SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "differentiable"}
 def hidden_state(optimizer: Any, saved: State, in_model: Collection[int]) -> State:
     """``saved`` is what its ``state_dict`` gave, and ``in_model`` has the ids of the model's weights."""
     weights, layers, shown = _weights(optimizer), _layers(optimizer), set(map(id, saved.values()))
-    names = _group_state_names(innermost(optimizer))
+    names = {name for one in layers for name in _group_state_names(one)}
     return {
         "weights": {i: weight.detach() for i, weight in enumerate(weights) if id(weight) not in in_model},
         "groups": [
@@ -69,10 +69,9 @@ def clear_state(optimizer: Any) -> None:
     """Make it as it was before its first step, if that step is known to set its state up."""
     for one in _layers(optimizer):
         one.state.clear()
-    defaults = innermost(optimizer).defaults
-    counters = {name: defaults[name] for name in _group_state_names(innermost(optimizer)) & defaults.keys()}
-    for group in optimizer.param_groups:  # A flag, such as `train_mode`, is about the present weights.
-        group.update({name: value for name, value in counters.items() if not isinstance(value, bool)})
+        first_values = {name: one.defaults[name] for name in _group_state_names(one) & one.defaults.keys()}
+        for group in one.param_groups:  # A flag, such as `train_mode`, is about the present weights.
+            group.update({name: value for name, value in first_values.items() if not isinstance(value, bool)})
 
 
 def _weights(optimizer: Any) -> list[Tensor]:
@@ -81,7 +80,7 @@ def _weights(optimizer: Any) -> list[Tensor]:
 
 def _layers(optimizer: Any) -> list[Any]:
     """Those with a state of their own. The wrappers of Lightning and Accelerate only pass it on."""
-    return [one for one in unwrapped(optimizer) if "state" in vars(one) and "param_groups" in vars(one)]
+    return [one for one in unwrapped(optimizer) if {"state", "param_groups", "defaults"} <= vars(one).keys()]
 
 
 def _group_state_names(optimizer: Any) -> set[str]:

@@ -173,6 +173,29 @@ class Run:
         ).train(transformers.trainer_utils.get_last_checkpoint(self.folder))
 
 
+class Loop:
+    """A plain loop that a test drives a few steps at a time."""
+
+    def __init__(self, net=None, optimizer=None, **options):
+        self.net, self.step = net or Tiny(), 0
+        self.optimizer = optimizer or torch.optim.AdamW(self.net.parameters(), 0.01)
+        self.monitor = stabilizer.AttentionMonitor(self.net, optimizer=self.optimizer, **options)
+
+    def train(self, count, change_loss=lambda loss, step: loss):
+        for _ in range(count):
+            with self.monitor.watch(self.step):
+                (loss := self.net(counting(self.step))).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.monitor.update(self.step, loss=change_loss(loss, self.step))
+            self.step += 1
+        return self
+
+    @property
+    def events(self):
+        return [(event.step, event.kind) for event in self.monitor.events]
+
+
 class Recording(torch.optim.AdamW):
     def __init__(self, run):
         super().__init__([weight for weight in run.net.parameters() if weight.requires_grad], LR)

@@ -5,6 +5,7 @@ import lightning.pytorch
 import torch
 
 from stabilizer import Event
+from stabilizer.records import Condition
 from tests.models import Tiny, batches
 
 
@@ -81,8 +82,8 @@ class Scripted:
         self.steps.append(sample.step)
         return [Event(sample.step, "collapse", ("a",), "scripted")] if sample.step in self.alarms else []
 
-    def is_healthy(self, check):
-        return self.safe
+    def condition(self, check):
+        return Condition.HEALTHY if self.safe else Condition.UNHEALTHY
 
     def has_onset(self, check):
         return False
