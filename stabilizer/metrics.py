@@ -6,10 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from .records import AttentionCall, checked_mask
 from .stats.similarity import adjacent_similarity, pair_similarity, recent
 from .stats.totals import ENTROPY, LOG_KEYS, QUERIES, attention_totals
+
+
+def _gather(state: Tensor, group: Any = None) -> list[Tensor]:
+    """Every rank's state. One that has had no update holds a single zero, and not one for each head."""
+    return list(torch.broadcast_tensors(*gather_all_tensors(state.reshape(-1), group)))
 
 
 class AttentionEntropy(Metric):
@@ -29,7 +35,7 @@ class AttentionEntropy(Metric):
     weight: Tensor
 
     def __init__(self, *, normalize: bool = False, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"dist_sync_fn": _gather} | kwargs)
         self.normalize = normalize
         # Scalars until the first update shows how many heads there are.
         self.add_state("entropy", torch.tensor(0.0), dist_reduce_fx="sum")
@@ -101,7 +107,7 @@ class QuerySimilarity(Metric):
     sequences: Tensor
 
     def __init__(self, *, adjacent: bool = False, window: int | None = None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"dist_sync_fn": _gather} | kwargs)
         if window is not None and (not isinstance(window, int) or window < 2):
             raise ValueError(f"window must be a whole number of at least 2 queries, or None, got {window!r}.")
         self.adjacent, self.window = adjacent, window

@@ -1,5 +1,6 @@
 """Replicas with other data stay alike. tests/sharded/test_stacks.py compares each stack with one process."""
 
+import math
 import warnings
 
 import pytest
@@ -50,6 +51,14 @@ def one_rank_has_no_images():
     return model.state_dict()
 
 
+def metrics_that_one_rank_has_not_updated():
+    entropy, similarity = stabilizer.AttentionEntropy(), stabilizer.QuerySimilarity()
+    if dist.get_rank():
+        entropy.update(torch.zeros(1, 3, 8, 4), torch.zeros(1, 3, 8, 4))
+        similarity.update(torch.ones(1, 3, 8, 4))
+    return entropy.compute().tolist(), similarity.compute().tolist()
+
+
 def work(folder):
     warnings.filterwarnings("error", "stabilizer")
     replica, apart = DistributedDataParallel(Decoder()), Decoder()
@@ -60,6 +69,7 @@ def work(folder):
     wrapped = shard(stabilizer.sigma_reparam(Decoder()), mesh(dp=2))
     found = {"ddp": clipped(replica), "wrapped and sharded": clipped(wrapped)}
     found["images"] = one_rank_has_no_images()
+    found["metrics"] = metrics_that_one_rank_has_not_updated()
     return found | {"weights": replica.state_dict(), "skipped": one_rank_skips_a_layer()}
 
 
@@ -81,3 +91,9 @@ def test_replicas_stay_alike_even_if_one_has_not_seen_a_layer(ranks):
         torch.testing.assert_close(ranks[0][key], ranks[1][key], atol=0, rtol=0)
     first, second = ranks[0]["skipped"][0]
     assert first == HEADS <= second
+
+
+def test_a_metric_needs_no_update_on_every_rank(ranks):
+    """It is here because these ranks are running anyway."""
+    for rank in ranks:
+        assert rank["metrics"] == (pytest.approx([math.log(8)] * 3), pytest.approx([1.0] * 3))
