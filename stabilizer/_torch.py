@@ -54,6 +54,28 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+@contextmanager
+def full_precision_matmul(device: torch.device) -> Iterator[None]:
+    """Suspend TF32 and bf16 in the device's fp32 matrix products, and leave every setting as it was."""
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    if read(backend, "matmul") in ("none", "ieee"):
+        yield
+        return
+    # A setting of "none" reads as the one above it, so its own value shows only while those are "none" too.
+    own = {}
+    for level in (("generic", "all"), (backend, "all"), (backend, "matmul")):
+        own[level] = read(*level)
+        write(*level, "none")
+    for level, value in own.items():
+        write(*level, value)
+    write(backend, "matmul", "ieee")
+    try:
+        yield
+    finally:
+        write(backend, "matmul", own[backend, "matmul"])
+
+
 # Modules
 
 # The attributes under which torch.compile, FSDP1 and checkpoint_wrapper hold the module that they wrap.
@@ -98,6 +120,48 @@ def global_forward_hook(hook: Callable[..., Any]) -> Iterator[None]:
             yield
         finally:
             nn_module._global_forward_hooks_with_kwargs.pop(handle.id, None)  # remove() forgets it
+
+
+def forward_hooks(module: nn.Module | None) -> list[tuple[dict[int, Any], int, int]]:
+    """A module's forward hooks and pre-hooks, or with None the global ones.
+
+    Each is given as its table, its key there, and how many arguments it takes after the module.
+    """
+    if module is None:
+        before, after = nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks
+        with_kwargs = {*nn_module._global_forward_hooks_with_kwargs}
+    else:
+        before, after = module._forward_pre_hooks, module._forward_hooks
+        with_kwargs = {*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs}
+    return [(table, key, n + (key in with_kwargs)) for table, n in ((before, 1), (after, 2)) for key in table]
+
+
+def registered(module: nn.Module) -> list[dict[str, Any]]:
+    """The tables of its parameters, its buffers and its children, which are not among its attributes."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def backward_hook_tables(module: nn.Module | None) -> list[dict[int, Any]]:
+    """The tables of a module's backward hooks and pre-hooks, or with None the global ones."""
+    if module is None:
+        return [nn_module._global_backward_pre_hooks, nn_module._global_backward_hooks]
+    return [module._backward_pre_hooks, module._backward_hooks]
+
+
+@contextmanager
+def before_module_calls(prepare: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Run ``prepare`` before every module call, and unlike a global hook, before that reads its hooks."""
+    call = nn.Module.__call__
+
+    def prepared(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        prepare(module)
+        return call(module, *args, **kwargs)
+
+    nn.Module.__call__ = prepared  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 # Optimizers
@@ -384,6 +448,8 @@ OTHER_KERNELS = (
     "_varlen_attn",
     "_varlen_attn_out",
 )
+# What follows a functional collective, and returns its result.
+COLLECTIVE_WAITS = ("wait_tensor", "_wrap_tensor_autograd")
 
 
 def inner_call(func: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:

@@ -8,11 +8,12 @@ key of the batch takes part, since some may be padding, and some may have projec
 To scale a head's logits by γ, its queries' and its keys' rows each take √γ. Where the keys are shared, as
 under grouped queries and in the rotary part of latent attention, the queries' rows take all of γ. The answer
 is then checked: each head is scaled by another power of four, which is exact in any precision, and its logits
-must follow.
+must follow. Last, those rows must feed nothing else. If the keys do, as when they are also the values or
+serve a later layer, the queries' rows take all of γ. If the queries do, the layer cannot be clipped.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -39,30 +40,68 @@ _LARGE = 256  # the check takes logits to about this: beyond any soft cap, and w
 _NORM = "a normalisation, such as QK-norm, undoes any scaling of its weights"
 _CAP = "its logits do not change in proportion to its weights, as under a soft cap or a clamp"
 _BIAS = "part of its logits does not follow its weights, as with a position bias or a sink"
+_SHARED = "the weights of its queries also serve another layer or its values, which a clip would change too"
+
+
+class SharedQueries(Unmeasurable):
+    """No rows may be scaled, whatever another batch has shown."""
 
 
 class Inconclusive(Unmeasurable):
     """Another batch may tell."""
 
 
-def find_rows(host: nn.Module, attend: Callable[[], AttentionCall], *, split: bool) -> tuple[int, list[Rows]]:
-    """The number of heads, and their rows. Raises ``Unmeasurable`` with the reason if they cannot be clipped.
+@dataclass(frozen=True)
+class Found:
+    """How a layer's heads are clipped."""
 
-    ``attend`` runs ``host`` as far as the attention. ``split`` is whether other ranks hold other heads.
+    heads: int
+    rows: list[Rows]
+    spares_keys: bool  # they are each head's own, but serve more than its logits
+
+
+def find_rows(
+    host: nn.Module,
+    attend: Callable[[], AttentionCall],
+    leaks: Callable[..., bool],
+    *,
+    split: bool,
+    shared: Collection[int],
+    spare_keys: bool,
+) -> Found:
+    """Raises ``Unmeasurable`` with the reason if the heads cannot be clipped.
+
+    Args:
+        attend: Runs ``host`` as far as the attention.
+        leaks: Runs it to its end, as `capture.leaks.leaks` does.
+        split: Whether other ranks hold other heads.
+        shared: The ids of the weights that the model also has outside ``host``.
+        spare_keys: Whether an earlier batch has shown that the keys must stay as they are.
     """
     weights = _stand_ins(host)
     probe = _Probe(weights, attend)
+    elsewhere = [(module, name) for module, name in weights if id(plain_weights(module)[name]) in shared]
     try:
-        plan = _checked_plan(probe, split=split)
+        for plan, has_keys in _checked_plans(probe, split=split):
+            if has_keys and spare_keys:
+                continue
+            if not any(plan[place][1].any() for place in elsewhere if place in plan):
+                with _standing_in(probe.scaled(plan, torch.full((probe.heads,), math.nan))):
+                    if not leaks(strict=has_keys):
+                        break
+            if not has_keys:
+                raise SharedQueries(_SHARED)
+            spare_keys = True
     except Unmeasurable:
         if any(map(_is_quantised, host.parameters())):
             raise Unmeasurable("its weights are quantised") from None
         raise
-    return probe.heads, [
+    rows = [
         Rows(*place, heads.cpu(), powers.cpu(), shard_numbers(weights[place]))
         for place, (heads, powers) in plan.items()
         if powers.any()
     ]
+    return Found(probe.heads, rows, spare_keys)
 
 
 @dataclass
@@ -91,13 +130,17 @@ class _Probe:
         self.heads = 0
         self.axes: dict[Place, list[int]] = {}  # those that run along each weight's rows
 
-    def run(self, plan: Plan | None = None, factors: Tensor | None = None) -> _Pass:
-        """With each head's rows scaled as the plan has it, for these factors [H] on the logits."""
+    def scaled(self, plan: Plan | None, factors: Tensor | None) -> dict[Place, nn.Parameter]:
+        """The stand-ins, with each head's rows scaled by the plan, for these factors [H] on the logits."""
         weights = {place: nn.Parameter(weight.clone()) for place, weight in self._weights.items()}
         for place, (heads, powers) in (plan or {}).items():
             assert factors is not None
             with torch.no_grad():
                 local(weights[place]).mul_(factors.to(heads.device)[heads] ** powers)
+        return weights
+
+    def run(self, plan: Plan | None = None, factors: Tensor | None = None) -> _Pass:
+        weights = self.scaled(plan, factors)
         with _standing_in(weights):
             call = self._attend()
         if call.cap is not None or call.slopes is not None or call.sinks is not None:
@@ -153,7 +196,11 @@ def _by_head(*parts: Tensor) -> Tensor:
     return torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1)
 
 
-def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
+def _checked_plans(probe: _Probe, *, split: bool) -> Iterator[tuple[Plan, bool]]:
+    """The plans that the logits follow, best first, and whether each scales keys that it could leave alone.
+
+    After the last it raises ``Unmeasurable`` with the reason why no other works.
+    """
     base = probe.run()
     owners, sizes = _owners(probe, base)
     asked = sizes if base.query is None else probe.by_row(base.gradients([base.query]))
@@ -183,7 +230,7 @@ def _checked_plan(probe: _Probe, *, split: bool) -> Plan:
     factors = 4.0 ** (top - torch.arange(probe.heads, device=before[0].device) % 5)
     for candidate in plans:
         if _follows([view / factors[:, None] for view in probe.logits(candidate, factors)], before):
-            return candidate
+            yield candidate, len(plans) == 3 and candidate is plans[0]
     low, high = 4.0 ** (top - 1), 4.0**top
     (some, _), (more, _) = (probe.logits(plans[-2], torch.full_like(factors, x)) for x in (low, high))
     if _follows([some, more], [before[0]] * 2, 0.05):

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import itertools
 import subprocess
 import sys
 from collections import OrderedDict, namedtuple
@@ -547,3 +548,76 @@ def test_operators_are_found_inside_the_wrappers_of_random_state():
         (x,),
         {},
     )
+
+
+def test_forward_hooks_are_listed_with_the_number_of_their_arguments():
+    layer, seen = nn.Identity(), []
+
+    def hook(_, *rest):
+        seen.append(len(rest))
+
+    for with_kwargs in (False, True):
+        layer.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
+        layer.register_forward_hook(hook, with_kwargs=with_kwargs)
+    with nn.modules.module.register_module_forward_pre_hook(hook), _torch.global_forward_hook(hook):
+        layer(1)
+        listed = [[count for _, _, count in _torch.forward_hooks(owner)] for owner in (None, layer)]
+    assert listed == [[1, 3], [1, 2, 2, 3]] and seen == [1, 1, 2, 3, 2, 3]
+
+
+def test_no_backward_hook_fires_once_the_tables_are_empty():
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_full_backward_hook(lambda *_: seen.append(1))
+    layer.register_full_backward_pre_hook(lambda *_: seen.append(1))
+    nn.modules.module.register_module_full_backward_pre_hook(lambda *_: seen.append(1))
+    tables = _torch.backward_hook_tables(layer) + _torch.backward_hook_tables(None)
+    assert list(map(len, tables)) == [1, 1, 1, 0]
+    for table in tables:
+        table.clear()
+    layer(torch.ones(2, requires_grad=True)).sum().backward()
+    assert not seen
+
+
+def test_a_module_can_be_prepared_before_its_call_reads_its_hooks():
+    layer = nn.Identity()
+    with _torch.before_module_calls(lambda module: module.register_forward_pre_hook(lambda *_: 2)):
+        assert layer(1) == 2
+    assert nn.Identity()(1) == 1
+
+
+def test_registered_tables_hold_parameters_buffers_and_children():
+    layer = nn.BatchNorm1d(2)
+    layer.child = nn.Identity()
+    assert [next(iter(table)) for table in _torch.registered(layer)] == ["weight", "running_mean", "child"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])  # the settings exist without a GPU too
+@pytest.mark.parametrize("settings", [*itertools.product(["none", "ieee", "tf32"], repeat=3)], ids="-".join)
+def test_full_precision_leaves_each_level_of_the_setting_as_it_was(device, settings):
+    backend = "cuda" if device == "cuda" else "mkldnn"
+    levels = ("generic", "all"), (backend, "all"), (backend, "matmul")
+    matmul = getattr(torch.backends, backend).matmul
+
+    def responses(context):
+        """What matrix products use afterwards, and after a change at each level above."""
+        for level, value in zip(levels, settings, strict=True):
+            torch._C._set_fp32_precision_setter(*level, value)
+        with context:
+            during = matmul.fp32_precision
+        found = [matmul.fp32_precision]
+        for level, value in itertools.product(levels[:2], ["ieee", "tf32"]):
+            torch._C._set_fp32_precision_setter(*level, value)
+            found.append(matmul.fp32_precision)
+        return during, found
+
+    try:
+        during, found = responses(_torch.full_precision_matmul(torch.device(device)))
+        assert during != "tf32" and found == responses(nullcontext())[1]
+    finally:
+        for level in levels:
+            torch._C._set_fp32_precision_setter(*level, "none")
+
+
+def test_the_operator_that_waits_for_a_collective_has_a_known_name():
+    schema = _torch.operator_schema(torch.ops._c10d_functional.wait_tensor)
+    assert "c10d_functional" in schema.name and schema.name.endswith(_torch.COLLECTIVE_WAITS)

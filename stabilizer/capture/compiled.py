@@ -9,7 +9,6 @@ the layer that had the same queries. A layer that matches no site, as hand-writt
 side run on every sampled step. The real step always runs compiled.
 """
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -24,6 +23,7 @@ from .._torch import (
     CompiledCall,
     DispatchMode,
     around_compiled_calls,
+    before_module_calls,
     compiled_call_site,
     divert_flex_operator,
     global_forward_hook,
@@ -36,8 +36,10 @@ from . import flex, kernels
 from .fused import Unmeasurable
 from .listeners import Frame, Listener, aside, explain, is_exchange, listeners, observers, report, thread
 from .origins import Origins
+from .protection import is_sharded, random_state
+from .reach import Reach
 from .session import Shared, current_mode, hooks, mode_off, tell_missed, uncompiled
-from .side_run import Enough, is_sharded, random_state, side_run, with_own_caches
+from .side_run import Enough, side_run, with_own_caches
 
 _ALIKE = 0.5  # the least cosine between a site's queries and a layer's; the two runs drop out differently
 
@@ -74,6 +76,7 @@ class _Learned:
     tried: bool = False  # a side run
     blind: bool = False  # some layer has no site
     exchanges: bool = False  # tensors with other ranks, which may or may not be parts of sequences
+    calls_no_module: bool = False  # though it holds a model, as a moving average's update does
     failure: str | None = None  # why no side run is possible
 
 
@@ -118,7 +121,12 @@ class _Region:
         leaves = tree_leaves((call.args, call.kwargs))
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self._versions = list(map(version, self._tensors))
-        modules = [m for m in (self._owner, *leaves, *_captured(call.function)) if isinstance(m, nn.Module)]
+        self._reach = Reach(call.function, *leaves)
+        modules = self._reach.instances(nn.Module)
+        if self._whole:  # what else it reaches is its own business
+            modules = [m for m in (self._owner, *leaves) if isinstance(m, nn.Module)]
+        inner = {id(part) for module in modules for child in module.children() for part in child.modules()}
+        self._modules = modules = [module for module in modules if id(module) not in inner]
         self._models = [model for model in modules if any(map(_is_watched, model.modules()))]
         self._sharded = any(map(is_sharded, self._models))
 
@@ -128,7 +136,10 @@ class _Region:
         self._learned: _Learned = observers()[0].learned.setdefault(key, _Learned())
         if self._sharded and not self._whole:  # FSDP would not survive a forward pass that is cut short
             self._learned.failure = "it is a function that calls a sharded model"
-        self._arguments, self._rewind = with_own_caches((call.args, call.kwargs)), random_state()
+        elif not self._whole and self._reach.has_iterator():  # the training run would lose what it took
+            self._learned.failure = "it takes items from an iterator or a queue. Pass it its batch instead"
+        self._arguments = with_own_caches((call.args, call.kwargs))
+        self._rewinds = random_state(), self._reach.save()
 
         self._counts = Counter[Any]()
         self._measured: set[_Layer] = set()
@@ -158,7 +169,10 @@ class _Region:
     def _may_attend(self) -> bool:
         """Whether it is a forward pass that may hold the model's attention, unlike an optimizer's step."""
         named = self._frame is not None and self._frame.named_attention
-        return bool(self._tensors and (self._counts or self._models or named))
+        if self._counts or self._tensors or self._whole:
+            return bool(self._counts or self._models or named)
+        only_steps = "step" in self._reach.names and "backward" not in self._reach.names
+        return bool(self._models or named) and not only_steps and not self._learned.calls_no_module
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = inner_call(func, args, kwargs)
@@ -180,7 +194,8 @@ class _Region:
         if (known := learned.sites.get(site)) is not None:
             self._report(known[0], lambda: replace(read(), self_attention=known[1]))
         elif learned.failure is not None:  # the nearest module that we know of lends its name
-            around = [*([self._frame.module] if self._frame else []), self._owner, *modules]
+            only = self._modules if len(self._modules) == 1 and self._frame is None else []
+            around = [*only, *([self._frame.module] if self._frame else []), self._owner, *modules]
             module = next((m for m in reversed(around) if m is not None), None)
             if module is not None and _is_watched(module):
                 self._report(_Layer(module, sum(layer.module is module for layer in self._measured)), read)
@@ -232,13 +247,17 @@ class _Region:
             learned.failure = "it changes its inputs in place"
             return
         devices = {t.device for t in (*self._tensors, *(p for m in self._models for p in m.parameters()))}
-        holders = [*self._models, *([self._frame.module] if self._frame else [])]
+        holders = [*self._modules, *([self._frame.module] if self._frame else [])]
         names = {id(module): key for key, module in modules.items()}
         listeners[:] = [Listener(frozenset(names), names, forward, forward, leave=leave)]
+        rewind_random, rewind_python = self._rewinds
+        restore_random, restore_python, called = random_state(), self._reach.save(), list[nn.Module]()
         try:
+            rewind_random()  # so that LayerDrop skips the same layers
+            rewind_python()  # so that it takes the same batch
             ending = nullcontext() if self._whole else global_forward_hook(leave_when_done)
-            with side_run(holders, devices, sharded=self._sharded), ending:
-                self._rewind()  # so that LayerDrop skips the same layers
+            running = side_run(holders, devices, sharded=self._sharded, given=[self._call.function])
+            with running, ending, before_module_calls(called.append):
                 self._call.function(*self._arguments[0], **self._arguments[1])
         except Exception as error:
             if self._whole or attended < max(self._counts.total(), 1):  # else it came after the forward pass
@@ -246,6 +265,9 @@ class _Region:
                 return
         finally:
             listeners[:] = real
+            restore_python()
+            restore_random()
+            learned.calls_no_module = not called and not attended
         pairs = _match(list(self._unnamed.values()), [queries for _, queries, _ in found])
         for i, site in enumerate(self._unnamed):
             learned.sites[site] = (found[pairs[i]][0], bool(found[pairs[i]][2])) if i in pairs else None
@@ -294,16 +316,3 @@ def _match(sites: list[_Queries], layers: list[_Queries]) -> dict[int, int]:
 
 def _is_watched(module: nn.Module) -> bool:
     return any(id(module) in listener.modules for listener in listeners)
-
-
-def _captured(function: Any) -> list[Any]:
-    """The variables from outside that a function names, and the attributes and items that it names."""
-    owner, function = getattr(function, "__self__", None), getattr(function, "__func__", function)
-    if not inspect.isfunction(function):
-        return []
-    code = function.__code__
-    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
-    found = [*cells, *map(function.__globals__.get, code.co_names)]
-    holders = [x if type(x) is dict else getattr(x, "__dict__", {}) for x in (owner, *found)]
-    names = [name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)]
-    return [*found, *(holder[name] for holder in holders for name in names if name in holder)]

@@ -10,6 +10,7 @@ call pairs its handovers with its kernels, and only the first of a pair that can
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,14 +18,20 @@ from torch import Tensor
 
 from ..records import AttentionCall, checked_mask
 from .fused import Unmeasurable
-from .listeners import Frame, aside, explain, factors, listeners, report, thread
+from .listeners import Frame, aside, explain, factors, is_blanked, listeners, report, thread
+
+_HIDES_MORE = (
+    "its kernel has a soft cap or sinks, which observe_attention cannot express. Remove that call, as the "
+    "kernel is measured without it"
+)
 
 
 @dataclass
 class _Unpaired:
     """What one module call has run that still lacks its other half."""
 
-    handovers: list[tuple[int, int]] = field(default_factory=list)  # the sizes of their q and k
+    # The sizes of each one's q and k, and the layer that it was reported as.
+    handovers: list[tuple[tuple[int, int], Frame]] = field(default_factory=list)
     kernels: int = 0
     declined: str | None = None  # why the last kernel cannot be read; a handover may yet stand in for it
 
@@ -64,6 +71,9 @@ def observe_attention(
     from .session import current_mode, mode_off  # the session imports the kernels, which import this
 
     frame, mode = thread.frames[-1], current_mode()
+    if is_blanked(frame):
+        # The kernel gets these very tensors. Its keys may also be its values, so they have to stay.
+        query.data.zero_()
     refuse_temperature(frame, query.shape[layout.index("h")])
 
     def read() -> AttentionCall:
@@ -86,7 +96,7 @@ def observe_attention(
         unpaired.kernels -= 1
         return
     else:
-        unpaired.handovers.append((query.numel(), key.numel()))
+        unpaired.handovers.append(((query.numel(), key.numel()), Frame(frame.module, calls=frame.calls)))
     with mode_off():
         report(frame, read)
 
@@ -129,8 +139,10 @@ def _handed_over(frame: Frame, call: AttentionCall | None) -> bool:
     sizes = None if call is None else tuple(x.numel() for x in (call.query, call.key) if x is not None)
     for caller in (frame, *reversed(thread.frames)):
         waiting = _unpaired[caller].handovers if caller in _unpaired else []
-        if waiting and (caller is frame or sizes in (None, waiting[0])):
-            del waiting[0]
+        if waiting and (caller is frame or sizes in (None, waiting[0][0])):
+            _, reported = waiting.pop(0)
+            if call is not None and (call.cap is not None or call.sinks is not None):
+                report(reported, partial(_fail, _HIDES_MORE))
             return True
     return False
 
@@ -140,8 +152,8 @@ def _report_declined(frame: Frame) -> None:
     if unpaired is None or (reason := unpaired.declined) is None:
         return
     unpaired.declined = None
+    report(frame, partial(_fail, reason))
 
-    def fail() -> AttentionCall:
-        raise Unmeasurable(reason)
 
-    report(frame, fail)
+def _fail(reason: str) -> AttentionCall:
+    raise Unmeasurable(reason)

@@ -38,6 +38,7 @@ class Listener:
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
     learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
     leave: Leave | None = None
+    blanked: str | None = None  # a layer whose logits are to be all zeros, in a run on the side
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class Frame:
     multiplied: bool = False  # it has taken a product of two activations
     exchanged: bool = False  # it has swapped tensors with other ranks, as ring attention and Ulysses do
     replay: bool = False  # runs untouched, and is measured afterwards
+    called: set[int] = field(default_factory=set)  # the ids of the modules that ran inside it, if so
     exits: ExitStack = field(default_factory=ExitStack)
 
     @property
@@ -84,6 +86,11 @@ def observers() -> list[Listener]:
 def is_exchange(operation: str) -> bool:
     """Whether it hands tensors to single ranks. Sharded weights need only gathers and reductions."""
     return operation.startswith(_EXCHANGES)
+
+
+def is_blanked(frame: Frame) -> bool:
+    """Whether the next attention call is to have zeros for its queries and keys."""
+    return any(one.blanked is not None and frame.layer(one) == one.blanked for one in listeners)
 
 
 def tempering() -> bool:

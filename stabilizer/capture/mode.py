@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,7 +21,7 @@ from .._torch import EXPORTED_SDPA
 from . import fused, handwritten, kernels, multihead
 from .fused import SPLIT_SEQUENCES, Unmeasurable
 from .handwritten import Softmax
-from .listeners import Frame, factors, is_exchange, listeners, report, tempering, thread
+from .listeners import Frame, factors, is_blanked, is_exchange, listeners, report, tempering, thread
 from .origins import Origins
 from .traces import PRODUCTS, Traces, operands
 
@@ -58,6 +59,8 @@ class AttentionMode(TorchFunctionMode):
         if func in _KINDS:
             return self.attend(_KINDS[func], frame, func, args, kwargs)
         if kernels.is_kernel(func):
+            if is_blanked(frame):
+                return _attend_blankly(frame, func, args, kwargs)
             return kernels.attend(frame, func, args, kwargs, self.origins)
         if name == "softmax":
             return self._softmax(frame, func, args, kwargs)
@@ -87,6 +90,8 @@ class AttentionMode(TorchFunctionMode):
     def attend(
         self, kind: ModuleType, frame: Frame, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
     ) -> Any:
+        if is_blanked(frame):
+            return _attend_blankly(frame, func, args, kwargs)
         arguments = dict(zip(kind.PARAMETERS, args, strict=False)) | kwargs
         if tempering():
             arguments = _tempered(kind, arguments, self.origins, frame)
@@ -115,6 +120,9 @@ class AttentionMode(TorchFunctionMode):
             elif scores.ndim > 3 and sum(map(bool, self.origins.features(scores) or ())) > 1:
                 self._weights[weights] = [(_LINEAR, frame)]  # of queries or keys, split into heads
             return weights
+        if is_blanked(frame):
+            frame.calls += 1
+            return func(torch.zeros_like(scores), *args[1:], **kwargs)
         softmax = Softmax(scores, axis % scores.ndim, trace)
         if tempering() and trace is not None:
             softmax = _tempered(handwritten, softmax, self.origins, frame)
@@ -147,6 +155,16 @@ class AttentionMode(TorchFunctionMode):
                 self._weights[result] = self._weights[operand]
             return True
         return False
+
+
+def _attend_blankly(frame: Frame, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+    """Run a fused attention with zeros for its queries and keys, which every kind takes first."""
+    frame.calls += 1
+    with torch.no_grad():  # or flex would build the whole matrix
+        if func is F.multi_head_attention_forward:
+            return func(**multihead.blanked(dict(zip(multihead.PARAMETERS, args, strict=False)) | kwargs))
+        zeros = {name: torch.zeros_like(kwargs[name]) for name in kwargs.keys() & {"query", "key", "q", "k"}}
+        return func(*map(torch.zeros_like, args[:2]), *args[2:], **kwargs | zeros)
 
 
 def _decline(frame: Frame, reason: str) -> None:

@@ -72,6 +72,19 @@ def temper(arguments: Arguments, origins: Origins, factors: Factors) -> Argument
     return changed
 
 
+def blanked(arguments: Arguments) -> Arguments:
+    """With zeros for the weights and biases of the queries and keys."""
+    changed = dict(arguments)
+    for name in ("q_proj_weight", "k_proj_weight", "bias_k"):
+        if arguments.get(name) is not None:
+            changed[name] = torch.zeros_like(arguments[name])
+    for name in ("in_proj_weight", "in_proj_bias"):
+        if arguments[name] is not None:
+            query, key, value = arguments[name].chunk(3)
+            changed[name] = torch.cat([torch.zeros_like(query), torch.zeros_like(key), value])
+    return changed
+
+
 def _project(arguments: Arguments, index: int) -> Tensor:
     """The queries (0) or keys (1), as [B, H, T, D]."""
     tokens = arguments[("query", "key")[index]]

@@ -17,8 +17,9 @@ from ..records import AttentionCall
 from .fused import Unmeasurable
 from .listeners import Listener, aside, listeners, thread
 from .names import holders
+from .protection import is_sharded
 from .session import enter, mode_off
-from .side_run import Enough, is_cache, is_sharded, side_run
+from .side_run import Enough, is_cache, side_run
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -47,20 +48,35 @@ def rerun(
             found.append(call)
             raise Enough
 
+    args, kwargs = own_arguments(args, kwargs)
+    with running_again(host, args, kwargs, Listener(holders(host), {id(attention): "wanted"}, note, note)):
+        host.forward(*args, **kwargs)
+    if not found or isinstance(found[0], str):
+        raise Unmeasurable(found[0] if found else "it did not attend when it was run a second time")
+    return found[0]
+
+
+def own_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's arguments, cut off from the real run's graph and its key-value cache."""
+
     def detached(value: Any) -> Any:
         if is_cache(value):  # it has these keys already, and must not get them twice
             return None
         return value.detach() if isinstance(value, Tensor) else value
 
-    args, kwargs = tree_map(detached, (args, kwargs))
+    return tree_map(detached, (args, kwargs))
+
+
+@contextmanager
+def running_again(
+    host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], listener: Listener
+) -> Iterator[None]:
+    """Around a call of ``host.forward`` on the side, with gradients, which only ``listener`` hears of."""
     real, devices = list(listeners), {weight.device for weight in host.parameters()}
-    listeners[:], thread.hands_off = [Listener(holders(host), {id(attention): "wanted"}, note, note)], False
+    listeners[:], thread.hands_off = [listener], False
     try:
-        with side_run([host], devices, sharded=is_sharded(host)), torch.enable_grad():
+        with side_run([host], devices, sharded=is_sharded(host), given=(args, kwargs)), torch.enable_grad():
             enter(host, args)
-            host.forward(*args, **kwargs)
+            yield
     finally:
         listeners[:], thread.hands_off = real, True
-    if not found or isinstance(found[0], str):
-        raise Unmeasurable(found[0] if found else "it did not attend when it was run a second time")
-    return found[0]

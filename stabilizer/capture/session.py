@@ -4,6 +4,7 @@ The hooks are PyTorch's process-wide ones, so nothing is put on the user's modul
 taken meanwhile is clean. They name the running module, and keep the function mode on only inside the model.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,11 +25,24 @@ from ..patterns import Patterns
 from ..records import AttentionCall
 from . import flex, transformer_engine
 from .handover import refuse_temperature, report_kernel
-from .listeners import Frame, Leave, Listener, aside, explain, listeners, observers, tempering, thread
+from .listeners import (
+    Frame,
+    Leave,
+    Listener,
+    aside,
+    explain,
+    is_blanked,
+    listeners,
+    observers,
+    tempering,
+    thread,
+)
 from .mode import AttentionMode
 from .names import holders, looks_like_attention, module_names, unseen
+from .protection import is_sharded, protected
 
 _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
+_replaying = threading.RLock()  # the replicas of nn.DataParallel run in threads, and share their hooks
 _FAST_FORWARDS = [
     cls.forward for cls in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 ]
@@ -162,21 +176,26 @@ def _flex(*args: Any) -> Any:
         return flex.run(*args) if mode is None else mode.attend(flex, thread.frames[-1], flex.run, args, {})
 
 
-def enter(running: nn.Module, args: tuple[Any, ...]) -> None:
+def enter(running: nn.Module, args: tuple[Any, ...]) -> Any:
+    """The pre-hook of every module call. Only in a run on the side does it return other arguments."""
     if thread.hands_off:
-        return
+        if thread.frames and thread.frames[-1].replay:
+            thread.frames[-1].called.add(id(running))
+        return None
     module = running
     if is_replica(running):
         key = replica_key(running)
         module = next((each.originals[key] for each in listeners if key in each.originals), running)
     if not any(id(module) in listener.modules for listener in listeners) or not (tempering() or observers()):
-        return
+        return None
     frame = Frame(module, None if module is running else running)
     thread.frames.append(frame)
     if transformer_engine.is_attention(module):
         frame.exits.enter_context(mode_off())
         if tempering():
             refuse_temperature(frame, transformer_engine.heads(module))
+        if is_blanked(frame):
+            return *map(torch.zeros_like, args[:2]), *args[2:]
     elif isinstance(module, torch.jit.ScriptModule):
         frame.exits.enter_context(mode_off())
     elif not tempering() and not thread.replaying and _has_fast_path(running):
@@ -184,6 +203,7 @@ def enter(running: nn.Module, args: tuple[Any, ...]) -> None:
         frame.exits.enter_context(mode_off())
     elif current_mode() is None:
         frame.exits.enter_context(AttentionMode())
+    return None
 
 
 def _exit(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
@@ -209,15 +229,18 @@ def _exit(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
 
 
 def _replay(frame: Frame, running: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Measure a module by running it once more, on the side."""
-    thread.replaying = True
+    """Measure a module by running its forward once more, on the side. Its pre-hooks have made ``args``."""
+    depth, devices = len(thread.frames), {weight.device for weight in running.parameters()}
     try:
-        with aside():
-            running(*args, **kwargs)
+        protection = protected([running], devices, sharded=is_sharded(running), called=frame.called)
+        with _replaying, aside(), protection:
+            try:
+                enter(running, args)
+                running.forward(*args, **kwargs)
+            finally:
+                unwind(depth)
     except Exception as error:
         tell_missed(frame.module, explain(error))
-    finally:
-        thread.replaying = False
 
 
 def _has_fast_path(module: nn.Module) -> bool:

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..capture.leaks import leaks
 from ..capture.listeners import explain
 from ..capture.names import all_names
 from ..capture.rerun import differentiating, rerun
 from ..dtensors import reshard
-from ..head_rows import Inconclusive, find_rows
-from ..optimizers import innermost
+from ..head_rows import Inconclusive, SharedQueries, find_rows
 from ..ranks import greatest, is_first_rank, union
 from ..records import Sample
-from ..remedies.qk_clip import Rows, scale_heads
+from ..remedies.qk_clip import Rows, Trainers, scale_heads
 from ..remedies.runs import Run
 from ..report.console import Warnings, say
 from ..report.scalars import label
@@ -44,6 +44,7 @@ class _Layer:
     host: nn.Module | None  # the nearest module around it that has a matrix
     heads: int = 0
     rows: dict[str, Rows] = field(default_factory=dict)  # by the weight's name
+    spares_keys: bool = False  # they serve more than its logits
     reason: str = _NO_HOST  # why there are no rows
     due: bool = True  # for a probe
 
@@ -58,6 +59,7 @@ class Clipping:
                 "them, like FSDP1 and DeepSpeed. Shard with fully_shard, or leave qk_clip out."
             )
         self._limit, self._placement, self._run, self._warnings = limit, placement, run, warnings
+        self._trainers = Trainers(run.model, run.optimizers)
         self._layers: dict[str, _Layer] = {}
         self._waiting: dict[str, _Layer] = {}  # they have attended, and their host has not ended yet
         self._introduced: set[str] = set()
@@ -75,19 +77,30 @@ class Clipping:
         """As each module's forward ends, while FSDP still has its weights gathered."""
         for name in [name for name, layer in self._waiting.items() if layer.host is module]:
             layer = self._waiting.pop(name)
-            attend = partial(rerun, module, args, kwargs, layer.attention, "".join(name.partition("/")[1:]))
             if torch.is_inference_mode_enabled():
                 layer.reason = f"it ran in inference mode{_AGAIN}"
                 continue
             layer.due = False
+            call = module, args, kwargs, layer.attention, "".join(name.partition("/")[1:])
             try:
                 with differentiating():
-                    layer.heads, found = find_rows(module, attend, split=self._placement.share(name).of > 1)
-                layer.rows |= {
-                    f"{self._names[id(rows.module)]}.{rows.name}".lstrip("."): rows for rows in found
-                }
+                    found = find_rows(
+                        module,
+                        partial(rerun, *call),
+                        partial(leaks, *call),
+                        split=self._placement.share(name).of > 1,
+                        shared=_weights_outside(self._run.model, module),
+                        spare_keys=layer.spares_keys,
+                    )
             except Exception as error:
                 layer.reason = explain(error).rstrip(".") + _AGAIN * isinstance(error, Inconclusive)
+                if isinstance(error, SharedQueries):
+                    layer.rows.clear()
+                continue
+            if found.spares_keys != layer.spares_keys:  # what was found before has the wrong powers
+                layer.rows.clear()
+            layer.heads, layer.spares_keys = found.heads, found.spares_keys
+            layer.rows |= {f"{self._names[id(r.module)]}.{r.name}".lstrip("."): r for r in found.rows}
 
     def after_sample(self, sample: Sample) -> Sample:
         """Clip, and return the sample with the count. Raises if the first has no layer to clip."""
@@ -129,7 +142,8 @@ class Clipping:
         reshard(self._run.model)
         own = [(name, why) for name in names if (why := self._obstacle(name, sample)) is not None]
         blocked = dict(sorted(union(own), key=lambda pair: pair[1] != _NOT_YET))
-        digests = {name: zlib.crc32(repr(sorted(one.rows)).encode()) for name, one in self._layers.items()}
+        found = {name: (sorted(layer.rows), layer.spares_keys) for name, layer in self._layers.items()}
+        digests = {name: zlib.crc32(repr(one).encode()) for name, one in found.items()}
         ends = greatest([sign * digests[n] if n in digests else -inf for n in names for sign in (1, -1)])
         return {name: _UNLIKE for i, name in enumerate(names) if ends[2 * i] > -ends[2 * i + 1]} | blocked
 
@@ -140,10 +154,12 @@ class Clipping:
             return None if self._module(name) is None else _NOT_YET  # None on another stage of a pipeline
         if not layer.rows:
             return layer.reason
-        frozen = [
-            key.removeprefix(f"{name}.") for key, rows in layer.rows.items() if not rows.weight.requires_grad
-        ]
-        return f"its {frozen[0]} is frozen" if frozen else None
+        for key, rows in layer.rows.items():
+            if not rows.weight.requires_grad:
+                return f"its {key.removeprefix(f'{name}.')} is frozen"
+        if self._trainers.has_master([rows.weight for rows in layer.rows.values()]):
+            return "an optimizer trains a master copy of its weights, which would undo a clip"
+        return None
 
     def _plan_probes(self, over: dict[str, Tensor], *, again: list[str]) -> None:
         self._waiting.clear()
@@ -160,7 +176,7 @@ class Clipping:
                 first = 0 if layer.heads == len(by_head) else layer.heads * self._placement.share(name).number
                 own.append((list(layer.rows.values()), by_head[first : first + layer.heads]))
         if own:
-            scale_heads(own, [innermost(optimizer) for optimizer in self._run.optimizers])
+            scale_heads(own, self._trainers.of([rows.weight for found, _ in own for rows in found]))
         return sum(int((by_head < 1).sum()) for by_head in factors.values())
 
     def _module(self, name: str) -> nn.Module | None:
@@ -177,6 +193,17 @@ class Clipping:
         if module is not None and is_callable and any(weight.ndim > 1 for weight in module.parameters()):
             return module
         return self._host(name.rpartition(".")[0]) if name else None
+
+
+def _weights_outside(model: nn.Module, host: nn.Module) -> set[int]:
+    """The ids of the weights that can be reached from the model without going through ``host``."""
+    weights, seen, pending = set[int](), {id(host)}, [model]
+    while pending:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            weights.update(map(id, module.parameters(recurse=False)))
+            pending += module.children()
+    return weights
 
 
 def _told(declined: dict[str, str]) -> list[str]:

@@ -5,13 +5,12 @@ a row, which combine exactly. Tiles that a mask hides are skipped.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from .._torch import full_precision_matmul
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
 from .logits import sink_logits, tile_logits, tile_queries
@@ -42,7 +41,8 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
     out = torch.zeros(3, sequences, heads, count, dtype=dtype, device=source.device)
     tallest = min(count, _CPU_SAMPLED) if source.is_cpu and isinstance(rows, Tensor) else count
     depth, height, width = _tile(call, tallest, source.device)
-    with _full_precision(source):
+    # A lower precision rounds the operands of a product, and bf16 ones survive that.
+    with nullcontext() if source.dtype == torch.bfloat16 else full_precision_matmul(source.device):
         for first in range(0, sequences, depth):
             batch = range(first, min(first + depth, sequences))
             for top in range(0, count, height):
@@ -89,19 +89,3 @@ def _sweep(call: AttentionCall, batch: range, rows: Rows, width: int, out: Tenso
     if parts:
         out[0], out[1] = entropy_of_sums(parts)
         out[2] = sum(counts[1:], counts[0])
-
-
-@contextmanager
-def _full_precision(source: Tensor) -> Iterator[None]:
-    """Suspend ``set_float32_matmul_precision``, which rounds a product's operands. bf16 ones survive it."""
-    backends: Any = torch.backends
-    backend = backends.cuda.matmul if source.is_cuda else backends.mkldnn.matmul
-    chosen = backend.fp32_precision
-    if chosen in ("none", "ieee") or source.dtype == torch.bfloat16:
-        yield
-        return
-    backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        backend.fp32_precision = chosen

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stabilizer
-from tests.capture.test_compiled import NAMES, assert_measured, whole
+from tests.capture.test_compiled import NAMES, assert_measured, mixed, whole
 from tests.models import Attention, Tiny
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -63,3 +63,20 @@ def test_a_model_that_the_function_reaches_through(through):
     with stabilizer.measure(model) as expected:
         model(x)
     torch.testing.assert_close(monitor.latest.layers[""].entropy, expected[""].entropy)
+
+
+def test_hooks_cause_no_recompilation_and_change_no_weight():
+    def how(model, compile):
+        calls.clear()
+        first, second = (block.attn.qkv for block in model.blocks)
+        first.register_forward_hook(lambda *_: calls.update(last=1))
+        second.register_forward_pre_hook(lambda module, args: None)
+        return compile(model)
+
+    def build():
+        model = mixed()  # so that every sample takes a side run
+        model.blocks[0].attn.qkv.register_forward_hook(lambda module, args, output: 2 * output)
+        return model
+
+    calls = {}
+    assert sorted(assert_measured(build, how, backend="eager")) == NAMES

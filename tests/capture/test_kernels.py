@@ -256,6 +256,14 @@ def test_a_handover_beside_the_kernel_is_the_same_layer(order):
     assert_stats(layers[""], batch.expected())
 
 
+def test_a_handover_that_would_hide_a_soft_cap_is_declined():
+    batch = Batch(6)
+    model = Attention(lambda q, k, v: (stabilizer.observe_attention(q, k), flash_2(batch, q, k, v, cap=2.0)))
+    with pytest.warns(match="soft cap.*Remove that call"), stabilizer.measure(model) as layers:
+        model(*batch.inputs)
+    assert layers == {"": stabilizer.LayerStats()}
+
+
 def test_a_handover_does_not_hide_another_attention_in_a_submodule():
     batch = Batch(6, 9)
     cross = Attention(partial(flash_2, batch))

@@ -18,6 +18,8 @@ def max_logits(model, run):
 
 def clip_once(model, run, limit, **options):
     """The monitor, and its warnings. No optimizer steps, so only the clip changes the weights."""
+    if "optimizer" not in options:  # an idle one spares the monitor its search
+        options["optimizer"] = torch.optim.SGD(model.parameters())
     monitor = stabilizer.AttentionMonitor(model, qk_clip=limit, **options)
     with warnings.catch_warnings(record=True, action="always") as caught:
         with monitor.watch(0):

@@ -142,7 +142,7 @@ def test_a_single_token_with_projections_of_its_own(written_out):
 
 class Kernel(nn.Module):
     def forward(self, q, k):
-        return F.scaled_dot_product_attention(q, k, k)
+        return F.scaled_dot_product_attention(q, k, torch.ones_like(k))
 
 
 class Unusual(nn.Module):

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stabilizer
 from tests.capture import stand_ins, test_compiled
+from tests.capture.test_transformer_engine import DotProductAttention
 from tests.integrations.loops import LOOPS, ONSET, Run
 from tests.models import Attention, Tiny, batches, causal, nothing_attached
 from tests.qk_clip.clipping import Joint, check_each_layer, clip_again, clip_once, max_logits
@@ -196,17 +197,30 @@ class HandedOver(Attention):
         stabilizer.observe_attention(*self.split(x)[:2], layout="bhtd", causal=True)
 
 
-@pytest.mark.parametrize("kind", [Flash, type("PackedAttention", (Flash,), {"packed": True}), HandedOver])
+class OnTransformerEngine(Attention):
+    """The stand-in returns its queries, so they would seem to serve more if it were not given zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.core = DotProductAttention(num_attention_heads=2)
+
+    def forward(self, x):
+        return self.core(*self.split(x).permute(0, 3, 1, 2, 4))
+
+
+Packed = type("PackedAttention", (Flash,), {"packed": True})
+
+
+@pytest.mark.parametrize("kind", [Flash, Packed, HandedOver, OnTransformerEngine])
 def test_fused_kernels(kind):
     torch.manual_seed(0)
     model = nn.Sequential(kind())
     assert check_each_layer(model, partial(model, torch.randn(2, 7, 16))) == {}
 
 
-def test_a_layer_that_runs_later_is_found_then_and_a_shared_one_is_clipped_once():
+def test_a_layer_that_runs_later_is_found_then():
     torch.manual_seed(0)
     model, x = nn.ModuleList(Attention() for _ in range(3)), torch.randn(2, 7, 16)
-    model[2].qkv = model[1].qkv
     monitor, _ = clip_once(model, partial(model[0], x), 0.1, every_n_steps=1)
     clip_again(monitor, 1, lambda: (model[1](x), model[2](x)))
     assert max_logits(model, partial(model[2], x))["2"].tolist() == pytest.approx([0.1, 0.1], rel=1e-4)

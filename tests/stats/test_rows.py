@@ -124,3 +124,15 @@ def test_memory_at_32768_tokens_and_12_heads_is_under_256_mb_and_at_most_linear(
         return peak_bytes(lambda: attention_totals(call), "cpu")
 
     assert 1e6 < peak(32768) < min(256e6, 8 * peak(4096))
+
+
+def test_measuring_does_not_pin_a_precision_that_was_inherited():
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "none"
+    try:
+        torch.backends.fp32_precision = "tf32"
+        row_statistics(*CASES["broad at 10,000"])
+        torch.backends.fp32_precision = "ieee"
+        assert matmul.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision, matmul.fp32_precision = "none", before

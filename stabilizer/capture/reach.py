@@ -1,0 +1,245 @@
+"""The Python state that some code can get at, found by following the names that it uses.
+
+Code that runs a second time must find its counters, lists and generators as the first run did, and leave them
+as the first run left them. The user's own functions and classes are followed. So are the objects of a
+package that the model comes from. Other installed packages are not, since their objects may belong to other
+threads, or describe files and sockets.
+"""
+
+import dis
+import io
+import operator
+import random
+import sys
+import sysconfig
+import threading
+from collections import UserDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import registered
+
+CONTAINERS = (list, dict, set, deque)
+_CONSTANTS = (str, bytes, int, float, complex, type(None))
+_LONG = 1000  # a longer container is taken for data, and is not searched
+_SMALL = 2**16  # elements: a tensor up to this size may be a running statistic
+_IMPLICIT_NAMES = ("forward", "__call__", "__getitem__", "__setitem__", "__iter__", "__next__", "__enter__")
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_TRAINERS = {"torch", "lightning", "pytorch_lightning", "deepspeed", "stabilizer"}  # they only wrap a model
+_UNSET: Any = object()
+
+
+class Variable(NamedTuple):
+    """A global, an attribute, an item, or a variable that a closure has captured."""
+
+    holder: Any  # a dict, a class or a cell
+    name: Any
+
+    def get(self) -> Any:
+        if isinstance(self.holder, CellType):
+            with suppress(ValueError):  # it is empty
+                return self.holder.cell_contents
+            return _UNSET
+        return (vars(self.holder) if isinstance(self.holder, type) else self.holder).get(self.name, _UNSET)
+
+    def set(self, value: Any) -> None:
+        if self.get() is value:
+            return
+        if isinstance(self.holder, dict):
+            self.holder.pop(self.name) if value is _UNSET else self.holder.update({self.name: value})
+        else:
+            name = "cell_contents" if isinstance(self.holder, CellType) else self.name
+            delattr(self.holder, name) if value is _UNSET else setattr(self.holder, name, value)
+
+
+class Reach:
+    """Everything that the functions and objects given to `add` lead to.
+
+    A module leads to its ``forward`` and to those of its attributes and children that the code names.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.names = set(_IMPLICIT_NAMES)  # of the attributes and globals that the code uses
+        self.values: dict[int, Any] = {}  # by id
+        self._variables: dict[tuple[int, str], Variable] = {}  # globals and closures
+        self._namespaces: list[tuple[Any, Any]] = []  # each object, and the mapping of its attributes
+        self._followed: set[int] = set()  # functions that are followed even if they are installed
+        self._packages: set[str] = set()  # that the modules' classes come from
+        self.add(*roots)
+
+    def add(self, *roots: Any) -> None:
+        self._followed |= {id(getattr(root, "__func__", root)) for root in roots}
+        pending = list(reversed(roots))  # modules first, for their packages
+        while pending:
+            while pending:
+                if self._is_new(value := pending.pop()):
+                    self.values[id(value)] = value
+                    pending += self._inside(value)
+            named = (space[name] for _, space in self._namespaces for name in self._named(space))
+            pending = list(filter(self._is_new, named))
+
+    def instances(self, kind: Any) -> list[Any]:
+        """By type, since a proxy's ``__class__`` may run code."""
+        return [value for value in self.values.values() if issubclass(type(value), kind)]
+
+    def uses(self, holder: Any, name: str | None) -> bool:
+        """Whether the code may read this variable or attribute, or with no ``name``, anything in it."""
+        if name is None:
+            return id(holder) in self.values
+        return (id(holder), name) in self._variables or (id(holder) in self.values and name in self.names)
+
+    def has_iterator(self) -> bool:
+        """Whether the code may take items from an iterator, a queue or a file, which cannot be given back."""
+        reads = not self.names.isdisjoint(("read", "readline", "readinto"))
+        iterators = [one for one in self.instances(Iterator) if reads or not isinstance(one, io.IOBase)]
+        queues = [value for value in self.values.values() if hasattr(type(value), "get_nowait")]
+        return bool(iterators or (queues and not self.names.isdisjoint(("get", "get_nowait"))))
+
+    def iterator_variables(self) -> list[Variable]:
+        """The variables and attributes that hold an iterator other than a file."""
+        iterators = {id(one) for one in self.instances(Iterator) if not isinstance(one, io.IOBase)}
+        if not iterators:
+            return []
+        attributes = [Variable(vars(one), name) for one in self.instances(nn.Module) for name in vars(one)]
+        return [one for one in (*self._all_variables(), *attributes) if id(one.get()) in iterators]
+
+    def save(self) -> Callable[[], None]:
+        """Returns what puts it all back to how it is now, but for the attributes of modules."""
+        steps: list[Callable[[], object]] = [partial(one.set, one.get()) for one in self._all_variables()]
+        steps += [partial(_refill, one, _items(one)) for one in self.instances(CONTAINERS)]
+        steps += filter(None, map(_save_generator, self.values.values()))
+
+        def restore() -> None:
+            for step in steps:
+                step()
+
+        return restore
+
+    def copy_small_tensors(self) -> None:
+        """Give the code copies of its running statistics to write to. Call `save` first."""
+        items = [Variable(one, key) for one in self.instances(dict) if len(one) <= _LONG for key in one]
+        for variable in (*self._all_variables(), *items):
+            if type(value := variable.get()) is Tensor and not value.is_nested and value.numel() <= _SMALL:
+                variable.set(value.clone())
+
+    def _all_variables(self) -> Iterator[Variable]:
+        yield from self._variables.values()
+        for owner, space in self._namespaces:
+            if isinstance(owner, type):
+                yield from (Variable(owner, name) for name in self._named(space))
+            elif not isinstance(owner, nn.Module):  # an attribute may be yet to be set
+                yield from (Variable(space, name) for name in self.names)
+
+    def _named(self, space: Any) -> list[str]:
+        return [name for name in list(space) if name in self.names and name not in _MODULE_INTERNALS]
+
+    def _is_new(self, value: Any) -> bool:
+        return id(value) not in self.values and not issubclass(type(value), _CONSTANTS)
+
+    def _inside(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._inside_function(value)
+        if kind is MethodType:
+            return [value.__self__, value.__func__]
+        if issubclass(kind, partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if kind in (property, staticmethod, classmethod):
+            return [value.fget if kind is property else value.__func__]
+        if issubclass(kind, UserDict):
+            return [value.data]
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            items = dict.values(value) if issubclass(kind, dict) else value
+            return list(items) if len(items) <= _LONG else []
+        if issubclass(kind, nn.Module):
+            self._namespaces += [(value, space) for space in (vars(value), *registered(value))]
+            self._packages |= {kind.__module__.partition(".")[0]} - _TRAINERS
+            return [kind, kind.forward]
+        if issubclass(kind, ModuleType):
+            if not is_installed(vars(value).get("__name__")):
+                self._namespaces.append((value, vars(value)))
+        elif issubclass(kind, type):
+            if self._is_own(value):
+                self._namespaces.append((value, vars(value)))
+                return list(value.__bases__)
+        elif kind in (SimpleNamespace, threading.local) or (
+            self._is_own(kind) and not issubclass(kind, Tensor)
+        ):
+            self._namespaces.append((value, getattr(value, "__dict__", {})))
+            return [kind]
+        return []
+
+    def _is_own(self, kind: type) -> bool:
+        return not is_installed(kind.__module__) or kind.__module__.partition(".")[0] in self._packages
+
+    def _inside_function(self, function: FunctionType) -> list[Any]:
+        names, global_names = _names_in(function.__code__)
+        self.names |= names
+        wrapped = [vars(function).get("__wrapped__")]
+        home = function.__globals__.get("__name__", "")
+        if is_installed(home) and (id(function) not in self._followed or home.startswith("torch.")):
+            return wrapped
+        variables = [Variable(function.__globals__, name) for name in global_names]
+        variables += map(Variable, function.__closure__ or (), function.__code__.co_freevars)
+        self._variables |= {(id(one.holder), one.name): one for one in variables}
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        return [*wrapped, *defaults, *(one.get() for one in variables)]
+
+
+@cache
+def is_installed(module_name: str | None) -> bool:
+    """Whether a Python module belongs to the standard library or to an installed package."""
+    name = module_name or ""
+    if name.partition(".")[0] in ("torch", "stabilizer", *sys.builtin_module_names):
+        return True
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    in_packages = "site-packages" in path or "dist-packages" in path
+    return name != "__main__" and (in_packages or path.startswith(sysconfig.get_path("stdlib")))
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """All the names and strings in some code and the functions that it defines, and the globals' names."""
+    names = {name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    global_names = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        names |= _names_in(inner)[0]
+        global_names |= _names_in(inner)[1]
+    return frozenset(names), frozenset(global_names)
+
+
+def _items(container: Any) -> list[Any]:
+    """A dict's keys and values take turns."""
+    if isinstance(container, dict):
+        return [part for item in list(container.items()) for part in item]
+    return list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _items(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    else:
+        container.update(items) if isinstance(container, set) else container.extend(items)
+
+
+def _save_generator(value: Any) -> Callable[[], object] | None:
+    """Returns what rewinds a random number generator of Python, NumPy or torch."""
+    kind, numpy = type(value), sys.modules.get("numpy.random")
+    if kind is random.Random:
+        return partial(value.setstate, value.getstate())
+    if kind is torch.Generator or (numpy and kind is numpy.RandomState):
+        return partial(value.set_state, value.get_state())
+    if numpy and kind is numpy.Generator:
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
