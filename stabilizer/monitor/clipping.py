@@ -94,6 +94,7 @@ class Clipping:
                     )
             except Exception as error:
                 layer.reason = explain(error).rstrip(".") + _AGAIN * isinstance(error, Inconclusive)
+                layer.due = isinstance(error, Inconclusive)  # the monitor may pass over such a sample
                 if isinstance(error, SharedQueries):
                     layer.rows.clear()
                 continue

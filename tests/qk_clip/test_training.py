@@ -239,12 +239,11 @@ def test_a_first_batch_that_tells_nothing_is_no_refusal(value):
     torch.manual_seed(0)
     model, x = Attention(), torch.randn(2, 7, 16)
     before = copy.deepcopy(model.state_dict())
-    monitor, (said,) = clip_once(model, partial(model, torch.full_like(x, value)), 0.01, every_n_steps=1)
+    monitor, said = clip_once(model, partial(model, torch.full_like(x, value)), 0.01, every_n_steps=1)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     clip_again(monitor, 1, run := partial(model, x))
-    assert "probed again" in said and max_logits(model, run)[""].tolist() == pytest.approx(
-        [0.01] * 2, rel=1e-4
-    )
+    assert max_logits(model, run)[""].tolist() == pytest.approx([0.01] * 2, rel=1e-4)
+    assert ["probed again" in one for one in said] == [True] * (value == 0)  # the monitor skips a NaN batch
 
 
 def test_large_logits_in_fp16():
