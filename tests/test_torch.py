@@ -442,6 +442,10 @@ def test_it_imports_neither_dynamo_nor_the_library():
 STACK_AND_HEAP = {"_getframe", "currentframe", "walk_stack", "extract_stack", "f_back", "gc"}
 NOT_TORCH = {
     *("_replace", "_fields", "_asdict"),  # named tuples
+    *("_checkpoint_io", "_last_checkpoint_saved", "_last_global_step_saved"),  # Lightning
+    *("_get_output_dir", "_stabilizer"),  # the Trainer, and our mark on it
+    *("__min", "__max"),  # the ends of column names in wandb's exports
+    "_base_optimizer",  # wrappers of optimizers
     *(
         "_attn_implementation",
         "_flash_attn_forward",

@@ -8,7 +8,7 @@ import torch
 
 import stabilizer
 from tests.capture.test_compiled import NAMES, assert_measured, mixed, whole
-from tests.models import Attention, Tiny
+from tests.models import Attention, Tiny, batches
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 
@@ -79,4 +79,4 @@ def test_hooks_cause_no_recompilation_and_change_no_weight():
         return model
 
     calls = {}
-    assert sorted(assert_measured(build, how, backend="eager")) == NAMES
+    assert sorted(assert_measured(build, how, backend="eager", data=batches(2))) == NAMES
