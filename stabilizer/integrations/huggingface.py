@@ -9,8 +9,8 @@ import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -107,11 +107,8 @@ class EntropyTrainerCallback(TrainerCallback):
         # The Trainer has scaled the batches' losses so that they add up to the step's.
         losses, self._losses = self._losses, []
         loss = finite_mean(torch.stack(losses)) * len(losses) if losses else None
-        self._judge(
-            lambda monitor: monitor.update(state.global_step, loss=loss), args, state, control, **kwargs
-        )
-        if control.should_training_stop:  # now, before the final weights are saved
-            self._judge(lambda monitor: monitor.check_last_step(), args, state, control, **kwargs)
+        with self._logging(args, state, control, **kwargs) as monitor:
+            monitor.update(state.global_step, loss=loss, is_last=control.should_training_stop)
         self._obey(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -126,7 +123,8 @@ class EntropyTrainerCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:
-            self._judge(lambda monitor: monitor.check_last_step(), args, state, control, **kwargs)
+            with self._logging(args, state, control, **kwargs) as monitor:
+                monitor.check_last_step()
         finally:
             self._finish(failed=False)
 
@@ -137,14 +135,13 @@ class EntropyTrainerCallback(TrainerCallback):
             control.should_training_stop, control.should_evaluate = True, False
             control.should_save &= self._monitor.healthy
 
-    def _judge(
-        self, judge: Callable[[AttentionMonitor], object], args: Any, state: Any, control: Any, **kwargs: Any
-    ) -> None:
-        """Call the monitor, and log the sample and the events that come of it, also if it raises."""
+    @contextmanager
+    def _logging(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Iterator[AttentionMonitor]:
+        """Log the sample and the events that come of a call of the monitor, also if it raises."""
         assert self._monitor is not None
         before, known = self.latest, list(self.events)
         try:
-            judge(self._monitor)
+            yield self._monitor
         except BaseException:
             self._finish(failed=True)
             raise

@@ -139,11 +139,9 @@ class EntropyCallback(Callback):
             self._losses.append(finite_mean(loss) * trainer.accumulate_grad_batches)
         if pl_module.automatic_optimization and trainer.global_step == self._step:
             return  # still accumulating
-        losses, self._losses = self._losses, []
+        loss, self._losses = finite_mean(torch.stack(self._losses)) if self._losses else None, []
         try:
-            self._monitor.update(self._step, loss=finite_mean(torch.stack(losses)) if losses else None)
-            if _is_last_step(trainer):
-                self._monitor.check_last_step()
+            self._monitor.update(self._step, loss=loss, is_last=_is_last_step(trainer))
         finally:
             self._obey(trainer)
         if self._monitor.latest is not self.latest:

@@ -28,15 +28,14 @@ from ..remedies.averages import WeightAverages
 from ..remedies.comeback import REPARAM_STATE, Comeback
 from ..remedies.flat import run_of
 from ..remedies.lr_limit import LrLimiter, require_absolute_rates, scheduled_lr
-from ..remedies.remedy import Remedy
-from ..remedies.repair import Repair
-from ..remedies.rescue import Rescue
 from ..remedies.runs import State, Stateful
 from ..remedies.stop import SaveCheckpoint, Stop
 from ..reparam.in_optimizer import is_reparametrized
 from ..report.console import Warnings, say
 from ..report.writers import Writers
+from .actions import choose_remedy
 from .clipping import Clipping
+from .health import Health
 from .options import Folder, OnEvent, Options
 from .placement import Placement
 from .resuming import FORMAT, ResumeWarnings, check_format, comeback_from, events_from
@@ -129,16 +128,19 @@ class AttentionMonitor:
         averages = WeightAverages(placement.model, self._run.optimizers, weight_average)
         self._comeback = Comeback(self._run, self._limiter.limit, averages)
         self._require_reach()
-        self._remedy = self._choose_remedy(save_checkpoint)
+        self._remedy = choose_remedy(
+            self._options,
+            self._run,
+            self._comeback,
+            self._detector,
+            users_save=save_checkpoint,
+            own_save=self._save,
+        )
+        self._health = Health(self._sampler, self._detector, self._limiter)
         self._resuming = ResumeWarnings(self._options, self._run.optimizers, self._warnings)
         self._started = self._closed = False
         self._earlier_error: BaseException | None = None  # in whose handler the whole run may lie
         self._log_id: int | None = None  # of the log that has the latest sample
-        self._step = -1  # the latest that has ended
-        self._lr: Tensor | float | None = None  # as scheduled for that step
-        self._was_judged = True  # the latest sample
-        self._is_divided = False  # whether other ranks hold other weights
-        self._shared_check: Sample | None = None  # of the weights as they are, by all ranks together
         self._finished_at: int | None = None  # the step that was checked as the run's last
 
     @property
@@ -157,12 +159,9 @@ class AttentionMonitor:
 
     def condition(self) -> Condition:
         """As ``healthy``, but it tells weights that only change fast from those that may be ruined."""
-        if self._was_judged and self._comeback.loss_to_regain is None:
+        if self._comeback.loss_to_regain is None:
             with self._warnings.guard("check the weights"):
-                known = self._shared_check if self._is_divided else None
-                return self._detector.condition(
-                    known or self._check(all_ranks=self._is_divided or is_alone())
-                )
+                return self._health.condition()
         return Condition.UNHEALTHY
 
     @property
@@ -178,80 +177,62 @@ class AttentionMonitor:
         if self._remedy.lowers_lr:
             with together():
                 self._comeback.averages.refuse_others()
-        self._started, self._step = True, int(step) - 1
+        self._started, self._health.step = True, int(step) - 1
         self._earlier_error = sys.exception()
         self._limiter.start()
         with self._warnings.guard("find out how the model is sharded"):
-            self._is_divided = not is_alone() and (self._run.is_split or self._run.is_sharded)
+            self._health.is_sharded = not is_alone() and (self._run.is_split or self._run.is_sharded)
         with self._warnings.guard("switch σReparam on again"):
             self._comeback.keep_reparam_on()
         with self._warnings.guard("keep a snapshot or checkpoint"):
-            check = self._shared_check = self._check(all_ranks=True)
-            is_bad = check.non_finite_weights or self._detector.sick or self._detector.has_onset(check)
-            self._remedy.start(int(step), is_good=not is_bad)
+            self._remedy.start(int(step), is_good=self._health.is_good_start())
         self._resuming.at_start()
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:
         """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
         self.start(step := int(step))  # a NumPy integer would end up in checkpoints
-        self._shared_check, self._finished_at, self._closed = None, None, False
+        self._health.shared_check, self._finished_at, self._closed = None, None, False
         with self._warnings.guard("lower the learning rate"):
             if self._max_lr is not None:
                 self._limiter.limit.max_lr = self._max_lr
             self._limiter.before_step(step)
         self._resuming.before_step()
         with self._warnings.guard("read the learning rate"):
-            self._lr = scheduled_lr(self._run.optimizers)  # now: a scheduler may move on before `update`
+            # Now, since a scheduler may move on before `update`.
+            self._health.scheduled_lr = scheduled_lr(self._run.optimizers)
         with self._sampler.watch(step) if self._sampler.is_due(step) else nullcontext():
             yield
 
     def update(
-        self, step: int, *, loss: Tensor | float | None = None, lr: Tensor | float | None = None
+        self,
+        step: int,
+        *,
+        loss: Tensor | float | None = None,
+        lr: Tensor | float | None = None,
+        is_last: bool = False,
     ) -> list[Event]:
         """End a step, after the optimizer's, and return its events. Only sampled steps wait for the device.
 
         ``lr`` is for a monitor without an optimizer, or a loop that sets the rate only after ``watch``.
+        ``is_last`` has the run's end checked now, for a loop that saves its final weights before ``close``.
         """
-        self._step, self._lr, self._shared_check = int(step), self._lr if lr is None else lr, None
-        self._limiter.after_step(self._step)
+        step, health = int(step), self._health
+        health.step, health.shared_check = step, None
+        health.scheduled_lr = health.scheduled_lr if lr is None else lr
+        self._limiter.after_step(step)
         if loss is not None:
             self._sampler.add_loss(loss)
-        if not self._sampler.is_due(self._step):
-            return []
-        fresh, self._was_judged = self._sampler.fresh, False
-        with self._warnings.guard("judge the statistics"):
-            if (sample := self._take()) is None:  # a bad batch, which says nothing of the weights
-                self._was_judged = True
-                return []
-            self.latest = self._shared_check = sample
-            events = self._detector.update(sample)
-            self._comeback.follow(sample)
-            self._was_judged = True
-        if not self._was_judged or sample is None:
-            return []
-        self._limiter.after_sample(weights_moved="update_ratio" in sample.signals)
-        if self._clipping is not None:
-            self.latest = sample = self._clipping.after_sample(sample)
-        self._report(events, sample)
-        if fresh and self._detector.collapsed:
-            with self._warnings.guard("remove its files"):
-                self._remedy.forget()  # what `start` kept is collapsed too
-        alarm, answer = _alarm_among(events), None
-        with self._warnings.guard("keep a snapshot or checkpoint"):
-            answer = self._remedy.after_sample(sample, alarm, safe=self._detector.safe)
-        return events + self._follow_up(alarm, answer)
+        events = self._sample(step, is_last=is_last) if self._sampler.is_due(step) else []
+        return events + (self.check_last_step() if is_last else [])
 
     def check_last_step(self) -> list[Event]:
-        """Judge the steps since the last sample, act on an alarm, and return the events. ``close`` does it.
-
-        A trainer calls it earlier, before it saves the final weights.
-        """
-        if not self._started or self._finished_at == self._step or self.should_stop:
+        """Judge the steps since the last sample, act on an alarm, and return the events. ``close`` does it."""
+        if not self._started or self._finished_at == self._health.step or self.should_stop:
             return []
-        self._finished_at, events, answer = self._step, [], None
+        self._finished_at, events, answer = self._health.step, [], None
         with self._warnings.guard("check the run's last steps"):
-            check = self._shared_check = self._check(all_ranks=True)
+            check = self._health.check_on_all_ranks()
             events = self._detector.finish(check) or self._comeback.unfinished(check)
         self._report(events)
         if (alarm := _alarm_among(events)) is not None:
@@ -304,7 +285,7 @@ class AttentionMonitor:
             "detector": self._detector.state_dict(),
             "events": [asdict(event) for event in self.events],
             "log_id": self._log_id,
-            "lr": None if self._lr is None else float(self._lr),
+            "lr": None if (lr := self._health.scheduled_lr) is None else float(lr),
             **self._sampler.losses.state_dict(),
         }
         if self._max_lr is not None and self._max_lr < math.inf:
@@ -327,14 +308,12 @@ class AttentionMonitor:
         self._detector.load_state_dict(state["detector"])
         self.events[:], self._log_id = events, state.get("log_id")
         self._sampler.losses.load_state_dict(state)
-        self._sampler.fresh, self._shared_check, self._lr = False, None, state.get("lr")
+        self._sampler.fresh = False
+        self._health.shared_check, self._health.scheduled_lr = None, state.get("lr")
         if self._options.max_lr is None and "max_lr" in state:
             self._max_lr = state["max_lr"]
             if is_first_rank():
-                say(
-                    f"The run keeps its max_lr={self._max_lr:g}. Pass max_lr=math.inf to lift it.",
-                    logging.INFO,
-                )
+                say(f"The run keeps its max_lr={self._max_lr:g}. max_lr=math.inf lifts it.", logging.INFO)
         if (comeback := comeback_from(state)) and (self._remedy.lowers_lr or comeback["lr_ceiling"]):
             self._comeback.load_state_dict(comeback)
         if own := state.get(self._remedy.name):
@@ -352,53 +331,52 @@ class AttentionMonitor:
             self._limiter.require_reach("max_lr")
             require_absolute_rates(self._run.optimizers)
 
-    def _choose_remedy(self, save: SaveCheckpoint | None) -> Remedy:
-        folder = os.path.expanduser(self._options.snapshot_dir) if self._options.snapshot_dir else None
-        if self._options.on_collapse == "rescue":
-            return Rescue(self._run, self._comeback, folder)
-        if self._options.on_collapse == "repair":
-            return Repair(self._run, self._comeback, began_new=lambda: self._detector.began_new)
-        if not self._options.stops:
-            return Remedy()
-        if save is not None and (folder is None or not callable(save)):
-            raise ValueError(
-                "save_checkpoint must be a function of a path, and needs snapshot_dir for that path."
-            )
-        run = self._run
-        if save is None and folder is not None and (run.is_split or run.flat or run.obstacle()):
-            raise ValueError(
-                "Only your training stack can write a checkpoint of this run for snapshot_dir. Pass "
-                "save_checkpoint=, a function that writes a sharded one, or leave snapshot_dir out."
-            )
-        return Stop(save or self._save, folder, run.optimizers, say)
-
     def _save(self, path: str) -> None:
         """What ``resume`` reads."""
         assert isinstance(self._remedy, Stop)
         checkpoints.save(self._run, path, {"step": self._remedy.saving, "monitor": self.state_dict()})
 
-    def _check(self, *, all_ranks: bool) -> Sample:
-        return self._with_applied_lr(self._sampler.check(self._step, self._lr, all_ranks=all_ranks))
+    def _sample(self, step: int, *, is_last: bool) -> list[Event]:
+        """Take a sample, judge it, report it, and have the remedy act on it."""
+        health = self._health
+        fresh, health.was_judged = self._sampler.fresh, False
+        with self._warnings.guard("judge the statistics"):
+            if (sample := self._take(step)) is not None:  # None for a bad batch that has done no harm
+                self.latest = health.shared_check = sample
+                events = self._detector.update(sample)
+                self._comeback.follow(sample)
+            health.was_judged = True
+        if not health.was_judged or sample is None:
+            return []
+        self._limiter.after_sample(weights_moved="update_ratio" in sample.signals)
+        if self._clipping is not None:
+            self.latest = sample = self._clipping.after_sample(sample)
+        self._report(events, sample)
+        if fresh and self._detector.collapsed:
+            with self._warnings.guard("remove its files"):
+                self._remedy.forget()  # what `start` kept is collapsed too
+        alarm, answer = _alarm_among(events), None
+        with self._warnings.guard("keep a snapshot or checkpoint"):
+            if alarm is not None and is_last:
+                answer = self._remedy.after_last_step(sample, alarm)
+            else:
+                answer = self._remedy.after_sample(sample, alarm, safe=self._detector.safe)
+        return events + self._follow_up(alarm, answer)
 
-    def _take(self) -> Sample | None:
-        if (sample := self._sampler.take(self._step, self._lr)) is None:
+    def _take(self, step: int) -> Sample | None:
+        if (sample := self._sampler.take(step, self._health.scheduled_lr)) is None:
             return None
         if self.latest is None:
             sample = replace(sample, log_id=1 + secrets.randbelow(_LOG_IDS), resumed_log_id=self._log_id)
             self._log_id = sample.log_id
         reparametrized = is_reparametrized(self._run.model, list(map(innermost, self._run.optimizers)))
-        return self._with_applied_lr(replace(sample, reparametrized=reparametrized))
-
-    def _with_applied_lr(self, sample: Sample) -> Sample:
-        return (
-            sample if sample.lr is None else replace(sample, lr=self._limiter.applied(sample.lr, sample.step))
-        )
+        return self._health.with_applied_lr(replace(sample, reparametrized=reparametrized))
 
     def _report(self, events: list[Event], sample: Sample | None = None) -> None:
         self.events.extend(events)
         del self.events[:-_MAX_EVENTS]
         with self._warnings.guard("log its scalars"):
-            self._writers.write(self._step, events, sample)
+            self._writers.write(self._health.step, events, sample)
         for event in events if is_first_rank() else ():
             say(f"{event.kind}: {event.message}")
             if self._options.on_event is not None:
@@ -412,7 +390,7 @@ class AttentionMonitor:
         self._sampler.losses.clear()  # they are of weights that the run no longer has
         self._limiter.apply()
         with self._warnings.guard("check the weights"):
-            self._shared_check = self._check(all_ranks=True)
+            self._health.check_on_all_ranks()
         self._report([answer])
         if self._options.stops:
             self.close()

@@ -58,6 +58,7 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
     fetched = iter(_fetch(tensors))
     found, norms, signals, witnesses = ({name: next(fetched) for name in one} for one in named)
     weight_norm, lr, *losses = (next(fetched)[0] if isinstance(n, Tensor) else n for n in numbers)
+    readings.losses.values = losses  # so that none is fetched twice
 
     entries: dict[Any, Entry] = dict(UNREAD) if readings.weights is None else {}
     for layer in readings.tally.totals:

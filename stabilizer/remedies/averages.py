@@ -56,9 +56,13 @@ class WeightAverages:
             )
 
     @torch.no_grad()
-    def restart(self) -> list[str]:
-        """Make each equal to the present weights, as an average of one step is. Returns what to report."""
-        found = list(self._find())
+    def restart(self, *, model_was_restored: bool) -> list[str]:
+        """Make each equal to the present weights, as an average of one step is. Returns what to report.
+
+        A model that was restored has brought back the averages that are modules of its own.
+        """
+        restored = set(map(id, self._model.modules())) if model_was_restored else ()
+        found = [(owner, average) for owner, average in self._find() if id(average) not in restored]
         for owner, average in found:
             for copy, weight in self._pairs(average):
                 copy.copy_(weight)

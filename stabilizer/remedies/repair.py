@@ -147,7 +147,7 @@ class Repair(Remedy):
             # Capped matrices that are then stretched to 1 move faster than their rate says.
             ceiling = min(ceiling, comeback.usual_rate()) * (1 if afresh else 2)
         _update_copies(self._run, copies)
-        changes += comeback.averages.restart()
+        changes += comeback.averages.restart(model_was_restored=False)
         comeback.restart_detector(sample.step)
         ceiling = min(ceiling, 4 * comeback.steady or math.inf)
         return [*changes, comeback.begin(sample.step, ceiling=ceiling, warmup=WARMUP)]

@@ -77,7 +77,7 @@ class Rescue(Remedy):
             if goes_on:
                 changes = self._under_reparam(step, target) or self._as_before(step, target)
             with together():
-                changes += comeback.averages.restart()
+                changes += comeback.averages.restart(model_was_restored=True)
         except Exception as error:
             return "warning", f"{back}, but the rescue then failed ({brief(error)}). Training stops."
         if has_ended:

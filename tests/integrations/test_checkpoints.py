@@ -51,8 +51,8 @@ def test_the_last_good_checkpoint_outlives_the_trainers_rotation(kill_at, tmp_pa
 
 @pytest.mark.parametrize("loop", LOOPS[1:])
 def test_the_kept_checkpoint_goes_once_there_is_a_later_good_one(loop, tmp_path):
-    run = Run(tmp_path, {"on_collapse": "rescue"}, steps=60, nan_at=42).train(loop)
-    assert run.kinds[-1] == "rescued" and len(good(tmp_path)) == len(checkpoint_losses(tmp_path)) == 1
+    run = Run(tmp_path, {"on_collapse": "rescue"}, steps=105, nan_at=42).train(loop)
+    assert "rescued" in run.kinds and len(good(tmp_path)) == len(checkpoint_losses(tmp_path)) == 1
 
 
 def test_no_second_name_is_left_for_a_checkpoint_that_is_still_there(tmp_path):
