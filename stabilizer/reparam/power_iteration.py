@@ -150,17 +150,18 @@ def _iterate(stack: Matrix, start: Tensor, *, steps: int = 24, rounds: int = 2) 
 
 def _lanczos(stack: Matrix, start: Tensor, steps: int, rounds: int) -> Tensor:
     """[n, rows, columns] and [n, 1, rows] -> [n, 1, rows]."""
-    basis, products = start, start @ stack
+    basis, products = start.to(_exact_dtype(start)), start @ stack
     noise = 8 * torch.finfo(stack.dtype).eps
     for _ in range(steps - 1):
-        vector = _unit(products[:, -1:]) @ stack.mT
+        vector = (_unit(products[:, -1:]) @ stack.mT).to(basis.dtype)
         least = vector_norm(vector, dim=2, keepdim=True) * noise
         for _ in range(2):  # Near convergence, the first pass leaves mostly its own rounding error.
             vector = torch.baddbmm(vector, vector @ basis.mT, basis, alpha=-1)
         length = vector_norm(vector, dim=2, keepdim=True)
         vector = torch.where(length > least, vector / length, 0.0)  # Zero once no new direction is left.
-        basis, products = torch.cat([basis, vector], dim=1), torch.cat([products, vector @ stack], dim=1)
-    return _top_eigenvector(products @ products.mT, rounds) @ basis
+        basis = torch.cat([basis, vector], dim=1)
+        products = torch.cat([products, vector.to(stack.dtype) @ stack], dim=1)
+    return _top_eigenvector(products @ products.mT, rounds) @ basis.to(stack.dtype)
 
 
 def _top_eigenvector(small: Tensor, rounds: int) -> Tensor:
@@ -240,7 +241,8 @@ def advance(groups: Sequence[tuple[Sequence[Matrix], Vectors]]) -> list[Vectors]
     # These are 8 × 8 whatever the weight's shape, so all are solved together.
     lengths, stretches = (_cat([_gram(side) for side in sides]) for sides in zip(*spans, strict=True))
     sizes = [len(u) for _, u, _ in large]
-    bests, leadings = (found.split(sizes) for found in _combinations(lengths, stretches))
+    dtype = spans[0][0].dtype
+    bests, leadings = (found.to(dtype).split(sizes) for found in _combinations(lengths, stretches))
     for (i, u, leaders), (left, right), best, leading in zip(large, spans, bests, leadings, strict=True):
         after[i] = Vectors(_unit_or((best @ left)[:, 0], u), _unit_or(leading @ right, leaders))
     return after
@@ -273,7 +275,18 @@ def _span(stack: Matrix, leaders: Tensor) -> tuple[Tensor, Tensor]:
 def _gram(vectors: Tensor) -> Tensor:
     """Summed in double precision: in a long sum of like terms, rounding can exceed `_RIDGE`."""
     wide = vectors if vectors.is_mps else vectors.double()
-    return (wide @ wide.mT).to(vectors.dtype)
+    return (wide @ wide.mT).to(_exact_dtype(vectors))
+
+
+def _exact_dtype(like: Tensor) -> torch.dtype:
+    """A dtype in which a matrix product does not round its operands, as TF32 does.
+
+    Products with W can bear that rounding. Making vectors orthogonal magnifies it, up to 1/`_RIDGE` times.
+    """
+    backends: Any = torch.backends
+    settings = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
+    exact = like.is_mps or (like.is_cpu and settings <= {"none", "ieee"})
+    return like.dtype if exact else torch.float64
 
 
 def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,8 +132,10 @@ def divisor(sigma: Tensor, floor: Tensor) -> Tensor:
 def multiply_out(parts: Parts, u: Tensor) -> Tensor:
     """Ŵ, in the shape and dtype of W. Differentiable to any order, with u held fixed."""
     with torch.autocast("cpu" if parts.raw.is_meta else parts.raw.device.type, enabled=False):
-        sigma = stretch(as_matrix(parts.raw), u)[1]
-        return parts.raw * (parts.gamma / divisor(sigma, parts.floor))[0]
+        # In half precision, a GPU would round the scale before it multiplies.
+        wide = parts.raw if parts.raw.itemsize >= 4 else parts.raw.float()
+        sigma = stretch(as_matrix(wide), u)[1]
+        return (wide * (parts.gamma / divisor(sigma, parts.floor))[0]).to(parts.raw.dtype)
 
 
 def merged(parts: Parts, recorded: Tensor | None) -> Tensor:
