@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..dtensors import local
 from . import in_optimizer
+from .group_state import batches
 from .layer import Wrapped
 from .power_iteration import as_matrix, aside, converge, first_leaders, stretch
 from .sharded import Part, as_operand
@@ -70,8 +71,8 @@ def follow_in_optimizer(optimizer: Optimizer, edited: Sequence[Tensor]) -> None:
     if not in_optimizer.is_on(optimizer):
         return
     ids = set(map(id, edited))
-    for batch in in_optimizer.batches(optimizer):
+    for batch in batches(optimizer):
         if any(chosen := [id(weight) in ids for weight in batch.weights]):
             with aside(batch.weights[0].device):
                 batch.follow(chosen)
-    in_optimizer.attach(optimizer).vouch_for(edited)
+                in_optimizer.attach(optimizer).vouch_for(batch, chosen)

@@ -65,18 +65,35 @@ def blank_state(places: Sequence[int], shapes: Sequence[Sequence[int]], like: Te
     }
 
 
+def as_tensors(state: State) -> State:
+    """The state with tensors in place of its lists of numbers and its Nones. `Batch` reads either."""
+    device = state["u"].device
+    return state | {
+        "params": torch.as_tensor(state["params"], device=device),
+        "shapes": [torch.as_tensor(shape, device=device) for shape in state["shapes"]],
+        "leaders": [torch.zeros(1, device=device) if x is None else x for x in state["leaders"]],
+    }
+
+
+def _restore_lists(state: State) -> None:
+    if isinstance(state["params"], Tensor):
+        state["params"] = state["params"].tolist()
+        state["shapes"] = [shape.tolist() for shape in state["shapes"]]
+        state["leaders"] = [x if x.ndim > 1 else None for x in state["leaders"]]
+
+
 class Batch:
     """Weights of one parameter group, and their state. Use it `aside`, and for one step only."""
 
     def __init__(self, group: dict[str, Any], state: State) -> None:
+        _restore_lists(state)
         held = group["params"]
         self.weights: list[Tensor] = [held[place] for place in state["params"] if place < len(held)]
         self.group, self.state, self.shapes = group, state, state["shapes"]
         if [len(weight) for weight in self.weights if weight.ndim > 1] != [shape[0] for shape in self.shapes]:
             raise RuntimeError(
                 "This optimizer no longer holds the matrices that σReparam was switched on for. Keep the "
-                "parameters in order, and do not copy a group's 'sigma_reparam' entry into a new group. "
-                "FSDP1 and DeepSpeed flatten the matrices, so use fully_shard instead."
+                "parameters in order. FSDP1 and DeepSpeed flatten the matrices, so use fully_shard instead."
             )
         for name in (*_COLUMNS, "u", "v"):  # The model may have moved, or the state be just loaded.
             state[name] = state[name].to(self.weights[0].device)
@@ -144,16 +161,19 @@ class Batch:
             vector_norm(self._products(u), dim=1, keepdim=True) for u in (state["u"], self._advanced()[0])
         )
         fits = ((now - expected).abs() <= _SAME * expected) & (best <= (1 + _LAG) * expected)
-        return [not rows.all() for rows in _per_weight(fits.cpu(), self.shapes)]
+        return [not rows.all() for rows in per_weight(fits.cpu(), self.shapes)]
 
-    def divide(self, skipped: Tensor | None) -> None:
-        """Ŵ and G become W and ∂L/∂W, unless the weight has no gradient or the step is ``skipped``."""
-        state = self.state
-        inner, self._live = (
+    def divide(self, skipped: Tensor | None, plain: Tensor) -> None:
+        """Ŵ and G become W and ∂L/∂W, unless the weight has no gradient or the step is ``skipped``.
+
+        A matrix that is ``plain`` [matrices, 1] keeps its c in this step, and its γ follows its σ.
+        """
+        state, self._plain = self.state, plain
+        inner, self.live = (
             torch.zeros_like(state["scale"]),
             torch.ones_like(state["scale"], dtype=torch.bool),
         )
-        views = _per_weight(inner, self.shapes), _per_weight(self._live, self.shapes)
+        views = per_weight(inner, self.shapes), per_weight(self.live, self.shapes)
         gradients = list(map(_local_gradient, self.weights))
         for part, gradient, own, live in zip(self.parts, gradients, *views, strict=True):
             if gradient is None:
@@ -162,12 +182,13 @@ class Batch:
                 _inner(part.matrix(gradient), part.matrix(), out=part.own(own))
         complete(inner, self.parts)
         if skipped is not None:
-            self._live &= skipped.to(inner.device) == 0
+            self.live &= skipped.to(inner.device) == 0
         below = divisor(state["sigma"], state["floor"])
-        pull = torch.where(self._live, inner / below, 0)
-        self._slope, scale = pull / state["scale"], torch.where(self._live, state["scale"], 1)
+        pull = torch.where(self.live & ~plain, inner / below, 0)
+        self._slope, scale = pull / state["scale"], torch.where(self.live, state["scale"], 1)
         left = state["u"] * (pull * (state["sigma"] >= below))  # Under the floor, σ plays no part.
-        rows = self._factors(scale), _per_weight(left, self.shapes, -2), self._rows("v")
+        state["v"].masked_fill_(plain & self.live, 0)  # It may be NaN, from weights that are now replaced.
+        rows = self._factors(scale), per_weight(left, self.shapes, -2), self._rows("v")
         for part, gradient, c, u, v in zip(self.parts, gradients, *rows, strict=True):
             if gradient is not None:
                 weight, u, v = part.values, part.own(u, part.rows), part.own(v, part.columns)
@@ -194,17 +215,18 @@ class Batch:
         product = self._products(new["u"])
         new["sigma"] = vector_norm(product, dim=1, keepdim=True)
         below = divisor(new["sigma"], state["floor"])
+        new["gamma"] = torch.where(self._plain, state["scale"] * below, new["gamma"])
         new["v"], scale = product / below, new["gamma"] / below
         # γ may pass through zero, where Ŵ would forget W.
         least = max(torch.finfo(weight.dtype).tiny for weight in self.weights) ** 0.5
         new["scale"] = scale.abs().clamp_min(least).copysign(scale)
-        new = {name: torch.where(self._live, value, state[name]) for name, value in new.items()}
+        new = {name: torch.where(self.live, value, state[name]) for name, value in new.items()}
         leaders = [
             (old, torch.where(live[..., None], value, old))
-            for old, value, live in zip(state["leaders"], moved, self._by_run(self._live), strict=True)
+            for old, value, live in zip(state["leaders"], moved, self._by_run(self.live), strict=True)
             if value is not None
         ]
-        factors = self._factors(torch.where(self._live, new["scale"], 1))
+        factors = self._factors(torch.where(self.live, new["scale"], 1))
         # From here on nothing is allocated, and so nothing fails.
         for part, c in zip(self.parts, factors, strict=True):
             part.values.mul_(c)
@@ -213,7 +235,7 @@ class Batch:
             old.copy_(value)
 
     def _factors(self, column: Tensor) -> Iterator[Tensor]:
-        pairs = zip(_per_weight(column, self.shapes), self.parts, strict=True)
+        pairs = zip(per_weight(column, self.shapes), self.parts, strict=True)
         return (_along_first(part.own(c), part.values) for c, part in pairs)
 
     def _by_run(self, rows: Tensor) -> Sequence[Tensor]:
@@ -235,7 +257,7 @@ class Batch:
         return u, [vectors.leaders for vectors in after]
 
     def _rows(self, name: str) -> Iterator[Tensor]:
-        return _per_weight(self.state[name], self.shapes, {"u": -2, "v": -1}.get(name))
+        return per_weight(self.state[name], self.shapes, {"u": -2, "v": -1}.get(name))
 
     def _matrices(self) -> Iterator[Matrix]:
         dtype = self.state["u"].dtype
@@ -249,13 +271,13 @@ class Batch:
                 stack = Sharded.join(run)
                 left_product(stack, left[:, : stack.shape[1]], out=right[:, : stack.shape[2]])
             return products
-        views = _per_weight(u, self.shapes, -2), _per_weight(products, self.shapes, -1)
+        views = per_weight(u, self.shapes, -2), per_weight(products, self.shapes, -1)
         for matrix, left, right in zip(self._matrices(), *views, strict=True):
             left_product(matrix, left, out=right)
         return products
 
 
-def _per_weight(rows: Tensor, shapes: Sequence[Sequence[int]], axis: int | None = None) -> Iterator[Tensor]:
+def per_weight(rows: Tensor, shapes: Sequence[Sequence[int]], axis: int | None = None) -> Iterator[Tensor]:
     """Each weight's view of [matrices, padded length]: one row, or for a stack one row for each matrix.
 
     With an ``axis`` of the weight, the padding beyond that axis's length is left out.

@@ -3,15 +3,16 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
-from stabilizer.dtensors import is_dtensor, is_flattened, local
-from stabilizer.patterns import Patterns, select
+from stabilizer.dtensors import is_dtensor, is_flattened, local, reshard
+from stabilizer.patterns import Patterns, matches, select
 from stabilizer.ranks import is_first_rank
 from stabilizer.reparam.layer import Wrapped, is_conv1d
 from stabilizer.reparam.sharded import Part, complete
@@ -23,16 +24,61 @@ _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weig
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 ALREADY = "already wrapped"
 
+Weights = list[tuple[Tensor, list[int]]]  # each with its `matrix_shape`
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The weights that a call of the optimizer's form is meant for, including those that do not train yet."""
+
+    source: nn.Module | Weights
+    include: Patterns = None
+    exclude: Patterns = None
+    left_out: Sequence[Tensor] = ()
+
+    def without(self, weights: Sequence[Tensor]) -> "Scope":
+        return replace(self, left_out=weights)
+
+    def weights(self) -> Weights:
+        """As the model is now, so with layers that were added since. It leaves out what σReparam refuses."""
+        if not isinstance(self.source, nn.Module):
+            return self.source
+        reshard(self.source)
+        modules, left_out = dict(self.source.named_modules()), set(map(id, self.left_out))
+        wanted = {name for name in modules if self.include is None or _matches_any(self.include, name)}
+        wanted -= {name for name in modules if _matches_any(self.exclude, name)}
+        chosen, _ = _sort(
+            modules, wanted, unfit=lambda weight: "left out" if id(weight) in left_out else None
+        )
+        return [
+            _with_shape(layer, modules[layer], name)
+            for layer, names in chosen.items()
+            for name in names
+            if not _problem(modules[layer], name, wraps=False)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds the weights and not the model, which may be unpicklable or hold the optimizer."""
+        return Scope, (self.weights(),)
+
+
+def _matches_any(patterns: Patterns, name: str) -> bool:
+    return any(matches(one, name) for one in ([patterns] if isinstance(patterns, str) else patterns or ()))
+
 
 @dataclass(frozen=True)
 class Choice:
-    layers: dict[str, list[tuple[Tensor, list[int]]]]  # by name: each weight, and its `matrix_shape`
+    layers: dict[str, Weights]  # by name
     skipped: dict[str, str]  # the reason for each layer with a matrix that is left alone
+    scope: Scope
 
-    def tell(self, verb: str) -> None:
+    def tell(self, verb: str, start: str) -> None:
+        """Log what was done. ``start`` is a sentence on where γ starts."""
         count = len(self.layers)
         lines = [f"σReparam {verb} {count} layer{'s' * (count != 1)}"]
         lines[0] += f": {_brief(list(self.layers))}" if count else "."
+        if count:
+            lines.append(start)
         if self.skipped:
             lines += ["Skipped:", *_grouped(self.skipped.items())]
         if is_first_rank():
@@ -56,6 +102,11 @@ def _expert_names(name: str, layer: nn.Module) -> tuple[str, ...]:
     return tuple(key for key, p in layer.named_parameters(recurse=False) if named and p.ndim == 3)
 
 
+def matrix_names(name: str, layer: nn.Module) -> tuple[str, ...]:
+    """The names of the layer's own matrices and stacks of experts."""
+    return weight_names(layer) or _expert_names(name, layer)
+
+
 def matrix_shape(name: str, layer: nn.Module, weight: Tensor) -> list[int]:
     """[rows, columns], or [experts, rows, columns]. A convolution has a row for each output channel."""
     packed = weight.ndim == 3 and not weight_names(layer) and _expert_names(name, layer)
@@ -72,10 +123,32 @@ def choose(
     """Raises with every reason to refuse. Only the optimizer's form has ``unfit``: why it leaves a weight."""
     modules = dict(model.named_modules())
     wanted = set(select(modules, include, exclude))
+    chosen, skipped = _sort(modules, wanted, unfit=unfit)
+    if not chosen and not any(skipped.get(name, "").startswith("already") for name in wanted):
+        raise ValueError(
+            f"sigma_reparam found no layer to wrap in {type(model).__name__} with include={include!r} and "
+            f"exclude={exclude!r}. It wraps nn.Linear, nn.MultiheadAttention, convolutions and Conv1D."
+            + "".join(f"\n{line}" for line in _grouped(skipped.items()))
+        )
+    if problems := _grouped(_problems(modules, chosen, wraps=unfit is None)):
+        raise ValueError("sigma_reparam changed nothing, because:\n" + "\n".join(problems))
+    layers = {layer: [_with_shape(layer, modules[layer], name) for name in chosen[layer]] for layer in chosen}
+    return Choice(layers, skipped, Scope(model, include, exclude))
+
+
+def _with_shape(path: str, layer: nn.Module, name: str) -> tuple[Tensor, list[int]]:
+    weight = getattr(layer, name)
+    return weight, matrix_shape(path, layer, weight)
+
+
+def _sort(
+    modules: dict[str, nn.Module], wanted: set[str], *, unfit: Callable[[Tensor], str | None] | None
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """By layer: the names of the weights to take, and the reason for each layer that is left alone."""
     holders = Counter(_place(p) for module in modules.values() for p in module._parameters.values())
     chosen, skipped = {}, {}
     for name, module in modules.items():
-        names = weight_names(module) or (_expert_names(name, module) if unfit else ())
+        names = matrix_names(name, module) if unfit else weight_names(module)
         weights = [module._parameters.get(weight) for weight in names]
         if isinstance(module, Wrapped):
             skipped[name] = ALREADY
@@ -95,16 +168,7 @@ def choose(
             skipped[name] = str(reasons[0])
         else:
             chosen[name] = [n for n, reason in zip(names, reasons, strict=True) if not reason]
-    if not chosen and not any(skipped.get(name, "").startswith("already") for name in wanted):
-        raise ValueError(
-            f"sigma_reparam found no layer to wrap in {type(model).__name__} with include={include!r} and "
-            f"exclude={exclude!r}. It wraps nn.Linear, nn.MultiheadAttention, convolutions and Conv1D."
-            + "".join(f"\n{line}" for line in _grouped(skipped.items()))
-        )
-    if problems := _grouped(_problems(modules, chosen, wraps=unfit is None)):
-        raise ValueError("sigma_reparam changed nothing, because:\n" + "\n".join(problems))
-    found = {name: [getattr(modules[name], n) for n in names] for name, names in chosen.items()}
-    return Choice({n: [(w, matrix_shape(n, modules[n], w)) for w in found[n]] for n in found}, skipped)
+    return chosen, skipped
 
 
 def _other_matrices(name: str, module: nn.Module) -> dict[str, str]:
@@ -138,6 +202,8 @@ def _problems(
         for weight in weights:
             if problem := _problem(modules[name], weight, wraps=wraps):
                 yield name, problem
+            elif not _is_finite(getattr(modules[name], weight)):
+                yield name, "the weight holds NaN or infinity; load a checkpoint from before that, then wrap"
 
 
 def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
@@ -162,8 +228,6 @@ def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
             f"the weight is quantised or packed ({type(weight).__name__} of {weight.dtype}); exclude it, or "
             "wrap and train in floating point, then merge_reparam, then quantise"
         )
-    if not _is_finite(weight):
-        return "the weight holds NaN or infinity; load a checkpoint from before that, then wrap"
     if wraps and (taken := [key for key in (*all_keys(name), "_trackers") if hasattr(layer, key)]):
         return f"the layer already has an attribute {taken[0]!r}; exclude it"
     return None

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..dtensors import is_dtensor, local, numbers_on
+from ..dtensors import is_dtensor, local, numbers_on, shard_numbers
 from ..ranks import together
 
 Index = slice | Tensor
@@ -93,6 +93,56 @@ def complete(rows: Tensor, parts: Sequence[Part]) -> Tensor:
                 if part.groups == groups:
                     ours.copy_(theirs)
     return rows
+
+
+def corner(tensor: Any, size: int) -> Tensor:
+    """The start of a tensor on the CPU in float32, the same on every rank that holds a shard of it.
+
+    That is at most ``size`` places of the first axis, and about as many of the other axes together.
+    """
+    lengths: list[int] = []
+    room = size
+    for length in reversed(tensor.shape[1:]):
+        lengths.insert(0, min(length, room))
+        room = max(1, room // length)
+    lengths.insert(0, min(len(tensor), size))
+    if not is_dtensor(tensor):
+        return tensor.detach()[tuple(map(slice, lengths))].to("cpu", torch.float32)
+    values, places = local(tensor), []
+    for axis, (numbers, length) in enumerate(zip(shard_numbers(tensor), lengths, strict=True)):
+        wanted = (numbers < length).nonzero()[:, 0]
+        values = values.index_select(axis, wanted.to(values.device))
+        places.append(numbers[wanted])
+    mesh, whole = tensor.device_mesh, torch.zeros(lengths, dtype=torch.float32, device="cpu")
+    whole[torch.meshgrid(places, indexing="ij")] = values.to(whole)
+    whole = whole.to(mesh.device_type)
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(whole, group=mesh.get_group(axis))
+    return whole.cpu()
+
+
+def _mesh_groups(weights: Sequence[Any]) -> list[tuple[Any, str]]:
+    """Each process group of these weights' meshes, with the type of device on which it communicates."""
+    meshes = dict.fromkeys(weight.device_mesh for weight in weights if is_dtensor(weight))
+    return [(mesh.get_group(axis), mesh.device_type) for mesh in meshes for axis in range(mesh.ndim)]
+
+
+def any_rank(own: bool, weights: Sequence[Tensor]) -> bool:
+    """Whether it is true on any rank that shares these weights. Other stages of a pipeline take no part."""
+    for group, device in _mesh_groups(weights):
+        count = torch.tensor([float(own)], device=device)
+        dist.all_reduce(count, group=group)
+        own = bool(count)
+    return own
+
+
+def from_first_rank(own: Any, weights: Sequence[Tensor]) -> Any:
+    """The value of the first rank among those that share these weights."""
+    box = [own]
+    for group, _ in _mesh_groups(weights):
+        dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group=group)
+    return box[0]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from stabilizer._torch import is_managed_by_fsdp
 from stabilizer.optimizers import innermost, listed, zero_optimizer
 from stabilizer.patterns import Patterns
 from stabilizer.reparam import in_optimizer
+from stabilizer.reparam.evidence import sign_of_training
 from stabilizer.reparam.export import guard_export, unguard_export
+from stabilizer.reparam.group_state import share_loaded_state
 from stabilizer.reparam.layer import Wrapped, unwrap_layer, wrap_layer
 from stabilizer.reparam.selection import choose, weight_names
 from stabilizer.reparam.state import merged_state, split
@@ -39,7 +41,8 @@ def sigma_reparam(
     and before the optimizer, DDP or FSDP is built.
 
     Args:
-        gamma: Where γ starts. By default at σ(W), which keeps the outputs; 1.0 for training from scratch.
+        gamma: Where γ starts in a newly initialised model; 1.0 trains best. If the model shows any sign of
+            training, or without ``gamma``, each γ starts at σ(W), which keeps the outputs.
         optimizer: One or several, whose steps then do the work. The model stays plain, and the call may come
             between any two steps.
         include: Glob patterns on module names; by default every linear, attention and convolution layer.
@@ -57,18 +60,36 @@ def sigma_reparam(
                 "pieces. Shard with fully_shard instead."
             )
         optimizers = [innermost(one) for one in listed(optimizer)]
+        for one in optimizers:
+            share_loaded_state(one)
         choice = in_optimizer.choose_weights(model, optimizers, include, exclude)
+        gamma, start = _starting_gamma(model, optimizers, gamma)
         in_optimizer.switch_on(optimizers, choice, gamma)
-        choice.tell("runs inside the optimizer for" if choice.layers else "goes on as it was, and adds")
+        choice.tell(
+            "runs inside the optimizer for" if choice.layers else "goes on as it was, and adds", start
+        )
         return model
     choice = choose(model, include, exclude)
+    gamma, start = _starting_gamma(model, [], gamma)
     layers = [model.get_submodule(name) for name in choice.layers]
     weights = [{n: split(getattr(layer, n), gamma=gamma) for n in weight_names(layer)} for layer in layers]
     for layer, parts in zip(layers, weights, strict=True):
         wrap_layer(layer, parts)
     guard_export(model)
-    choice.tell("wrapped")
+    choice.tell("wrapped", start)
     return model
+
+
+def _starting_gamma(
+    model: nn.Module, optimizers: Sequence[Optimizer], gamma: float | None
+) -> tuple[float | None, str]:
+    """Where γ starts, with None for σ(W), and a sentence that tells the user so."""
+    kept = "Each γ starts at σ(W), which keeps the outputs."
+    if gamma is None:
+        return None, kept
+    if sign := sign_of_training(model, optimizers):
+        return None, f"{kept} gamma={gamma:g} is for a new model, and this one looks trained: {sign}."
+    return gamma, f"Each γ starts at {gamma:g}, because the model looks newly initialised."
 
 
 @overload

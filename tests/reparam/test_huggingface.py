@@ -181,13 +181,10 @@ def test_distilgpt2_keeps_its_loss_and_fine_tunes_like_the_plain_model():
             tune(model, optimizer, 1, {"input_ids": batch, "labels": batch})
         return loss(model)
 
-    model = sigma_reparam(copy.deepcopy(plain))
-    before, wrapped, reset = loss(plain), loss(model), loss(sigma_reparam(copy.deepcopy(plain), gamma=1.0))
+    model = sigma_reparam(copy.deepcopy(plain), gamma=1.0)
+    before, wrapped = loss(plain), loss(model)
     tuned, control = fine_tune(model), fine_tune(plain)
-    print(
-        f"plain {before:.6f}, wrapped {wrapped:.6f}, gamma=1 {reset:.2f}; "
-        f"tuned {tuned:.3f}, plain {control:.3f}"
-    )
+    print(f"plain {before:.6f}, wrapped {wrapped:.6f}, tuned {tuned:.3f}, plain {control:.3f}")
     assert wrapped == pytest.approx(before, abs=1e-4)
     assert tuned < before - 0.1 and tuned == pytest.approx(control, abs=0.05)
     assert max(norm_errors(model.transformer.h[0])) < 0.01

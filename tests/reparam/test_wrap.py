@@ -58,6 +58,7 @@ def test_include_and_exclude_choose_layers_and_the_user_is_told(caplog):
     assert wrapped(model) == ["blocks.0.qkv.weight", "blocks.0.out.weight", "blocks.1.qkv.weight"]
     assert caplog.messages[-1].splitlines() == [
         "σReparam wrapped 3 layers: blocks.*.qkv (2), blocks.0.out",
+        "Each γ starts at σ(W), which keeps the outputs.",
         "Skipped:",
         "  embed, position: Embedding is not a linear layer or a convolution",
         "  blocks.*.up (2), blocks.*.down (2), blocks.1.out, head: left out by include or exclude",

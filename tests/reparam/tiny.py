@@ -38,6 +38,15 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(ids) + self.position.weight[: ids.shape[1]])))
 
 
+def bare(model):
+    """Without biases and normalisation gains, so that only its matrices can show training."""
+    for layer in model.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            if parameter.ndim == 1:
+                layer.register_parameter(name, None)
+    return model
+
+
 def text(step, rows=4):
     """[rows, 33] bytes of English, the same for the same step."""
     starts = torch.randint(len(ENGLISH) - 33, (rows,), generator=torch.Generator().manual_seed(step))

@@ -1,0 +1,154 @@
+"""Whether a model has been trained, judged from its values. ``gamma=`` must not reset trained weights.
+
+Each check looks for something that the usual initialisers do not give. One finding anywhere in the model is
+enough, because the two errors are not alike: a new model that keeps its scale trains a little worse, and a
+trained model that is reset is lost. docs/results/reparam.md has how often each happens.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..dtensors import is_flattened, local
+from .editing import plain_weights
+from .power_iteration import aside, estimate
+from .selection import matrix_names
+from .sharded import any_rank, corner
+from .stepping import has_trained
+
+_SAMPLE = 512  # Only so many rows and columns are read, which bounds the time and the traffic.
+_CONSTANT = 2e-5  # A vector within this range counts as constant: timm draws some biases with std 1e-6.
+_SIGN_MARGIN = 6.0  # In Tracy-Widom units. A random matrix passes it a few times in a million.
+_ROW_ENTRIES = 32  # The fewest entries by which the size of a row is judged.
+_UNEVEN_SHARE = 0.03  # Of the pairs of rows. By chance it is about 0.003.
+_UNEVEN_PAIRS = 5  # And so many more, for small matrices.
+_UNIFORM = 0.85  # mean(|w|)/rms(w) is 0.87 for a uniform distribution, and 0.80 for a normal one.
+_EDGE_ENTRIES = 64  # The fewest entries by which the edge of a uniform distribution is judged.
+_EDGE_BLUR = 2.5  # How many times wider than at initialisation that edge must be.
+
+
+def sign_of_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> str | None:
+    """Describe the first sign that the model was trained, or return None if it looks newly initialised.
+
+    Every rank that holds a shard must call it, and all of them get the same verdict. It waits for the device.
+    """
+    with aside(torch.device("cpu")):
+        # Lists, since a rank that stopped early would leave the others waiting for its shards.
+        signs = [*_in_optimizers(optimizers), *_in_vectors(model), *_in_matrices(model)]
+        if has_trained(model.parameters()):
+            signs.append("σReparam has already trained it")
+        if any_rank(bool(signs), list(model.parameters())):
+            return signs[0] if signs else "another rank's weights have been trained"
+    return None
+
+
+def _in_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[str]:
+    """Moments of zero do not count: torch.distributed.checkpoint sets them up with a mock step."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    values = (value for state in states if isinstance(state, dict) for value in state.values())
+    if any(isinstance(value, Tensor) and value.ndim and local(value).any() for value in values):
+        yield "the optimizer has already taken a step"
+
+
+def _in_vectors(model: nn.Module) -> Iterator[str]:
+    """Normalisation layers start out constant. Other biases do too, or come from torch's default range."""
+    biases, unusual = 0, []
+    for path, layer in model.named_modules():
+        own, matrices = _readable(layer), matrix_names(path, layer)
+        if "norm" in type(layer).__name__.lower():
+            for name, vector in own.items():
+                if vector.ndim == 1 and not _is_constant(corner(vector, _SAMPLE)):
+                    yield f"{_join(path, name)} is no longer constant"
+        elif "bias" in own and matrices == ("weight",) and "weight" in own:
+            biases += 1
+            if not _is_initial_bias(corner(own["bias"], _SAMPLE), fan_in=own["weight"].shape[1:].numel()):
+                unusual.append(_join(path, "bias"))
+    # Some are set by hand, as for the frequencies of the classes. Training moves nearly all.
+    if len(unusual) >= 2 and 2 * len(unusual) > biases:
+        yield f"{unusual[0]} and most other biases have left their initial values"
+
+
+def _in_matrices(model: nn.Module) -> Iterator[str]:
+    """The first one only. The others are still read, because each read of a shard is a collective."""
+    found = False
+    for path, layer in model.named_modules():
+        for name, weight in _readable(layer).items():
+            if name in matrix_names(path, layer) and weight.ndim > 1:
+                sample = corner(weight, _SAMPLE).flatten(1)
+                if not found and not _is_initial_matrix(sample, weight.dtype):
+                    found = True
+                    yield f"{_join(path, name)} is not random as an initialiser leaves it"
+
+
+def _readable(layer: nn.Module) -> dict[str, Tensor]:
+    """Its own parameters that have values: none that is lazy, empty, quantised or flattened by FSDP1."""
+    return {
+        name: weight
+        for name, weight in ({} if is_flattened(layer) else plain_weights(layer)).items()
+        if not nn.parameter.is_lazy(weight)
+        and type(local(weight)) in (Tensor, nn.Parameter)
+        and weight.is_floating_point()
+        and weight.itemsize > 1
+        and weight.layout == torch.strided
+        and weight.numel() > 0
+        and not weight.is_meta
+    }
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _is_constant(values: Tensor) -> bool:
+    return bool(values.max() - values.min() <= _CONSTANT)
+
+
+def _is_initial_bias(bias: Tensor, *, fan_in: int) -> bool:
+    """Constant, or spread over torch's default range of ±1/√fan_in. A short one need not fill that."""
+    reach = float(bias.abs().max()) * math.sqrt(fan_in)
+    return _is_constant(bias) or 1e-6 ** (1 / len(bias)) <= reach <= 1.01
+
+
+def _is_initial_matrix(matrix: Tensor, dtype: torch.dtype) -> bool:
+    return bool((matrix == matrix[0, 0]).all()) or not (
+        _has_correlated_signs(matrix)
+        or _has_uneven_rows(matrix)
+        or _has_uneven_rows(matrix.T)
+        or _has_blurred_edge(matrix, dtype)
+    )
+
+
+def _has_correlated_signs(matrix: Tensor) -> bool:
+    """Whether the signs have a larger spectral norm than coin flips would, which is √rows + √columns.
+
+    Signs, because they are coin flips under any symmetric distribution, however its rows are scaled.
+    """
+    rows, columns = map(math.sqrt, matrix.shape)
+    spread = (1 / rows + 1 / columns) ** (1 / 3) / 2
+    return float(estimate([matrix.sign()])) > rows + columns + _SIGN_MARGIN * spread
+
+
+def _has_uneven_rows(matrix: Tensor) -> bool:
+    """Whether many rows differ in size from their neighbours by three standard errors. Muon shows in this.
+
+    Neighbours, because an initialiser may give each block of rows a scale of its own.
+    """
+    pairs, length = len(matrix) // 2, matrix.shape[1]
+    if not pairs or length < _ROW_ENTRIES:
+        return False
+    variances, means = torch.var_mean(matrix[: 2 * pairs].abs().unflatten(0, (pairs, 2)), dim=2)
+    uneven = (means[:, 0] - means[:, 1]).abs() > 3 * (variances.sum(1) / length).sqrt()
+    return int(uneven.sum()) > _UNEVEN_PAIRS + _UNEVEN_SHARE * pairs
+
+
+def _has_blurred_edge(matrix: Tensor, dtype: torch.dtype) -> bool:
+    """Whether entries that are otherwise uniform thin out towards their largest, as after a few steps."""
+    sizes = matrix.abs().flatten()
+    if len(sizes) < 16 * _EDGE_ENTRIES or sizes.mean() < _UNIFORM * sizes.square().mean().sqrt():
+        return False
+    largest = sizes.topk(max(_EDGE_ENTRIES, len(sizes) // 200)).values
+    width = 1 - float(largest[-1] / largest[0])
+    return width > _EDGE_BLUR * len(largest) / len(sizes) + torch.finfo(dtype).eps
