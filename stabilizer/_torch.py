@@ -412,8 +412,10 @@ def locals_of_caller(name: str) -> Mapping[str, Any] | None:
     return next((frame.f_locals for frame in _stack() if frame.f_code.co_name == name), None)
 
 
-def live_instances(cls: type[T]) -> list[T]:
+def live_instances(cls: type[T], *, collect_garbage: bool = False) -> list[T]:
     """It looks at every object in the process, and by type, since a proxy's ``__class__`` may run code."""
+    if collect_garbage:
+        gc.collect()
     return [found for found in gc.get_objects() if issubclass(type(found), cls)]
 
 

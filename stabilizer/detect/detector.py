@@ -85,7 +85,8 @@ class Detector:
             return Condition.UNHEALTHY
         if self.sick or self._seen_since or self.has_onset(check):
             return Condition.UNHEALTHY
-        return Condition.HEALTHY if self._safe else Condition.DRIFTING
+        is_worth_saving = self._safe or rule.has_far_lower_loss(self._history)
+        return Condition.HEALTHY if is_worth_saving else Condition.DRIFTING
 
     def has_onset(self, check: Sample) -> bool:
         """Whether the learning rate has jumped or the loss has risen, too lately for a sample to confirm."""

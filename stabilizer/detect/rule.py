@@ -136,6 +136,12 @@ def is_loss_rising(history: History) -> bool:
     return 0 < history.rises <= _RISEN or history.non_finite_losses > 0
 
 
+def has_far_lower_loss(history: History) -> bool:
+    """Whether the model has become much better since the last safe sample, however its attention drifts."""
+    loss, earlier = history.now.loss, history.before.loss
+    return loss is not None and earlier is not None and 0 <= loss < _RACING * earlier
+
+
 def acceptable_loss(history: History) -> float | None:
     """The highest loss that does not count as a rise from the last safe level."""
     return None if history.before.loss is None else history.before.loss + _least_rise(history)

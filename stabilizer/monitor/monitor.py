@@ -227,7 +227,7 @@ class AttentionMonitor:
         return events + (self.check_last_step() if is_last else [])
 
     def check_last_step(self) -> list[Event]:
-        """Judge the steps since the last sample, act on an alarm, and return the events. ``close`` does it."""
+        """Judge the steps after the last sample, act on an alarm, and return the events."""
         if not self._started or self._finished_at == self._health.step or self.should_stop:
             return []
         self._finished_at, events, answer = self._health.step, [], None

@@ -3,7 +3,6 @@
 An average is a module with a copy of the weights, or an object that has the copies as ``shadow_params``.
 """
 
-import gc
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,10 +44,9 @@ class WeightAverages:
 
     def refuse_others(self) -> None:
         """Raise if the process has one that was not given. Only the user knows whether it is this run's."""
-        if self._was_asked or not self._other():
+        if self._was_asked or not self._other(collect_garbage=False):
             return
-        gc.collect()  # it may be left over from an earlier run
-        if name := self._other():
+        if name := self._other(collect_garbage=True):  # it may be left over from an earlier run
             raise ValueError(
                 f"There is a weight average of this model ({name}), which would keep the steps that a rescue "
                 "or a repair undoes. Pass it as weight_average=, or pass weight_average=[] if it belongs to "
@@ -80,9 +78,9 @@ class WeightAverages:
                 if _NAME.search(f"{name}_{type(value).__name__}") and self._is_average(value):
                     yield owner, value
 
-    def _other(self) -> str | None:
+    def _other(self, *, collect_garbage: bool) -> str | None:
         known = {id(copy) for _, average in self._find() for copy in _copies(average)}
-        for module in live_instances(nn.Module):
+        for module in live_instances(nn.Module, collect_garbage=collect_garbage):
             named = _NAME.search(type(module).__name__)
             if named and self._is_average(module) and known.isdisjoint(map(id, _copies(module))):
                 return type(module).__name__

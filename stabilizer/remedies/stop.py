@@ -1,7 +1,7 @@
 """Stop: end the run at an alarm, and leave a checkpoint from before the onset.
 
 Two checkpoints are kept from safe samples. The training loop writes them in its own format, so that it can
-resume from them as from any other. An alarm leaves the older, since an onset begins before it shows.
+resume from them as from any other. An alarm offers the older, since an onset begins before it shows.
 """
 
 import os
@@ -23,6 +23,7 @@ SaveCheckpoint = Callable[[str], object]
 """Writes a file or folder at the path, on every rank. It may return a path inside, to resume from."""
 
 _PARTIAL = ".partial"  # A checkpoint has this suffix until it is whole, so a kill leaves no broken one.
+_CONFIRMING_SAMPLES = 3  # safe ones after a checkpoint, which show that it is from before any onset
 
 
 class Stop(Remedy):
@@ -44,6 +45,7 @@ class Stop(Remedy):
         self._kept: dict[int, str] = {}  # by the step that follows it, oldest first
         self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
         self._tried = False  # to keep a healthy state
+        self._safe_samples = 0  # since the newest was written
 
     def start(self, step: int, *, is_good: bool) -> None:
         self._kept = self._existing()
@@ -58,6 +60,7 @@ class Stop(Remedy):
         if self.should_stop:  # and the loop has gone on
             return None
         if alarm is None:
+            self._safe_samples += safe
             if safe and is_due(sample.step + 1, self._kept):
                 self._save(sample.step + 1)
             return None
@@ -72,6 +75,12 @@ class Stop(Remedy):
             advice = (
                 f"Go on at a lower rate{lower} from the checkpoint before step {step}, {self.checkpoint_path}"
             )
+            # The newer one stays too if it is known to be good, or if the older would lose most of the run.
+            if (newer := max(kept)) > step and (
+                self._safe_samples >= _CONFIRMING_SAMPLES or newer > 2 * step
+            ):
+                self._own.pop(newer, None)
+                advice = f"A later checkpoint, closer to the trouble, is {kept[newer]}. {advice}"
         return Event(alarm.step, "warning", alarm.layers, f"Step {alarm.step}: stopping. {advice}")
 
     def state_dict(self) -> State:
@@ -101,7 +110,7 @@ class Stop(Remedy):
         unused = [optimizer for optimizer in self._optimizers if not getattr(optimizer, "state", True)]
         try:
             self.saving = step
-            self._kept[step] = self._write_whole(path)
+            self._kept[step], self._safe_samples = self._write_whole(path), 0
         except Exception:
             self._remove(step)
             raise

@@ -44,6 +44,7 @@ def probe(model: nn.Module, names: Mapping[int, str]) -> Probe | None:
                 continue
             weight = local(parameter)
             plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+            plain = plain and not weight.is_meta  # as between the steps of an offloaded layer
             if plain and weight.ndim > 1 and weight.numel() and weight.is_floating_point():
                 found.setdefault(id(parameter), ((names[id(module)], name, tuple(weight.shape)), weight))
     if not found:

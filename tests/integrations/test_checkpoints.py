@@ -5,12 +5,15 @@ import fnmatch
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
+import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from stabilizer.integrations.last_good import LastGoodCheckpoint
+from tests.integrations import harness
 from tests.integrations.faults import LOOPS, TRAINED, Loop, Run, checkpoint_losses
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -122,3 +125,15 @@ def test_a_state_that_was_ruined_between_samples_is_never_gone_back_to(action, f
         resumed.train(1)
     assert resumed.monitor.should_stop and resumed.monitor.checkpoint_path is None
     assert "rescued" not in dict(resumed.events).values()
+
+
+@pytest.mark.parametrize(("onset", "left"), [(23, [17]), (28, [17, 21]), (2, [0, 1])])
+def test_stop_also_leaves_its_newer_checkpoint_if_that_is_confirmed_or_holds_most_of_the_run(
+    onset, left, tmp_path
+):
+    with harness.scripted(onset, 40):
+        loop = Loop(on_collapse="stop", snapshot_dir=tmp_path, every_n_steps=2)
+    with mock.patch("stabilizer.remedies.stop.is_due", lambda step, _: step in (1, 17, 21)):
+        loop.train(41)
+    assert sorted(torch.load(path)["step"] for path in tmp_path.iterdir()) == left
+    assert all(str(path) in loop.monitor.events[-1].message for path in tmp_path.iterdir())
