@@ -9,9 +9,12 @@ import math
 from statistics import fmean, median
 from typing import Any
 
+from ..dtensors import reshard
 from ..optimizers import innermost
 from ..records import Event, Sample
 from ..reparam import in_optimizer
+from ..reparam.evidence import sign_of_training
+from ..reparam.group_state import share_loaded_state
 from ..reparam.selection import Choice
 from .averages import WeightAverages
 from .lr_limit import LrLimit, scheduled_lr
@@ -48,7 +51,8 @@ class Comeback:
         self._new_at: int | None = None  # the step at which the model was just initialised
         self.sampled = self._reparam = False
         # Whether the optimizers were seen without a state, and so set it up in their first step.
-        self._lazy_state = not any(map(has_state, run.optimizers))
+        self._lazy_state = False
+        self._began_trained = False  # the model showed signs of training before the first step
         # After an edit of the weights: the loss to get back to, and the step until which that is waited for.
         self.loss_to_regain: float | None = None
         self._regain_by = 0
@@ -71,6 +75,19 @@ class Comeback:
                 "on_collapse=\"repair\" cannot tell which of the optimizer's parameters are the model's "
                 'matrices, as it trains copies of them. Use on_collapse="rescue" or "stop".'
             )
+
+    def inspect_first_weights(self) -> None:
+        """Before a run's first step, so that no remedy takes trained weights for new ones and resets them."""
+        if not self.sampled:
+            self._lazy_state = not any(map(has_state, self._run.optimizers))
+            self._began_trained = True  # if the inspection fails
+            reshard(self._run.model)
+            self._began_trained = sign_of_training(self._run.model, []) is not None
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the run began with trained weights and a new optimizer, and so is no resume."""
+        return self._began_trained and self._lazy_state
 
     def follow(self, sample: Sample) -> None:
         """Follow the schedule and the loss, under any ``on_collapse``."""
@@ -96,7 +113,7 @@ class Comeback:
         self.highest = max(lr, 0.0 if safe else self.highest)
         if safe and lr <= self._last:
             self.steady = max(self.steady, lr)
-        if not self.sampled and _is_new(sample):
+        if not self.sampled and not self._began_trained and _is_new(sample):
             self._new_at = sample.step
         self._last, self.sampled = lr, True
 
@@ -137,6 +154,8 @@ class Comeback:
 
     def keep_reparam_on(self) -> None:
         """For a run that goes on with a new optimizer, as in Lightning's second ``fit``."""
+        for optimizer in self._optimizers if self._reparam else ():
+            share_loaded_state(optimizer)
         if self._reparam and (choice := self.reparam_choice()) is not None:
             self.switch_on(choice, None)
 
@@ -184,7 +203,8 @@ class Comeback:
         self.sampled = state.get("sampled", True)
         if self._reparam:  # its state comes with the optimizer's, before or after this
             for i, optimizer in enumerate(self._optimizers):
-                in_optimizer.resume(optimizer, state[REPARAM_STATE][i] if REPARAM_STATE in state else [])
+                own = state[REPARAM_STATE][i] if REPARAM_STATE in state else []
+                in_optimizer.resume(optimizer, own, model=self._run.model)
 
 
 # Each stored key, and its attribute.
@@ -196,6 +216,7 @@ _STORED = {
     "new_at": "_new_at",
     "sampled": "sampled",
     "sigma_reparam": "_reparam",
+    "began_trained": "_began_trained",
     "lazy_state": "_lazy_state",
     "loss_to_regain": "loss_to_regain",
     "regain_by": "_regain_by",

@@ -43,6 +43,7 @@ class Repair(Remedy):
         self._saturated_loss: float | None = None  # of the first sample, while the run is saturated since
 
     def start(self, step: int, *, is_good: bool) -> None:
+        self.comeback.inspect_first_weights()
         if is_good and not self._kept:
             self._keep(step)
 
@@ -121,15 +122,19 @@ class Repair(Remedy):
             return f"the weights cannot be read ({brief(error)})"
         if first(None if finite else True):
             return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
+        if not self._kept and self.comeback.is_fine_tuning:
+            return (
+                "this trained model was so from its first step, and a repair would reset what it has learned. "
+                'If its loss is fine, its attention is sharp by design: train it under on_collapse="warn"'
+            )
         if not self._kept and self.comeback.reparam_choice() is None:
             return "no healthy state was seen, and σReparam is already on or cannot run in this optimizer"
         return None
 
     def _repair(self, sample: Sample, alarm: Event) -> list[str]:
         comeback = self.comeback
-        copies = (
-            [] if self._run.flat else list(map(weight_copies, self._run.optimizers))
-        )  # before they differ
+        # They are told by their values, so they are found before the weights change.
+        copies = [] if self._run.flat else list(map(weight_copies, self._run.optimizers))
         if self._kept:
             step = min(self._kept)
             changes, afresh = [self._enforce(step)], comeback.has_little_to_lose(step)

@@ -27,6 +27,7 @@ class Rescue(Remedy):
         self.has_snapshot = not (run.is_split or run.is_sharded)  # one rank's shards are no use to a resume
 
     def start(self, step: int, *, is_good: bool) -> None:
+        self.comeback.inspect_first_weights()
         if is_good and not self._snapshots.kept:
             self._snapshots.add(step, self._run.state)
 

@@ -258,3 +258,27 @@ def test_limits_cap_singular_values_as_the_svd_does_and_leave_the_rest(shape, dt
     expected = (u * values.clamp(max=high)[..., None, :]) @ v
     torch.testing.assert_close(matrix, expected.to(dtype), atol=1e-4, rtol=2 * torch.finfo(dtype).eps)
     assert torch.equal(quiet, before[0]) and torch.equal(gain, (3 * before[1]).clamp(*before[1].aminmax()))
+
+
+def pretrained(net):
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-3)
+    train(net, optimizer, mock.MagicMock(should_stop=False), range(3))
+    return net
+
+
+def test_a_fine_tuning_run_that_is_sharp_from_the_start_is_stopped_and_not_reset():
+    net = sharpen(pretrained(Tiny()))
+    optimizer, monitor = watched(net, torch.optim.AdamW(net.parameters(), 0.0))
+    before = copy.deepcopy(net)
+    assert train(net, optimizer, monitor, range(9)) == ["warning", "collapse", "warning"]
+    assert monitor.should_stop and "sharp by design" in monitor.events[-1].message
+    assert_identical(net, before)
+
+
+@pytest.mark.parametrize("action", ["rescue", "repair"])
+def test_a_trained_model_with_nearly_uniform_attention_is_not_taken_for_a_new_one(action):
+    optimizer, monitor = watched(net := pretrained(Tiny()), on_collapse=action)
+    train(net, optimizer, monitor, range(12))
+    assert entropy(monitor) > 0.8
+    assert train(sharpen(net), optimizer, monitor, range(12, 20))[-1] in ("rescued", "repaired")
+    assert "reset to 1" not in monitor.events[-1].message

@@ -96,4 +96,4 @@ def test_a_snapshot_holds_one_ranks_shards_and_sigma_reparam_sends_only_vectors(
     for rank in on_ranks(2, holdings, stack):
         assert rank["snapshot"] == pytest.approx(whole / 2, rel=0.01)
         if stack == "fsdp2":  # for eight matrices of one shape
-            assert rank["step"] == [8, *[8 * 4 * WIDTH] * 4, 8 * WIDTH]
+            assert rank["step"] == [32, 8, *[8 * 4 * WIDTH] * 4, 8 * WIDTH]
