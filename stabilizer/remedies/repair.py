@@ -124,7 +124,7 @@ class Repair(Remedy):
             return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
         if not self._kept and self.comeback.is_fine_tuning:
             return (
-                "this trained model was so from its first step, and a repair would reset what it has learned. "
+                "this trained model was so from its first step, and a repair would reset what it knows. "
                 'If its loss is fine, its attention is sharp by design: train it under on_collapse="warn"'
             )
         if not self._kept and self.comeback.reparam_choice() is None:
