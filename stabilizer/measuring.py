@@ -15,7 +15,7 @@ from .stats.totals import QUERIES, add_totals, attention_totals, layer_stats
 _NO_QUERIES = "in some head, no query saw a key. Check its mask, and that the batch is not empty"
 
 
-class Tally:
+class StatsAccumulator:
     """Totals by layer, in call order, and the reason for each layer that could not be measured."""
 
     def __init__(self, *, max_queries: int | None = None, phase: int = 0) -> None:
@@ -73,7 +73,7 @@ def measure(
     Yields a mapping from module name to ``LayerStats``, in call order, which is filled when the block
     ends. Repeated calls of a module are pooled. ``include`` and ``exclude`` are globs on module names.
     """
-    tally, layers = Tally(), dict[str, LayerStats]()
+    tally, layers = StatsAccumulator(), dict[str, LayerStats]()
     with intercept(model, include=include, exclude=exclude, observe=tally.observe, miss=tally.miss):
         yield layers
     layers.update(tally.stats())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .dtensors import local
+from .distributed import local_shard
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -42,12 +42,6 @@ def innermost(optimizer: Any) -> Optimizer:
     """The one to put hooks on: the wrappers of Fabric and Accelerate run none of their own."""
     inner: Optimizer = unwrapped(optimizer)[-1]
     return inner
-
-
-def zero_optimizer(optimizer: Any) -> Any:
-    """DeepSpeed's own layer around the optimizer, if it has one."""
-    ours = [one for one in unwrapped(optimizer)[:-1] if type(one).__module__.startswith("deepspeed.")]
-    return ours[-1] if ours else None
 
 
 def around_closure(
@@ -91,7 +85,11 @@ def weight_copies(optimizer: Any) -> dict[int, list[Tensor]]:
                     entries[name][id(value)] = weight, value
     copies: dict[int, list[Tensor]] = defaultdict(list)
     for pairs in entries.values():
-        votes = [_is_copy(local(value), local(weight)) for weight, value in pairs.values() if weight.ndim > 1]
+        votes = [
+            _is_copy(local_shard(value), local_shard(weight))
+            for weight, value in pairs.values()
+            if weight.ndim > 1
+        ]
         if 2 * sum(votes) > len(votes):
             for weight, value in pairs.values():
                 copies[id(weight)].append(value)

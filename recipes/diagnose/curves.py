@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from stabilizer.diagnosis.runs import Run
 from stabilizer.diagnosis.segments import Series
 from stabilizer.diagnosis.verdict import Verdict
+from stabilizer.loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 from stabilizer.records import ALARMS
-from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 
 from .. import style
 

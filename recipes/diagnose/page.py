@@ -12,8 +12,8 @@ from matplotlib.colors import to_hex
 
 from stabilizer.diagnosis.runs import Run
 from stabilizer.diagnosis.verdict import SHARP, Verdict, last
+from stabilizer.loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 from stabilizer.records import ALARMS, ENDINGS
-from stabilizer.report.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
 
 from .. import style
 from .curves import draw_comparison, draw_heads, draw_run, run_colours

@@ -31,12 +31,13 @@ from .._torch import (
     tree_leaves,
     version,
 )
+from ..distributed import call_needs_other_ranks
 from ..records import AttentionCall
 from . import flex, kernels
 from .fused import Unmeasurable
 from .listeners import Frame, Listener, aside, explain, is_exchange, listeners, observers, report, thread
 from .origins import Origins
-from .protection import is_sharded, random_state
+from .protection import random_state
 from .reach import Reach
 from .session import Shared, current_mode, hooks, mode_off, tell_missed, uncompiled
 from .side_run import Enough, side_run, with_own_caches
@@ -128,7 +129,7 @@ class _Region:
         inner = {id(part) for module in modules for child in module.children() for part in child.modules()}
         self._modules = modules = [module for module in modules if id(module) not in inner]
         self._models = [model for model in modules if any(map(_is_watched, model.modules()))]
-        self._sharded = any(map(is_sharded, self._models))
+        self._sharded = any(map(call_needs_other_ranks, self._models))
 
         place = None if self._frame is None else (id(self._frame.module), self._frame.calls)
         watchers = tuple(listener.modules for listener in observers())

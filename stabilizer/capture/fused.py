@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch import is_func_transformed
-from ..dtensors import is_dtensor
+from ..distributed import is_dtensor
 from ..records import AttentionCall
 from . import axes
 from .axes import Fold

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import COLLECTIVE_WAITS, DispatchMode, operator_schema, tree_leaves, tree_map_only
-from ..dtensors import local
+from ..distributed import local_shard
 from ..records import AttentionCall
 from .listeners import Listener
 from .names import holders
@@ -95,4 +95,4 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _has_nan(tensors: Iterable[Tensor]) -> bool:
-    return any(bool(local(tensor).isnan().any()) for tensor in tensors)
+    return any(bool(local_shard(tensor).isnan().any()) for tensor in tensors)

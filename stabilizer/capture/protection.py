@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import before_module_calls
-from ..dtensors import is_dtensor
 from .fused import Unmeasurable
 from .listeners import thread
 from .reach import Reach
@@ -20,13 +19,6 @@ from .user_hooks import HookFilter
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
 _DEPTH, _LONG = 3, 1000
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """Whether a call of it needs other ranks, which make the same call."""
-    homes = {cls.__module__ for kind in {type(part) for part in module.modules()} for cls in kind.__mro__}
-    fsdp = any(home.startswith("torch.distributed.fsdp") for home in homes)
-    return fsdp or any(map(is_dtensor, module.parameters()))
 
 
 def random_state() -> Callable[[], None]:

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._torch import tree_map
+from ..distributed import call_needs_other_ranks
 from ..records import AttentionCall
 from .fused import Unmeasurable
 from .listeners import Listener, aside, listeners, thread
 from .names import holders
-from .protection import is_sharded
 from .session import enter, mode_off
 from .side_run import Enough, is_cache, side_run
 
@@ -75,7 +75,10 @@ def running_again(
     real, devices = list(listeners), {weight.device for weight in host.parameters()}
     listeners[:], thread.hands_off = [listener], False
     try:
-        with side_run([host], devices, sharded=is_sharded(host), given=(args, kwargs)), torch.enable_grad():
+        with (
+            side_run([host], devices, sharded=call_needs_other_ranks(host), given=(args, kwargs)),
+            torch.enable_grad(),
+        ):
             enter(host, args)
             yield
     finally:

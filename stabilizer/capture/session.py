@@ -21,6 +21,8 @@ from .._torch import (
     is_replica,
     replica_key,
 )
+from ..distributed import call_needs_other_ranks
+from ..module_names import module_names
 from ..patterns import Patterns
 from ..records import AttentionCall
 from . import flex, transformer_engine
@@ -38,8 +40,8 @@ from .listeners import (
     thread,
 )
 from .mode import AttentionMode
-from .names import holders, looks_like_attention, module_names, unseen
-from .protection import is_sharded, protected
+from .names import holders, looks_like_attention, unseen
+from .protection import protected
 
 _HOOK_NOTICE = r"Using `torch.compile\(module\)` when there are global hooks"
 _replaying = threading.RLock()  # the replicas of nn.DataParallel run in threads, and share their hooks
@@ -232,7 +234,9 @@ def _replay(frame: Frame, running: nn.Module, args: tuple[Any, ...], kwargs: dic
     """Measure a module by running its forward once more, on the side. Its pre-hooks have made ``args``."""
     depth, devices = len(thread.frames), {weight.device for weight in running.parameters()}
     try:
-        protection = protected([running], devices, sharded=is_sharded(running), called=frame.called)
+        protection = protected(
+            [running], devices, sharded=call_needs_other_ranks(running), called=frame.called
+        )
         with _replaying, aside(), protection:
             try:
                 enter(running, args)

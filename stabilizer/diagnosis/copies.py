@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from ..report.scalars import MAX_LOGIT, MEAN_ENTROPY
+from ..loggers.scalars import MAX_LOGIT, MEAN_ENTROPY
 from .eventfiles import is_event_file
 from .files import TRAINER_STATE, run_folder
 from .segments import LAYER_ENTROPY, LogSegment, Series, union_of_events

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from ..detect.detector import ESCALATION
+from ..loggers.scalars import LOSS_NOISE, MAX_LOGIT, MEAN_ENTROPY
 from ..records import ALARMS, ENDINGS, Event
-from ..report.scalars import LOSS_NOISE, MAX_LOGIT, MEAN_ENTROPY
 from ..stats.signals import SIGNALS
 from .incidents import Incident, group_incidents
 from .replay import Replay, replay

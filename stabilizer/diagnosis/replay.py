@@ -8,8 +8,8 @@ from statistics import fmean, median_low
 import torch
 
 from ..detect import Detector
+from ..loggers.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, summary
 from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
-from ..report.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, summary
 from ..stats.signals import SIGNALS
 from .runs import Run
 from .segments import Series, by_step

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..report.scalars import LOG_ID
+from ..loggers.scalars import LOG_ID
 from .segments import (
     LAYER_ENTROPY,
     OWN_LOSSES,

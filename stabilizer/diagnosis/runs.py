@@ -13,8 +13,8 @@ from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
 from statistics import median_high
 
+from ..loggers.scalars import HEADS, LOSS, MEAN_ENTROPY
 from ..records import ALARMS, Event
-from ..report.scalars import HEADS, LOSS, MEAN_ENTROPY
 from .copies import without_copies
 from .files import log_files, read_file, run_folder, run_path
 from .segments import OWN_LOSSES, LogSegment, Series, Unread, by_number, union_of_events

@@ -13,8 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..records import ALARMS, ENDINGS, Event
-from ..report.scalars import (
+from ..loggers.scalars import (
     EVENT_LAYERS,
     EVENT_MARK,
     HEADS,
@@ -28,6 +27,7 @@ from ..report.scalars import (
     STATISTICS,
     label,
 )
+from ..records import ALARMS, ENDINGS, Event
 from ..stats.signals import SIGNALS
 
 Series = dict[int, float]

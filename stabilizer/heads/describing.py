@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..capture.names import module_names
 from ..capture.session import intercept
+from ..module_names import module_names
 from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import attention_map

@@ -19,14 +19,14 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
+from ..loggers.console import Warnings
+from ..loggers.scalars import MAX_LOGIT, event_marks, is_by_layer, scalars
 from ..monitor import AttentionMonitor
 from ..monitor.losses import finite_mean
 from ..monitor.options import Folder, OnEvent, Options
 from ..patterns import Patterns
 from ..records import Event, Sample
 from ..remedies.averages import Callbacks
-from ..report.console import Warnings
-from ..report.scalars import MAX_LOGIT, event_marks, is_by_layer, scalars
 from .last_good import LastGoodCheckpoint
 from .wrapping import wrapped_method
 

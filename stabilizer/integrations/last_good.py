@@ -12,9 +12,9 @@ from contextlib import suppress
 import fsspec  # a trainer's folder may be a URL
 from fsspec.implementations.local import LocalFileSystem
 
+from ..loggers.console import log_message
 from ..monitor import AttentionMonitor
 from ..records import Condition
-from ..report.console import say
 
 _FOLDER = "_last-good"  # The Trainer uploads no folder whose name begins with an underscore.
 
@@ -56,7 +56,9 @@ class LastGoodCheckpoint:
             )
             _duplicate(latest, copy := _free_name(latest, step), may_link=latest != path)
             self._copy, self._original = copy, None if latest == path else latest
-            say(f"The run is not healthy now, so its last good checkpoint is kept as {copy}", logging.INFO)
+            log_message(
+                f"The run is not healthy now, so its last good checkpoint is kept as {copy}", logging.INFO
+            )
         self._steps.pop(path, None)
 
     def close(self) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..loggers.console import Warnings
+from ..loggers.scalars import summary
 from ..monitor.losses import finite_mean
 from ..monitor.monitor import AttentionMonitor
 from ..monitor.options import Folder, OnEvent, Options
@@ -21,8 +23,6 @@ from ..patterns import Patterns
 from ..records import Event, Sample
 from ..remedies.averages import Callbacks
 from ..remedies.comeback import refuse
-from ..report.console import Warnings
-from ..report.scalars import summary
 from .lightning_base import Callback
 from .lightning_checkpoints import keeping_last_good, save_checkpoint, skip_next_checkpoint
 

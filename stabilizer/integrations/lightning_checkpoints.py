@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..loggers.console import Warnings
 from ..monitor import AttentionMonitor
-from ..report.console import Warnings
 from .last_good import LastGoodCheckpoint
 from .wrapping import wrapped_method
 

@@ -3,13 +3,13 @@
 import os
 
 from ..detect import Detector
+from ..loggers.console import log_message
 from ..remedies.comeback import Comeback
 from ..remedies.remedy import Remedy
 from ..remedies.repair import Repair
 from ..remedies.rescue import Rescue
 from ..remedies.runs import Run
 from ..remedies.stop import SaveCheckpoint, Stop
-from ..report.console import say
 from .options import Options
 
 
@@ -38,4 +38,4 @@ def choose_remedy(
             "Only your training stack can write a checkpoint of this run for snapshot_dir. Pass "
             "save_checkpoint=, a function that writes a sharded one, or leave snapshot_dir out."
         )
-    return Stop(users_save or own_save, folder, run.optimizers, say)
+    return Stop(users_save or own_save, folder, run.optimizers, log_message)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..capture.names import all_names
-from ..dtensors import local, reshard
+from ..distributed import own_values, reshard
+from ..module_names import all_names
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -30,7 +30,10 @@ class FiniteCheck:
                 own += [(name, x) for name, x in module.named_buffers(recurse=False) if name in _STATISTICS]
             for name, tensor in own:
                 full_name = f"{names[id(module)]}.{name}".lstrip(".")
-                values, is_frozen = _own_values(tensor), not tensor.requires_grad and name not in _STATISTICS
+                values, is_frozen = (
+                    _checkable_values(tensor),
+                    not tensor.requires_grad and name not in _STATISTICS,
+                )
                 if values is not None and (not is_frozen or self._has_nan(full_name, values)):
                     found[full_name] = values
         return found
@@ -51,11 +54,11 @@ def non_finite_names(tensors: dict[str, Tensor]) -> list[str]:
     return [name for name, values in tensors.items() if not values.isfinite().all()]
 
 
-def _own_values(tensor: Tensor) -> Tensor | None:
-    """This rank's part, if that is an ordinary tensor of floats. DeepSpeed keeps it in ``ds_tensor``."""
+def _checkable_values(tensor: Tensor) -> Tensor | None:
+    """This rank's part, if that is an ordinary tensor of floats."""
     if nn.parameter.is_lazy(tensor):
         return None
-    values = local(getattr(tensor, "ds_tensor", tensor))
+    values = own_values(tensor)
     is_plain = type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided
     has_floats = values.is_floating_point() and values.dtype.itemsize > 1  # no norm takes float8
     return values.detach() if is_plain and has_floats and values.numel() and not values.is_meta else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..detect import Detector
-from ..ranks import is_alone
+from ..distributed import is_distributed
 from ..records import Condition, Sample
 from ..remedies.lr_limit import LrLimiter
 from .sampler import Sampler
@@ -27,7 +27,7 @@ class Health:
             return Condition.UNHEALTHY
         if self.is_sharded:
             return self._detector.condition(self.shared_check or self.check_on_all_ranks())
-        return self._detector.condition(self._check(all_ranks=is_alone()))
+        return self._detector.condition(self._check(all_ranks=not is_distributed()))
 
     def check_on_all_ranks(self) -> Sample:
         """A sample without attention, which every rank must take."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dtensors import is_dtensor
+from ..distributed import is_dtensor
 
 # A batch with every label masked has a NaN loss, and a GradScaler skips one that overflows. Neither does any
 # harm. So NaN counts against a run whose weights are finite only once it has lasted this many steps.

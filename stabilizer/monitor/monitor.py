@@ -19,9 +19,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..detect import Detector
+from ..distributed import Placement, barrier, is_distributed, is_first_rank, raise_on_all_ranks
+from ..loggers.console import Warnings, log_message
+from ..loggers.writers import Writers
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
-from ..ranks import first, is_alone, is_first_rank, together
+from ..qk_clip import Clipping
 from ..records import ALARMS, CollapseError, Condition, Event, Sample
 from ..remedies import checkpoints
 from ..remedies.averages import WeightAverages
@@ -31,13 +34,9 @@ from ..remedies.lr_limit import LrLimiter, require_absolute_rates, scheduled_lr
 from ..remedies.runs import State, Stateful
 from ..remedies.stop import SaveCheckpoint, Stop
 from ..reparam.in_optimizer import is_reparametrized
-from ..report.console import Warnings, say
-from ..report.writers import Writers
 from .actions import choose_remedy
-from .clipping import Clipping
 from .health import Health
 from .options import Folder, OnEvent, Options
-from .placement import Placement
 from .resuming import FORMAT, ResumeWarnings, check_format, comeback_from, events_from
 from .sampler import Sampler
 
@@ -122,7 +121,9 @@ class AttentionMonitor:
         others: dict[str, Stateful] = {"detector": self._detector}
         others |= {} if scaler is None else {"precision": scaler}
         self._run = run_of(placement.model, listed(optimizer), others, split=placement.is_split)
-        self._clipping = None if qk_clip is None else Clipping(qk_clip, placement, self._run, self._warnings)
+        self._clipping = (
+            None if qk_clip is None else Clipping(qk_clip, placement, self._run.optimizers, self._warnings)
+        )
         self._sampler = Sampler(placement, self._options, self._warnings, self._clipping)
         self._limiter, self._max_lr = LrLimiter(self._run.optimizers), max_lr
         averages = WeightAverages(placement.model, self._run.optimizers, weight_average)
@@ -175,13 +176,13 @@ class AttentionMonitor:
             return
         self._require_reach()  # again, since a state that was loaded may have brought a limit
         if self._remedy.lowers_lr:
-            with together():
+            with raise_on_all_ranks():
                 self._comeback.averages.refuse_others()
         self._started, self._health.step = True, int(step) - 1
         self._earlier_error = sys.exception()
         self._limiter.start()
         with self._warnings.guard("find out how the model is sharded"):
-            self._health.is_sharded = not is_alone() and (self._run.is_split or self._run.is_sharded)
+            self._health.is_sharded = is_distributed() and (self._run.is_split or self._run.is_sharded)
         with self._warnings.guard("switch σReparam on again"):
             self._comeback.keep_reparam_on()
         with self._warnings.guard("keep a snapshot or checkpoint"):
@@ -313,7 +314,9 @@ class AttentionMonitor:
         if self._options.max_lr is None and "max_lr" in state:
             self._max_lr = state["max_lr"]
             if is_first_rank():
-                say(f"The run keeps its max_lr={self._max_lr:g}. max_lr=math.inf lifts it.", logging.INFO)
+                log_message(
+                    f"The run keeps its max_lr={self._max_lr:g}. max_lr=math.inf lifts it.", logging.INFO
+                )
         if (comeback := comeback_from(state)) and (self._remedy.lowers_lr or comeback["lr_ceiling"]):
             self._comeback.load_state_dict(comeback)
         if own := state.get(self._remedy.name):
@@ -378,7 +381,7 @@ class AttentionMonitor:
         with self._warnings.guard("log its scalars"):
             self._writers.write(self._health.step, events, sample)
         for event in events if is_first_rank() else ():
-            say(f"{event.kind}: {event.message}")
+            log_message(f"{event.kind}: {event.message}")
             if self._options.on_event is not None:
                 with self._warnings.guard("call on_event"):
                     self._options.on_event(event)
@@ -395,7 +398,7 @@ class AttentionMonitor:
         if self._options.stops:
             self.close()
         if self._options.on_collapse == "raise":
-            first(None)  # a launcher kills every rank once one fails, so wait until the first has reported
+            barrier()  # a launcher kills every rank once one fails, so wait until the first has reported
             raise CollapseError(f"{alarm.message}\n{answer.message}", alarm, self.checkpoint_path)
         return [answer]
 

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..measuring import Tally
-from ..ranks import Entry
+from ..distributed import Entry, Placement
+from ..measuring import StatsAccumulator
 from ..records import Sample, loss_noise
 from ..stats.signals import by_block
 from ..stats.totals import MAX_LOGIT
 from .finite import non_finite_names, total_norm
 from .losses import NAN_STREAK, Losses
-from .placement import Placement
 
 _MAX_LOSSES = 64  # of single steps, from which the loss's noise is read
 _NAMED_WEIGHTS = 5  # of those that are not finite, on each rank
@@ -29,7 +28,7 @@ _NAMED_WEIGHTS = 5  # of those that are not finite, on each rank
 class Readings:
     """What one rank has for a sample, still on the device."""
 
-    tally: Tally = field(default_factory=Tally)
+    tally: StatsAccumulator = field(default_factory=StatsAccumulator)
     losses: Losses = field(default_factory=Losses)
     lr: Tensor | float | None = None
     weights: dict[str, Tensor] | None = None  # to check for NaN and infinity; None if that has failed
@@ -40,7 +39,7 @@ class Readings:
 
 class Pooled(NamedTuple):
     sample: Sample
-    tally: Tally
+    tally: StatsAccumulator
     unlike: list[str]  # the layers whose witnesses differ between ranks
 
 
@@ -107,7 +106,7 @@ def pooled(step: int, entries: dict[Any, Entry]) -> Pooled:
             signals[key[0], key[1]] = torch.tensor(sums, device="cpu").view(-1, 2)
         elif kind == "witness" and peaks[0] > -peaks[1]:
             unlike.append(key[0])
-    tally = Tally()
+    tally = StatsAccumulator()
     for layer in sorted(stages, key=stages.__getitem__):
         whole = misses.get(layer) or _side_by_side(sorted(shares[layer], key=lambda share: share[0]))
         tally.miss(layer, whole) if isinstance(whole, str) else tally.add(layer, whole)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
+from ..loggers.console import Warnings
 from ..optimizers import innermost
 from ..records import Event
 from ..remedies.lr_limit import scheduled_lr
 from ..remedies.runs import State
 from ..reparam.in_optimizer import is_idle
-from ..report.console import Warnings
 from .options import Options
 
 FORMAT = 3  # The releases of formats 1 and 2 both wrote the number 1.

@@ -12,20 +12,18 @@ from typing import Any
 from torch import Tensor
 
 from ..capture.compiled import keep_compiled
-from ..capture.names import all_names
 from ..capture.session import intercept
-from ..dtensors import reshard
-from ..measuring import Tally
-from ..ranks import Pool, is_alone, is_first_rank
+from ..distributed import KeyedAllReduce, Placement, is_distributed, is_first_rank, reshard
+from ..loggers.console import Warnings, log_message
+from ..measuring import StatsAccumulator
+from ..module_names import all_names
+from ..qk_clip import Clipping
 from ..records import AttentionCall, Sample, non_finite_heads
 from ..reparam import spectral_norms
-from ..report.console import Warnings, say
 from ..stats.signals import Probe, probe, signal_totals
-from .clipping import Clipping
 from .finite import FiniteCheck
 from .losses import NAN_STREAK, Losses
 from .options import Options
-from .placement import Placement
 from .pooling import UNREAD, Pooled, Readings, entries_of, pooled
 
 _MAX_QUERIES = 256  # per sequence
@@ -35,18 +33,18 @@ class Sampler:
     def __init__(
         self, placement: Placement, options: Options, warnings: Warnings, clipping: Clipping | None
     ) -> None:
-        model, self._placement, self._pool = placement.model, placement, Pool()
+        model, self._placement, self._pool = placement.model, placement, KeyedAllReduce()
         self._include, self._exclude = placement.own_patterns(options.include, options.exclude)
         self.fresh = True  # a run's first step is sampled, whatever its number
         self.losses = Losses()
-        self._finite, self._check_pool = FiniteCheck(model), Pool()
+        self._finite, self._check_pool = FiniteCheck(model), KeyedAllReduce()
         self._nan_batches = 0  # sampled in a row, whose attention was not finite although the weights were
         self._model, self._options, self._warnings = model, options, warnings
         self._clipping = clipping
-        self._tally: Tally | None = None
+        self._tally: StatsAccumulator | None = None
         self._began = 0  # the tally
         self._weights: Probe | None = None  # as they were then
-        self._compared = is_alone()  # the layers' weights, between ranks
+        self._compared = not is_distributed()  # the layers' weights, between ranks
         self._learned: dict[Any, Any] = {}
 
     def is_due(self, step: int) -> bool:
@@ -60,7 +58,7 @@ class Sampler:
             with self._warnings.guard("find out how the model is sharded"):
                 self._placement.survey()
             most = _MAX_QUERIES if self._clipping is None else None  # a clip needs the true maximum
-            self._tally = Tally(max_queries=most, phase=step // options.every_n_steps)
+            self._tally = StatsAccumulator(max_queries=most, phase=step // options.every_n_steps)
             self._began, self._weights = step, self._probe()
         elif step > self._began + options.every_n_steps:
             self._warnings.warn("stabilizer judges nothing unless monitor.update(step) follows every step.")
@@ -91,7 +89,7 @@ class Sampler:
 
         Returns None for a bad batch that has done no harm. The next step is then sampled in its place.
         """
-        readings, own = Readings(self._tally or Tally(), self.losses, lr), UNREAD
+        readings, own = Readings(self._tally or StatsAccumulator(), self.losses, lr), UNREAD
         self._tally = None
         with self._warnings.guard("measure the weights' update"):
             before, self._weights = self._weights, None
@@ -137,7 +135,7 @@ class Sampler:
         is_nan = sample.non_finite_weights == () and any(map(non_finite_heads, sample.layers.values()))
         self._nan_batches = self._nan_batches + 1 if is_nan else 0
         if self._nan_batches == 1 and is_first_rank():
-            say(
+            log_message(
                 f"Step {sample.step}: attention is NaN or infinite for this batch, and the weights are "
                 "unharmed. The next step is sampled in its place.",
                 logging.INFO,
@@ -166,6 +164,6 @@ class Sampler:
             )
         measured = len(tally.totals) - len(tally.misses)
         if measured and is_first_rank() and self._warnings.first_time("found"):
-            say(f"Watching {measured} attention layer{'s' * (measured > 1)}.", logging.INFO)
+            log_message(f"Watching {measured} attention layer{'s' * (measured > 1)}.", logging.INFO)
         for problem in tally.problems(self._model):
             self._warnings.warn(problem)

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from ..ranks import is_first_rank, together
+from ..distributed import is_first_rank, raise_on_all_ranks
 from .runs import Run, State
 
 _REST = "stabilizer.pt"
 
 
 def save(run: Run, path: str, extras: State) -> None:
-    """Use it inside `together`."""
+    """Use it inside `raise_on_all_ranks`."""
     if not run.is_sharded:
         if is_first_rank():
             torch.save(extras | run.state(), path)
         return
-    with together():
+    with raise_on_all_ranks():
         import torch.distributed.checkpoint as dcp
 
         state = extras | run.state()

@@ -9,7 +9,7 @@ import math
 from statistics import fmean, median
 from typing import Any
 
-from ..dtensors import reshard
+from ..distributed import reshard
 from ..optimizers import innermost
 from ..records import Event, Sample
 from ..reparam import in_optimizer

@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._torch import is_managed_by_fsdp1
-from ..optimizers import innermost, zero_optimizer
-from ..ranks import together
+from ..distributed import FlatStack, flat_stack, is_managed_by_fsdp1, raise_on_all_ranks, zero_optimizer
+from ..optimizers import innermost
 from .limits import Weights, own_weights
 from .runs import Result, Run, State, Stateful
 
@@ -23,9 +22,8 @@ from .runs import Result, Run, State, Stateful
 def run_of(
     model: nn.Module, optimizers: Sequence[Optimizer], others: Mapping[str, Stateful], *, split: bool
 ) -> Run:
-    marked = any(hasattr(p, "ds_id") or hasattr(p, "get_full_hp_param") for p in model.parameters())
-    zero = marked or any(map(zero_optimizer, [*optimizers, getattr(model, "optimizer", None)]))
-    kind = _Zero if zero else _Fsdp1 if any(map(is_managed_by_fsdp1, model.modules())) else Run
+    kinds = {None: Run, FlatStack.FSDP1: _Fsdp1, FlatStack.DEEPSPEED: _Zero}
+    kind = kinds[flat_stack(model, optimizers)]
     return kind(model, optimizers, others, split)
 
 
@@ -42,9 +40,9 @@ class _Fsdp1(Run):
         numbers, results = {id(module): i for i, module in enumerate(self.model.modules())}, []
         units: list[Any] = list(filter(_is_unit, self.model.modules()))  # the root first, as FSDP needs
         for unit in units:
-            with together():
+            with raise_on_all_ranks():
                 modules = [(numbers[id(module)], module) for module in _below(unit)]
-            with unit.summon_full_params(unit, recurse=False, writeback=write), together():
+            with unit.summon_full_params(unit, recurse=False, writeback=write), raise_on_all_ranks():
                 results.append(act(own_weights(modules)))
         return results
 
@@ -79,9 +77,9 @@ class _Zero(Run):
         for number, module in enumerate(self.model.modules()):
             if own := [p for p in module.parameters(recurse=False) if p.requires_grad and id(p) not in seen]:
                 seen.update(map(id, own))
-                with together():
+                with raise_on_all_ranks():
                     gathering = gathered(own, 0 if write else None, enabled=self._partitions_weights)
-                with gathering, together():
+                with gathering, raise_on_all_ranks():
                     found = own_weights([(number, module)]).items()
                     results.append(act({key: one for key, one in found if any(one[0] is p for p in own)}))
         if write:

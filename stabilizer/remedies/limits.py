@@ -2,7 +2,7 @@
 
 A matrix has a limit on its singular values. Anything else, such as a bias or a gain, has a range for its
 entries. What lies within the limits is left as it is. With DTensors, every rank must call `measure` and
-`enforce`, inside `together`.
+`enforce`, inside `raise_on_all_ranks`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..dtensors import is_dtensor, local
-from ..ranks import greatest, together
+from ..distributed import all_reduce_max, is_dtensor, local_shard, raise_on_all_ranks
 from ..reparam.power_iteration import aside, batches, estimate
 from ..reparam.selection import matrix_shape
 from ..reparam.sharded import Part, Sharded, as_operand, block
@@ -63,7 +62,9 @@ def _shape(name: str, layer: nn.Module, weight: Tensor) -> list[int] | None:
 
 def measure(weights: Weights) -> Limits:
     """Without DTensors, it waits for the device once."""
-    found = {key: _range(local(weight).detach()) for key, (weight, shape) in weights.items() if not shape}
+    found = {
+        key: _range(local_shard(weight).detach()) for key, (weight, shape) in weights.items() if not shape
+    }
     parts = {key: Part.of(weight.detach(), shape) for key, (weight, shape) in weights.items() if shape}
     keys, matrices = list(parts), [as_operand(part, careful=True) for part in parts.values()]
     for batch in batches(matrices):
@@ -83,9 +84,9 @@ def _range(values: Tensor) -> Tensor:
 
 def _agreed(own: list[float], weights: Weights) -> list[float]:
     """The greatest over all shards."""
-    with together():
+    with raise_on_all_ranks():
         sharded = any(is_dtensor(weight) for weight, _ in weights.values())
-    return greatest(own) if sharded else own
+    return all_reduce_max(own) if sharded else own
 
 
 def enforce(weights: Weights, limits: Limits) -> tuple[int, int]:
@@ -96,7 +97,7 @@ def enforce(weights: Weights, limits: Limits) -> tuple[int, int]:
         with aside(weight.device):
             if shape is not None:
                 beyond[key] = _cap_part(Part.of(weight, shape), high)
-            elif (((values := local(weight)) < low) | (values > high)).any():
+            elif (((values := local_shard(weight)) < low) | (values > high)).any():
                 values.clamp_(low, high)
                 beyond[key] = True
     flags = zip(beyond, _agreed(list(beyond.values()), weights), strict=True)

@@ -16,9 +16,8 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
-from ..dtensors import local
+from ..distributed import broadcast_first, local_shard, raise_on_all_ranks
 from ..optimizers import weight_copies
-from ..ranks import first, together
 from ..records import Event, Sample
 from ..reparam.selection import Choice
 from . import limits
@@ -82,7 +81,7 @@ class Repair(Remedy):
         self._saturated_loss = state["saturated_loss"]
 
     def _keep(self, step: int) -> None:
-        with together():
+        with raise_on_all_ranks():
             scaler = self._run.others.get("precision")
             parts = self._run.for_weights(limits.measure, write=False)
             kept = {
@@ -101,7 +100,7 @@ class Repair(Remedy):
         if obstacle := self._obstacle():
             return "warning", f"no repair, as {obstacle}. Nothing was changed, and training stops. {_GO_BACK}"
         try:
-            with together():
+            with raise_on_all_ranks():
                 changes = self._repair(sample, alarm)
         except Exception as error:
             return "warning", (
@@ -116,11 +115,11 @@ class Repair(Remedy):
     def _obstacle(self) -> str | None:
         """The same on every rank."""
         try:
-            with together():
+            with raise_on_all_ranks():
                 finite = all(self._run.for_weights(_are_finite, write=False))
         except Exception as error:
             return f"the weights cannot be read ({brief(error)})"
-        if first(None if finite else True):
+        if broadcast_first(None if finite else True):
             return 'the weights hold NaN or infinity, which only on_collapse="rescue" can undo'
         if not self._kept and self.comeback.is_fine_tuning:
             return (
@@ -186,7 +185,7 @@ def _update_copies(run: Run, copies: list[dict[int, list[Tensor]]]) -> None:
 
 
 def _are_finite(weights: limits.Weights) -> bool:
-    return all(local(weight).isfinite().all() for weight, _ in weights.values())
+    return all(local_shard(weight).isfinite().all() for weight, _ in weights.values())
 
 
 def _is_saturated(sample: Sample) -> bool:

@@ -7,7 +7,7 @@ model that had learned little goes on under σReparam, which makes a higher rate
 
 from contextlib import suppress
 
-from ..ranks import together
+from ..distributed import raise_on_all_ranks
 from ..records import Event, Sample
 from .comeback import MAX_TRIES, WARMUP, Comeback
 from .remedy import Remedy
@@ -77,7 +77,7 @@ class Rescue(Remedy):
         try:
             if goes_on:
                 changes = self._under_reparam(step, target) or self._as_before(step, target)
-            with together():
+            with raise_on_all_ranks():
                 changes += comeback.averages.restart(model_was_restored=True)
         except Exception as error:
             return "warning", f"{back}, but the rescue then failed ({brief(error)}). Training stops."
@@ -101,7 +101,7 @@ class Rescue(Remedy):
         suits = comeback.has_little_to_lose(target) and not comeback.has_muon
         if not suits or (choice := comeback.reparam_choice()) is None:
             return []
-        with together():
+        with raise_on_all_ranks():
             changes = [*comeback.restart_optimizers(), comeback.switch_on(choice, 1.0)]
         comeback.restart_detector(step)
         with suppress(Exception):  # on every rank; the snapshot that was just restored then stays
@@ -115,7 +115,7 @@ class Rescue(Remedy):
         problem = "there is no snapshot of a healthy state"
         for step in list(self._snapshots.kept):
             try:
-                with together():
+                with raise_on_all_ranks():
                     state = self._snapshots.read(step)
                 self._run.restore(state)
             except Exception as error:

@@ -14,10 +14,9 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._torch import is_managed_by_fsdp, tree_map
-from ..dtensors import is_dtensor, local, reshard
+from .._torch import tree_map
+from ..distributed import all_reduce_max, is_dtensor, is_sharded, local_shard, raise_on_all_ranks, reshard
 from ..optimizers import innermost, unwrapped
-from ..ranks import greatest, together
 from ..reparam.in_optimizer import KEY, stored
 from .limits import Weights, trained
 from .optimizer_state import hidden_state, load_optimizer
@@ -45,13 +44,12 @@ class Run:
     def is_split(self) -> bool:
         """Whether this rank knows nothing of some weights, as in a pipeline. Every rank must ask at first."""
         digest = zlib.crc32(repr([name for name, _ in self.model.named_parameters()]).encode())
-        most, least = greatest([digest, -digest])
+        most, least = all_reduce_max([digest, -digest])
         return self.split or most != -least
 
     @property
     def is_sharded(self) -> bool:
-        fsdp = any(map(is_managed_by_fsdp, self.model.modules()))
-        return self.flat or fsdp or any(map(is_dtensor, self.model.parameters()))
+        return self.flat or is_sharded(self.model)
 
     def obstacle(self) -> str | None:
         """What keeps its state out of reach, if anything does."""
@@ -74,7 +72,10 @@ class Run:
         return trained(self.model, list(map(innermost, self.optimizers)))
 
     def for_weights(self, act: Callable[[Weights], Result], *, write: bool) -> list[Result]:
-        """Call ``act`` on all trained weights, in as many parts as it takes. Use it inside `together`."""
+        """Call ``act`` on all trained weights, in as many parts as it takes, and return each result.
+
+        It may need the other ranks, so call it inside `raise_on_all_ranks`.
+        """
         return [act(self.weights())]
 
     def state(self) -> State:
@@ -83,10 +84,10 @@ class Run:
 
     def restore(self, state: State) -> None:
         """Load ``state`` on every rank, or raise on every rank with nothing changed. It is used up."""
-        with together():
+        with raise_on_all_ranks():
             present = host_copy(self.state())
         try:
-            with together():
+            with raise_on_all_ranks():
                 self._load(state)
         except Exception:
             # Loading goes in a fixed order, so if it fails at the same place again, all before it is undone.
@@ -165,7 +166,7 @@ def own_shards(state: State) -> State:
     def apart(x: Any) -> Any:
         if not is_dtensor(x):
             return x
-        return {"shard": local(x), "layout": _Layout(x.device_mesh, x.placements, x.shape, x.stride())}
+        return {"shard": local_shard(x), "layout": _Layout(x.device_mesh, x.placements, x.shape, x.stride())}
 
     plain: State = tree_map(apart, state)
     return plain

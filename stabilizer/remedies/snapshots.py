@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch import tree_leaves, tree_map, tree_map_only
-from ..ranks import together
+from ..distributed import raise_on_all_ranks
 from .runs import State, host_copy, own_shards
 
 _LONGEST_GAP = 1000  # steps
@@ -41,7 +41,7 @@ class Snapshots:
         self._folder = None if folder is None else Path(folder, unique_name())
         if self._folder is not None:
             try:
-                with together():
+                with raise_on_all_ranks():
                     self._folder.mkdir(parents=True)
             except (OSError, RuntimeError) as error:
                 raise ValueError(
@@ -55,7 +55,7 @@ class Snapshots:
         """Keep a copy of ``state()`` in place of the older snapshot. After a failure the newer remains."""
         self.keep_only(max(self.kept, default=None))  # first, so that there are never three
         try:
-            with together():
+            with raise_on_all_ranks():
                 self.kept[step] = (
                     host_copy(state()) if self._folder is None else self._write(step, own_shards(state()))
                 )

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 import fsspec  # a trainer's folder may be a URL
 from torch.optim import Optimizer
 
+from ..distributed import broadcast_first, is_first_rank, raise_on_all_ranks
 from ..optimizers import innermost
-from ..ranks import first, is_first_rank, together
 from ..records import Event, Sample
 from .lr_limit import scheduled_lr
 from .remedy import Remedy
@@ -41,7 +41,7 @@ class Stop(Remedy):
         self._say = say
         self.saving: int | None = None  # the step of the checkpoint that is being written
         self._write, self._optimizers = save, list(map(innermost, optimizers))
-        self._prefix = None if folder is None else os.path.join(folder, first(unique_name()) or "")
+        self._prefix = None if folder is None else os.path.join(folder, broadcast_first(unique_name()) or "")
         self._kept: dict[int, str] = {}  # by the step that follows it, oldest first
         self._own: dict[int, str] = {}  # a resumed run never removes what an earlier one left
         self._tried = False  # to keep a healthy state
@@ -123,10 +123,10 @@ class Stop(Remedy):
     def _write_whole(self, path: str) -> str:
         """Write under another name, and rename once every rank is done. Returns the path to resume from."""
         partial = path + _PARTIAL
-        with together():
+        with raise_on_all_ranks():
             storage, folder = fsspec.core.url_to_fs(os.path.dirname(path))
             storage.makedirs(folder, exist_ok=True)
-        with together():
+        with raise_on_all_ranks():
             written = self._write(partial)
             written = written.result() if isinstance(written, Future) else written
             written = os.fspath(written) if isinstance(written, str | os.PathLike) else partial
@@ -135,7 +135,7 @@ class Stop(Remedy):
             raise ValueError(
                 f"save_checkpoint was given {partial} and wrote {written}, so it is not called again"
             )
-        with together():
+        with raise_on_all_ranks():
             if is_first_rank():
                 if not (files := _files_of(partial)):
                     raise FileNotFoundError(f"save_checkpoint was given {partial}, and wrote nothing there")
@@ -149,7 +149,7 @@ class Stop(Remedy):
             found = {s: path for s, path in self._kept.items() if is_first_rank() and _exists(path)}
         except Exception:  # the storage does not answer, so they may well be there
             found = self._kept
-        return first(found) or {}
+        return broadcast_first(found) or {}
 
     def _remove(self, *steps: int) -> None:
         for step in steps:  # first, so that the ranks agree even if a removal fails

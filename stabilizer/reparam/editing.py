@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..dtensors import local
+from ..distributed import local_shard
 from . import in_optimizer
 from .group_state import batches
 from .layer import Wrapped
@@ -59,7 +59,7 @@ def keeping_scale(layer: Any, name: str) -> Iterator[None]:
         matrix = as_matrix(raw) if whole else shards
         u = converge(matrix)
         sigma = stretch(matrix, u)[1]
-        local(parts.gamma).mul_(divisor(sigma, parts.floor) / divisor(before, parts.floor))
+        local_shard(parts.gamma).mul_(divisor(sigma, parts.floor) / divisor(before, parts.floor))
         found = u, sigma, frobenius(raw) if whole else None, first_leaders(matrix, u)
         for buffer, value in zip(state, found, strict=True):
             if buffer is not None and value is not None:

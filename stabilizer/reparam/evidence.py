@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..dtensors import is_flattened, local
+from ..distributed import is_flattened, local_shard
 from .editing import plain_weights
 from .power_iteration import aside, estimate
 from .selection import matrix_names
@@ -49,7 +49,7 @@ def _in_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[str]:
     """Moments of zero do not count: torch.distributed.checkpoint sets them up with a mock step."""
     states = (state for optimizer in optimizers for state in optimizer.state.values())
     values = (value for state in states if isinstance(state, dict) for value in state.values())
-    if any(isinstance(value, Tensor) and value.ndim and local(value).any() for value in values):
+    if any(isinstance(value, Tensor) and value.ndim and local_shard(value).any() for value in values):
         yield "the optimizer has already taken a step"
 
 
@@ -89,7 +89,7 @@ def _readable(layer: nn.Module) -> dict[str, Tensor]:
         name: weight
         for name, weight in ({} if is_flattened(layer) else plain_weights(layer)).items()
         if not nn.parameter.is_lazy(weight)
-        and type(local(weight)) in (Tensor, nn.Parameter)
+        and type(local_shard(weight)) in (Tensor, nn.Parameter)
         and weight.is_floating_point()
         and weight.itemsize > 1
         and weight.layout == torch.strided

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..dtensors import reshard
+from ..distributed import reshard
 from ..optimizers import repeat_on_copies
 from ..patterns import Patterns
 from .group_state import KEY, batches, new_batches

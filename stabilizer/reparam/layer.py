@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from stabilizer._torch import in_func_transform, is_managed_by_fsdp
+from stabilizer._torch import in_func_transform
+from stabilizer.distributed import is_managed_by_fsdp
 from stabilizer.reparam import optimizer_hooks
 from stabilizer.reparam.export import is_being_exported
 from stabilizer.reparam.linear import scaled_linear

@@ -18,7 +18,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stabilizer._torch import is_managed_by_fsdp, live_instances, version
+from stabilizer._torch import live_instances, version
+from stabilizer.distributed import is_managed_by_fsdp
 from stabilizer.reparam.power_iteration import advance, as_matrix, aside, first_leaders, stretch
 from stabilizer.reparam.state import Followed, followed, frobenius, is_whole, parts_of, vectors_of
 from stabilizer.reparam.tracker import Tracker

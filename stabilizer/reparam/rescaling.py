@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..dtensors import is_dtensor, local
+from ..distributed import is_dtensor, local_shard
 from .power_iteration import Vectors, advance, blank_leaders, converge, first_leaders, left_product
 from .sharded import Matrix, Part, Sharded, as_operand, complete
 from .state import divisor
@@ -292,7 +292,7 @@ def per_weight(rows: Tensor, shapes: Sequence[Sequence[int]], axis: int | None =
 def _local_gradient(weight: Any) -> Tensor | None:
     if is_dtensor(weight.grad) and weight.grad.placements != weight.placements:  # a sum that is still to come
         weight.grad = weight.grad.redistribute(placements=weight.placements)
-    return None if weight.grad is None else local(weight.grad)
+    return None if weight.grad is None else local_shard(weight.grad)
 
 
 def _along_first(values: Tensor, weight: Tensor) -> Tensor:

@@ -10,10 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stabilizer._torch import has_packed_projection, is_managed_by_fsdp
-from stabilizer.dtensors import is_dtensor, is_flattened, local, reshard
+from stabilizer._torch import has_packed_projection
+from stabilizer.distributed import (
+    is_dtensor,
+    is_first_rank,
+    is_flattened,
+    is_managed_by_fsdp,
+    local_shard,
+    reshard,
+)
 from stabilizer.patterns import Patterns, matches, select
-from stabilizer.ranks import is_first_rank
 from stabilizer.reparam.layer import Wrapped, is_conv1d
 from stabilizer.reparam.sharded import Part, complete
 from stabilizer.reparam.state import all_keys
@@ -221,7 +227,7 @@ def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
             "be sharded before that, build the optimizer too, and pass it as optimizer="
         )
     plain = type(weight) is nn.Parameter or (
-        is_dtensor(weight) and type(local(weight)) in (Tensor, nn.Parameter)
+        is_dtensor(weight) and type(local_shard(weight)) in (Tensor, nn.Parameter)
     )
     if weight.dtype not in _DTYPES or not plain or weight.layout != torch.strided:
         return (

@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..dtensors import is_dtensor, local, numbers_on, shard_numbers
-from ..ranks import together
+from ..distributed import is_dtensor, local_shard, numbers_on, raise_on_all_ranks, shard_numbers
 
 Index = slice | Tensor
 _ALL = slice(None)
@@ -39,7 +38,7 @@ class Part(NamedTuple):
     def of(cls, weight: Any, shape: Sequence[int]) -> Self:
         if not is_dtensor(weight):
             return cls(weight, shape)
-        mesh, values = weight.device_mesh, local(weight)
+        mesh, values = weight.device_mesh, local_shard(weight)
         groups = tuple(mesh.get_group(i) for i, p in enumerate(weight.placements) if not p.is_replicate())
         index = _index(mesh, weight.placements, tuple(weight.shape), len(shape), values.device)
         whole = all(p.is_replicate() or (len(shape) == 3 and p.is_shard(0)) for p in weight.placements)
@@ -108,7 +107,7 @@ def corner(tensor: Any, size: int) -> Tensor:
     lengths.insert(0, min(len(tensor), size))
     if not is_dtensor(tensor):
         return tensor.detach()[tuple(map(slice, lengths))].to("cpu", torch.float32)
-    values, places = local(tensor), []
+    values, places = local_shard(tensor), []
     for axis, (numbers, length) in enumerate(zip(shard_numbers(tensor), lengths, strict=True)):
         wanted = (numbers < length).nonzero()[:, 0]
         values = values.index_select(axis, wanted.to(values.device))
@@ -182,7 +181,7 @@ class Sharded:
 
     def __rmatmul__(self, vectors: Tensor) -> Tensor:
         """[n, k, rows] -> [n, k, columns]."""
-        with together() if self.careful else nullcontext():
+        with raise_on_all_ranks() if self.careful else nullcontext():
             result = vectors.new_zeros(*vectors.shape[:2], self.shape[-1])
             counts = [part.matrices for part in self.parts]
             for part, given, out in zip(self.parts, vectors.split(counts), result.split(counts), strict=True):
@@ -194,7 +193,7 @@ class Sharded:
 
     def whole(self) -> Tensor:
         """[n, rows, columns]. For thin matrices, or for one at a time."""
-        with together() if self.careful else nullcontext():
+        with raise_on_all_ranks() if self.careful else nullcontext():
             counts = [part.matrices for part in self.parts]
             result = torch.zeros(sum(counts), *self.shape[-2:], dtype=self.dtype, device=self.device)
             for part, out in zip(self.parts, result.split(counts), strict=True):

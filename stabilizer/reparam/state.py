@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from stabilizer._torch import copy_format_versions
-from stabilizer.dtensors import is_dtensor
+from stabilizer.distributed import is_dtensor
 from stabilizer.reparam.power_iteration import (
     Vectors,
     as_matrix,

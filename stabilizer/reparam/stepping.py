@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._torch import is_priming_optimizer, move_step_hooks_inward, version
-from ..dtensors import local
+from ..distributed import is_distributed, local_shard
 from ..optimizers import Arguments, around_closure
-from ..ranks import is_alone
 from .group_state import KEY, batches, new_batches, stored, with_tensors_only
 from .power_iteration import aside
 from .rescaling import Batch
@@ -87,9 +86,9 @@ class StepHooks:
             with aside(batch.weights[0].device):
                 for weight, scale in zip(batch.weights, batch.scales(), strict=True):
                     if rescale and may_resume:
-                        self._rescaled[id(weight)] = _Rescaled(local(weight), scale)
+                        self._rescaled[id(weight)] = _Rescaled(local_shard(weight), scale)
                     elif rescale:
-                        local(weight).mul_(scale)
+                        local_shard(weight).mul_(scale)
                 self._trackers[_key(batch)] = WriteTracker(batch)
 
     def vouch_for(self, batch: Batch, edited: Sequence[bool]) -> None:
@@ -164,7 +163,7 @@ class StepHooks:
         """Weights that someone else has set keep their scale. Returns which matrices take a plain step."""
         written = self._counted_writes(batch)
         # DDP has just replaced each rank's own weights by the first's, whose original σ only that one knows.
-        broadcast = any(written) and not is_alone() and not self.resumed and not batch.state["step"].any()
+        broadcast = any(written) and is_distributed() and not self.resumed and not batch.state["step"].any()
         tracker = self._trackers.get(_key(batch))
         if broadcast or tracker is None or not tracker.is_comparable(batch):
             batch.start(written if broadcast else batch.misfits())
@@ -208,4 +207,4 @@ class StepHooks:
         for weight in (p for group in optimizer.param_groups for p in group["params"]):
             if id(weight) in self._rescaled and id(weight) not in current:
                 with aside(weight.device):
-                    self._rescaled.pop(id(weight)).undo(local(weight))
+                    self._rescaled.pop(id(weight)).undo(local_shard(weight))

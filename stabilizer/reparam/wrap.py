@@ -13,8 +13,8 @@ import torch  # noqa: F401  (for the examples)
 from torch import nn
 from torch.optim import Optimizer
 
-from stabilizer._torch import is_managed_by_fsdp
-from stabilizer.optimizers import innermost, listed, zero_optimizer
+from stabilizer.distributed import is_managed_by_fsdp, zero_optimizer
+from stabilizer.optimizers import innermost, listed
 from stabilizer.patterns import Patterns
 from stabilizer.reparam import in_optimizer
 from stabilizer.reparam.evidence import sign_of_training

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..dtensors import local
+from ..distributed import local_shard
 
 ENTRIES = 1024  # of each matrix
 
@@ -42,7 +42,7 @@ def probe(model: nn.Module, names: Mapping[int, str]) -> Probe | None:
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(parameter, nn.UninitializedParameter) or not parameter.requires_grad:
                 continue
-            weight = local(parameter)
+            weight = local_shard(parameter)
             plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
             plain = plain and not weight.is_meta  # as between the steps of an offloaded layer
             if plain and weight.ndim > 1 and weight.numel() and weight.is_floating_point():

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from ..capture.names import all_names
 from ..capture.session import intercept
+from ..module_names import all_names
 from ..patterns import matches
 from .recomputation import RecomputeGuard
 

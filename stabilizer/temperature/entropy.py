@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.session import intercept
-from ..measuring import Tally
+from ..measuring import StatsAccumulator
 from ..patterns import Patterns
 from .dial import attention_temperature
 from .trials import Run, calling, collect, trial
@@ -94,7 +94,7 @@ class _Probe:
         self.include, self.exclude = include, exclude
 
     def read(self, batches: list[Any], tau: float | ByLayer) -> dict[str, Tensor]:
-        tally = Tally()
+        tally = StatsAccumulator()
         with (
             trial(self.model),
             attention_temperature(self.model, tau),

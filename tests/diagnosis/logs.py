@@ -5,9 +5,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from stabilizer.diagnosis.runs import read_runs
 from stabilizer.diagnosis.verdict import judge
+from stabilizer.loggers.board import Board
+from stabilizer.loggers.scalars import LOG_ID, RESUMED_LOG_ID, scalars
 from stabilizer.records import Event, LayerStats, Sample
-from stabilizer.report.board import Board
-from stabilizer.report.scalars import LOG_ID, RESUMED_LOG_ID, scalars
 
 LAYERS = ("blocks.1", "blocks.12")
 

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
-from stabilizer.report import board
+from stabilizer.loggers import board
 from tests.diagnosis.logs import falling, log
 from tests.integrations.loops import Run
 

@@ -6,9 +6,9 @@ from torch.utils.tensorboard import SummaryWriter
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
 from stabilizer.diagnosis.verdict import judge
+from stabilizer.loggers.board import Board
+from stabilizer.loggers.scalars import LOG_ID, MEAN_ENTROPY, RESUMED_LOG_ID, event_marks
 from stabilizer.records import Event
-from stabilizer.report.board import Board
-from stabilizer.report.scalars import LOG_ID, MEAN_ENTROPY, RESUMED_LOG_ID, event_marks
 from tests.diagnosis.logs import falling, log, only
 from tests.integrations.harness import fit
 from tests.integrations.loops import STEPS, Run

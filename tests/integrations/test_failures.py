@@ -47,8 +47,8 @@ def logged(loop, run):
     "place",
     [
         *(BOARD + method for method in ("add_scalar", "add_text", "add_image", "add_custom_scalars")),
-        "stabilizer.report.board.heat_map",
-        "stabilizer.report.writers.scalars",
+        "stabilizer.loggers.board.heat_map",
+        "stabilizer.loggers.writers.scalars",
     ],
 )
 def test_a_failure_in_logging_does_not_keep_a_rescue_from_working(loop, place, tmp_path):

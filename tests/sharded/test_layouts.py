@@ -8,7 +8,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import stabilizer
-from stabilizer.ranks import together
+from stabilizer.distributed import raise_on_all_ranks
 from stabilizer.remedies import limits
 from tests.sharded.launch import on_ranks
 from tests.sharded.stacks import mesh
@@ -55,7 +55,7 @@ def trained(_, sharded):
             model[name].weight.grad = place(torch.randn(shape, dtype=torch.float64), placements)
         optimizer.step()
     stepped, weights = whole(), limits.trained(model, [optimizer])
-    with together():
+    with raise_on_all_ranks():
         healthy = limits.measure(weights)
         counts = limits.enforce(weights, {key: [0, high / 2] for key, (_, high) in healthy.items()})
     return stepped, healthy, counts, whole()

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.sharded
 FAILURES = {
     "stabilizer.measuring.attention_totals": ("repair", None),
     "stabilizer.monitor.sampler.entries_of": ("repair", None),
-    "stabilizer.report.writers.Writers.write": ("repair", "repaired"),
+    "stabilizer.loggers.writers.Writers.write": ("repair", "repaired"),
     "stabilizer.remedies.limits.estimate": ("repair", "repaired"),
     "stabilizer.remedies.limits._cap": ("repair", "warning"),
     "stabilizer.remedies.snapshots.host_copy": ("rescue", "warning"),

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import stabilizer
-from stabilizer.report.scalars import scalars
+from stabilizer.loggers.scalars import scalars
 from stabilizer.stats.signals import ENTRIES, probe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*attention")

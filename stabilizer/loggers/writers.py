@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..ranks import is_first_rank
+from ..distributed import is_first_rank
 from ..records import Event, Sample
 from .console import Warnings
 from .scalars import event_marks, log_ids, scalars

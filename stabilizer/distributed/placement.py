@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._torch import is_managed_by_fsdp
-from ..capture.names import Stages, all_names
-from ..dtensors import is_dtensor, reshard
+from ..module_names import Stages, all_names
 from ..patterns import Patterns, matches, select
-from ..ranks import union
+from .dtensors import is_dtensor
+from .ranks import all_gather_unique
+from .sharding import is_zero3_parameter, reshard
 
 _DATA_PARALLEL = ("dp", "fsdp", "data")  # how the names of such mesh dimensions begin
 
@@ -52,7 +53,7 @@ class Placement:
         if not self._stages or (include is None and exclude is None):
             select(names.values(), include, exclude, aliases=aliases)
             return include, exclude
-        select(union(list(names.values())), include, exclude)
+        select(all_gather_unique(list(names.values())), include, exclude)
 
         def own(patterns: Patterns) -> Patterns:
             listed = [patterns] if isinstance(patterns, str) else patterns
@@ -103,7 +104,7 @@ def _joined(stages: Sequence[Any]) -> Stages:
         for module, name in zip(stage.submod.modules(), all_names(stage.submod)[0].values(), strict=True)
         if next(module.parameters(recurse=False), None) is not None
     ]
-    everywhere = union(own)
+    everywhere = all_gather_unique(own)
     model.prefixed = len({name for name, _ in everywhere}) < len(set(everywhere))
     return model
 
@@ -130,5 +131,5 @@ def _share_of(weight: Any, module: nn.Module) -> Share:
 
 
 def _is_plain(weight: Tensor, module: nn.Module) -> bool:
-    sharded = is_dtensor(weight) or is_managed_by_fsdp(module) or hasattr(weight, "ds_id")
+    sharded = is_dtensor(weight) or is_managed_by_fsdp(module) or is_zero3_parameter(weight)
     return not sharded and type(weight) is nn.Parameter and weight.numel() > 0 and not weight.is_meta

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import live_instances
-from ..dtensors import local, shard_numbers
+from ..distributed import local_shard, shard_numbers
 from ..optimizers import innermost, unwrapped, weight_copies
 from ..reparam.editing import follow_in_optimizer, keeping_scale, plain_weights
 from ..reparam.layer import Wrapped
@@ -65,7 +65,7 @@ class Trainers:
         held = [tensor for one in self._known(set(map(id, narrow))) for tensor in _held(one)]
         own, trained = set(map(id, self._model.parameters())), set(map(id, held))
         return any(
-            torch.equal(local(master).to(local(weight)), local(weight))
+            torch.equal(local_shard(master).to(local_shard(weight)), local_shard(weight))
             for weight in narrow
             if id(weight) not in trained
             for master in held
@@ -97,10 +97,10 @@ def scale_heads(layers: Iterable[tuple[Sequence[Rows], Tensor]], optimizers: Seq
         wrapped = isinstance(rows.module, Wrapped) and rows.name in rows.module._wrapped_names
         if wrapped:
             gamma = getattr(rows.module, f"{rows.name}_gamma")
-            before = local(gamma).clone()
+            before = local_shard(gamma).clone()
             with keeping_scale(rows.module, rows.name):
                 _multiply([rows.weight], factors)
-            _multiply(copies[id(gamma)].values(), (local(gamma) / before).nan_to_num(1.0))
+            _multiply(copies[id(gamma)].values(), (local_shard(gamma) / before).nan_to_num(1.0))
         else:
             _multiply([rows.weight], factors)
         _multiply(copies[id(rows.weight)].values(), factors)
@@ -109,7 +109,7 @@ def scale_heads(layers: Iterable[tuple[Sequence[Rows], Tensor]], optimizers: Seq
 
 
 def _multiply(tensors: Iterable[Tensor], factors: Tensor) -> None:
-    for values in map(local, tensors):
+    for values in map(local_shard, tensors):
         values.mul_(factors.to(values.device, torch.promote_types(values.dtype, torch.float32)))
 
 

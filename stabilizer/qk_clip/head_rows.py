@@ -20,14 +20,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .capture.fused import Unmeasurable
-from .dtensors import is_dtensor, local, shard_numbers
-from .records import AttentionCall
-from .remedies.qk_clip import Rows
-from .reparam.editing import plain_weights, unwrapped
-from .stats.logits import no_autocast, tile_logits
-from .stats.masks import Tile, source_of, visible
-from .stats.packing import padded_batches
+from ..capture.fused import Unmeasurable
+from ..distributed import is_dtensor, local_shard, shard_numbers
+from ..records import AttentionCall
+from ..reparam.editing import plain_weights, unwrapped
+from ..stats.logits import no_autocast, tile_logits
+from ..stats.masks import Tile, source_of, visible
+from ..stats.packing import padded_batches
+from .scaling import Rows
 
 Place = tuple[nn.Module, str]
 Plan = Mapping[Place, tuple[Tensor, Tensor]]  # each row's head, and the power of γ that it takes
@@ -119,7 +119,7 @@ class _Pass:
                 outputs, list(self.weights.values()), mixes, retain_graph=True, allow_unused=True
             )
         pairs = zip(self.weights, found, strict=True)
-        return {place: local(gradient).abs() for place, gradient in pairs if gradient is not None}
+        return {place: local_shard(gradient).abs() for place, gradient in pairs if gradient is not None}
 
 
 class _Probe:
@@ -136,7 +136,7 @@ class _Probe:
         for place, (heads, powers) in (plan or {}).items():
             assert factors is not None
             with torch.no_grad():
-                local(weights[place]).mul_(factors.to(heads.device)[heads] ** powers)
+                local_shard(weights[place]).mul_(factors.to(heads.device)[heads] ** powers)
         return weights
 
     def run(self, plan: Plan | None = None, factors: Tensor | None = None) -> _Pass:
@@ -286,14 +286,14 @@ def _stand_ins(host: nn.Module) -> dict[Place, Tensor]:
     for number, (place, weight) in enumerate(found.items()):
         size = weight.numel() ** -0.25 if weight.ndim > 1 else 0.5
         stand_ins[place] = _random(
-            weight.detach(), torch.Generator(local(weight).device).manual_seed(number), size
+            weight.detach(), torch.Generator(local_shard(weight).device).manual_seed(number), size
         )
     return stand_ins
 
 
 def _random(like: Tensor, generator: torch.Generator, size: float = 1.0) -> Tensor:
     values = torch.empty_like(like)
-    local(values).normal_(std=size, generator=generator)
+    local_shard(values).normal_(std=size, generator=generator)
     return values
 
 
@@ -313,5 +313,5 @@ def _is_split(weight: object) -> bool:
 
 
 def _is_quantised(weight: Tensor) -> bool:
-    plain = type(local(weight)) in (Tensor, nn.Parameter) and not hasattr(weight, "quant_state")
+    plain = type(local_shard(weight)) in (Tensor, nn.Parameter) and not hasattr(weight, "quant_state")
     return not (plain and weight.is_floating_point() and weight.itemsize > 1)

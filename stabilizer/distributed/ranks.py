@@ -16,49 +16,59 @@ import torch.distributed as dist
 Value = TypeVar("Value")
 Key = TypeVar("Key", bound=Hashable)
 
-_blocks: list[Exception | None] = []  # for each open `together`, the error that every rank has heard of
+# For each open `raise_on_all_ranks`, the error that every rank has heard of.
+_blocks: list[Exception | None] = []
 
 
 def is_first_rank() -> bool:
     return _rank() == 0
 
 
-def is_alone() -> bool:
-    return not _distributed() or dist.get_world_size() == 1
+def is_distributed() -> bool:
+    """Whether there are several ranks."""
+    return _has_process_group() and dist.get_world_size() > 1
 
 
-def greatest(own: Sequence[float]) -> list[float]:
-    """Place by place, over the ranks. None may be NaN."""
+def barrier() -> None:
+    """Wait until every rank has come here. It is an all-reduce, which every backend has."""
+    all_reduce_max([0.0])
+
+
+def all_reduce_max(own: Sequence[float]) -> list[float]:
+    """Return the largest of the ranks' values, place by place. None may be NaN."""
     return _reduce(own, "MAX")
 
 
-def first(own: Value | None) -> Value | None:
-    """The value of the lowest rank that has one."""
-    if is_alone():
+def broadcast_first(own: Value | None) -> Value | None:
+    """Return the value of the lowest rank that has one, or None if no rank has."""
+    if not is_distributed():
         return own
-    (source,) = greatest([-inf if own is None else -_rank()])
+    (source,) = all_reduce_max([-inf if own is None else -_rank()])
     box = [own]
     if source > -inf:
         dist.broadcast_object_list(box, int(-source))
     return box[0]
 
 
-def union(own: Sequence[Key]) -> list[Key]:
-    """Every rank's items. It takes a broadcast for each rank that adds to those of the lower ones."""
+def all_gather_unique(own: Sequence[Key]) -> list[Key]:
+    """Return every rank's items, each once.
+
+    It takes a broadcast for each rank that adds to those of the lower ones.
+    """
     known: dict[Key, None] = {}
-    while news := first([item for item in own if item not in known] or None):
+    while news := broadcast_first([item for item in own if item not in known] or None):
         known |= dict.fromkeys(news)
     return list(known)
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def raise_on_all_ranks() -> Iterator[None]:
     """If the block fails on any rank it raises on all, so that they go on to do the same.
 
     A block may hold a collective if an inner block ends just before it. A rank that has failed earlier then
     meets the others at that end, and none enters the collective.
     """
-    if is_alone():
+    if not is_distributed():
         yield
         return
     _blocks.append(None)
@@ -67,9 +77,9 @@ def together() -> Iterator[None]:
             yield
         except Exception as error:
             if error is not _blocks[-1]:
-                first(f"on rank {_rank()}, {type(error).__name__}: {error}")
+                broadcast_first(f"on rank {_rank()}, {type(error).__name__}: {error}")
             raise
-        if failure := first(None):
+        if failure := broadcast_first(None):
             raise RuntimeError(failure)
     except Exception as error:
         _blocks[:] = [error] * len(_blocks)
@@ -85,7 +95,7 @@ class Entry(NamedTuple):
     peaks: Sequence[float] = ()
 
 
-class Pool:
+class KeyedAllReduce:
     """Pools entries by key, although each rank may have other keys.
 
     The ranks keep a layout of the keys in common. Only keys that are new to it travel as text.
@@ -96,7 +106,7 @@ class Pool:
 
     def reduce(self, own: Mapping[Any, Entry]) -> dict[Any, Entry]:
         """In the order of the first rank, followed by what each later one adds."""
-        if is_alone():
+        if not is_distributed():
             return dict(own)
         places = {(key, len(one.sums), len(one.peaks)): i for i, (key, one) in enumerate(own.items())}
         entries = dict(zip(places, own.values(), strict=True))
@@ -107,9 +117,9 @@ class Pool:
             for slot in self._layout:
                 peaks.append(-(_rank() << 24) - places.get(slot, inf))  # which gives the order
                 peaks += entries[slot].peaks if slot in entries else [-inf] * slot[2]
-            if not next(all_peaks := iter(greatest(peaks))):
+            if not next(all_peaks := iter(all_reduce_max(peaks))):
                 break
-            self._layout += union(news)
+            self._layout += all_gather_unique(news)
         sums = [
             x for slot in self._layout for x in (entries[slot].sums if slot in entries else [0] * slot[1])
         ]
@@ -123,7 +133,7 @@ class Pool:
 
 
 def _reduce(own: Sequence[float], how: str) -> list[float]:
-    if is_alone() or not own:
+    if not is_distributed() or not own:
         return list(own)
     devices = [backend.partition(":")[0] for backend in dist.get_backend_config().split(",")]
     values = torch.tensor(own, dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0])
@@ -132,8 +142,8 @@ def _reduce(own: Sequence[float], how: str) -> list[float]:
 
 
 def _rank() -> int:
-    return dist.get_rank() if _distributed() else 0
+    return dist.get_rank() if _has_process_group() else 0
 
 
-def _distributed() -> bool:
+def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()

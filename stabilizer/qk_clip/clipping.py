@@ -8,6 +8,7 @@ They clip a layer only if they have all found the same weights, so that replicas
 import logging
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
@@ -15,20 +16,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..capture.leaks import leaks
 from ..capture.listeners import explain
-from ..capture.names import all_names
 from ..capture.rerun import differentiating, rerun
-from ..dtensors import reshard
-from ..head_rows import Inconclusive, SharedQueries, find_rows
-from ..ranks import greatest, is_first_rank, union
+from ..distributed import Placement, all_gather_unique, all_reduce_max, flat_stack, is_first_rank, reshard
+from ..loggers.console import Warnings, log_message
+from ..loggers.scalars import label
+from ..module_names import all_names
 from ..records import Sample
-from ..remedies.qk_clip import Rows, Trainers, scale_heads
-from ..remedies.runs import Run
-from ..report.console import Warnings, say
-from ..report.scalars import label
-from .placement import Placement
+from .head_rows import Inconclusive, SharedQueries, find_rows
+from .scaling import Rows, Trainers, scale_heads
 
 _NOT_YET = ""  # this rank has not run the layer, as under LayerDrop
 _AGAIN = ", so it will be probed again"
@@ -50,16 +49,19 @@ class _Layer:
 
 
 class Clipping:
-    def __init__(self, limit: float, placement: Placement, run: Run, warnings: Warnings) -> None:
-        own = set(map(id, run.model.parameters()))
-        held = {id(p) for one in run.optimizers for group in one.param_groups for p in group["params"]}
-        if run.flat or (held and held.isdisjoint(own)):
+    def __init__(
+        self, limit: float, placement: Placement, optimizers: Sequence[Optimizer], warnings: Warnings
+    ) -> None:
+        model = placement.model
+        own = set(map(id, model.parameters()))
+        held = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
+        if flat_stack(model, optimizers) or (held and held.isdisjoint(own)):
             raise ValueError(
                 "qk_clip cannot reach this run's weights, as the optimizer trains flat pieces or copies of "
                 "them, like FSDP1 and DeepSpeed. Shard with fully_shard, or leave qk_clip out."
             )
-        self._limit, self._placement, self._run, self._warnings = limit, placement, run, warnings
-        self._trainers = Trainers(run.model, run.optimizers)
+        self._limit, self._placement, self._model, self._warnings = limit, placement, model, warnings
+        self._trainers = Trainers(model, optimizers)
         self._layers: dict[str, _Layer] = {}
         self._waiting: dict[str, _Layer] = {}  # they have attended, and their host has not ended yet
         self._introduced: set[str] = set()
@@ -89,7 +91,7 @@ class Clipping:
                         partial(rerun, *call),
                         partial(leaks, *call),
                         split=self._placement.share(name).of > 1,
-                        shared=_weights_outside(self._run.model, module),
+                        shared=_weights_outside(self._model, module),
                         spare_keys=layer.spares_keys,
                     )
             except Exception as error:
@@ -124,7 +126,7 @@ class Clipping:
             raise ValueError(f"qk_clip has no layer to act on. {why} Change that, or leave qk_clip out.")
         if first and sample.layers and is_first_rank():
             clipped = len(sample.layers) - len(declined)
-            say(f"QK-clip acts on {clipped} of {len(sample.layers)} attention layers.", logging.INFO)
+            log_message(f"QK-clip acts on {clipped} of {len(sample.layers)} attention layers.", logging.INFO)
         untold = {name: why for name, why in declined.items() if self._warnings.first_time(f"{name}: {why}")}
         for message in _told(untold):
             self._warnings.warn(message, key=message)
@@ -140,12 +142,14 @@ class Clipping:
         """Those that some rank cannot clip now, and why. A sample with none to ask about costs no traffic."""
         if not names:
             return {}
-        reshard(self._run.model)
+        reshard(self._model)
         own = [(name, why) for name in names if (why := self._obstacle(name, sample)) is not None]
-        blocked = dict(sorted(union(own), key=lambda pair: pair[1] != _NOT_YET))
+        blocked = dict(sorted(all_gather_unique(own), key=lambda pair: pair[1] != _NOT_YET))
         found = {name: (sorted(layer.rows), layer.spares_keys) for name, layer in self._layers.items()}
         digests = {name: zlib.crc32(repr(one).encode()) for name, one in found.items()}
-        ends = greatest([sign * digests[n] if n in digests else -inf for n in names for sign in (1, -1)])
+        ends = all_reduce_max(
+            [sign * digests[n] if n in digests else -inf for n in names for sign in (1, -1)]
+        )
         return {name: _UNLIKE for i, name in enumerate(names) if ends[2 * i] > -ends[2 * i + 1]} | blocked
 
     def _obstacle(self, name: str, sample: Sample) -> str | None:
@@ -182,7 +186,7 @@ class Clipping:
 
     def _module(self, name: str) -> nn.Module | None:
         if (name := name.partition("/")[0]) not in self._modules:
-            self._names = all_names(model := self._run.model)[0]
+            self._names = all_names(model := self._model)[0]
             self._modules = {
                 self._names[id(module)]: module for module in model.modules()
             }  # the innermost wins

@@ -22,7 +22,7 @@ if _log.level == logging.NOTSET:
     _log.setLevel(logging.INFO)
 
 
-def say(message: str, level: int = logging.WARNING) -> None:
+def log_message(message: str, level: int = logging.WARNING) -> None:
     with suppress(Exception):  # the application's own handlers can fail too
         _log.log(level, "%s", message)
 
@@ -43,7 +43,7 @@ class Warnings:
             try:
                 warnings.warn(message, stacklevel=2)
             except Exception:  # warnings are set to raise, or stderr is closed
-                say(message)
+                log_message(message)
 
     @contextmanager
     def guard(self, action: str) -> Iterator[None]:
