@@ -2,6 +2,8 @@
 
 from .._torch import is_managed_by_fsdp, is_managed_by_fsdp1
 from .dtensors import is_dtensor, local_shard, numbers_on, shard_numbers
+from .matrices import Matrix, MatrixShard, ShardedMatrix, sum_over_shards
+from .mesh import any_on_mesh, broadcast_on_mesh, gather_corner
 from .placement import Placement
 from .ranks import (
     Entry,
@@ -29,13 +31,19 @@ __all__ = [
     "Entry",
     "FlatStack",
     "KeyedAllReduce",
+    "Matrix",
+    "MatrixShard",
     "Placement",
+    "ShardedMatrix",
     "all_gather_unique",
     "all_reduce_max",
+    "any_on_mesh",
     "barrier",
     "broadcast_first",
+    "broadcast_on_mesh",
     "call_needs_other_ranks",
     "flat_stack",
+    "gather_corner",
     "is_distributed",
     "is_dtensor",
     "is_first_rank",
@@ -49,5 +57,6 @@ __all__ = [
     "raise_on_all_ranks",
     "reshard",
     "shard_numbers",
+    "sum_over_shards",
     "zero_optimizer",
 ]

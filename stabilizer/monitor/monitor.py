@@ -33,7 +33,7 @@ from ..remedies.flat import run_of
 from ..remedies.lr_limit import LrLimiter, require_absolute_rates, scheduled_lr
 from ..remedies.runs import State, Stateful
 from ..remedies.stop import SaveCheckpoint, Stop
-from ..reparam.in_optimizer import is_reparametrized
+from ..reparam import is_reparametrized
 from .actions import choose_remedy
 from .health import Health
 from .options import Folder, OnEvent, Options

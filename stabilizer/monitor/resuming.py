@@ -9,7 +9,7 @@ from ..optimizers import innermost
 from ..records import Event
 from ..remedies.lr_limit import scheduled_lr
 from ..remedies.runs import State
-from ..reparam.in_optimizer import is_idle
+from ..reparam import has_unused_state
 from .options import Options
 
 FORMAT = 3  # The releases of formats 1 and 2 both wrote the number 1.
@@ -50,7 +50,7 @@ class ResumeWarnings:
             self._stopped_lr = None if is_treated else state.get("stop", {}).get("lr")
 
     def at_start(self) -> None:
-        if any(is_idle(innermost(optimizer)) for optimizer in self._optimizers):
+        if any(has_unused_state(innermost(optimizer)) for optimizer in self._optimizers):
             self._warnings.warn(
                 "The optimizer's state is from a run with σReparam inside it, which is now off. Load the "
                 "monitor's state too, or call stabilizer.sigma_reparam(model, optimizer=optimizer)."

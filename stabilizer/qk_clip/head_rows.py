@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from ..capture.fused import Unmeasurable
 from ..distributed import is_dtensor, local_shard, shard_numbers
 from ..records import AttentionCall
-from ..reparam.editing import plain_weights, unwrapped
+from ..reparam import as_plain_layer, plain_parameters
 from ..stats.logits import no_autocast, tile_logits
 from ..stats.masks import Tile, source_of, visible
 from ..stats.packing import padded_batches
@@ -80,7 +80,7 @@ def find_rows(
     """
     weights = _stand_ins(host)
     probe = _Probe(weights, attend)
-    elsewhere = [(module, name) for module, name in weights if id(plain_weights(module)[name]) in shared]
+    elsewhere = [(module, name) for module, name in weights if id(plain_parameters(module)[name]) in shared]
     try:
         for plan, has_keys in _checked_plans(probe, split=split):
             if has_keys and spare_keys:
@@ -278,7 +278,7 @@ def _stand_ins(host: nn.Module) -> dict[Place, Tensor]:
     """For the matrices and biases. Under tensor parallelism, what every rank has whole is shared by heads."""
     found: dict[Place, Tensor] = {}
     for module in host.modules():
-        own = {name: weight for name, weight in plain_weights(module).items() if not _is_quantised(weight)}
+        own = {name: weight for name, weight in plain_parameters(module).items() if not _is_quantised(weight)}
         is_norm = "weight" in own and own["weight"].ndim == 1
         found |= {(module, n): w for n, w in own.items() if w.ndim > 1 or ("bias" in n and not is_norm)}
     found = {place: weight for place, weight in found.items() if _is_split(weight)} or found
@@ -301,7 +301,7 @@ def _random(like: Tensor, generator: torch.Generator, size: float = 1.0) -> Tens
 def _standing_in(weights: Mapping[Place, nn.Parameter]) -> Iterator[None]:
     with ExitStack() as undo:
         for module in dict.fromkeys(module for module, _ in weights):
-            undo.enter_context(unwrapped(module))
+            undo.enter_context(as_plain_layer(module))
         for (module, name), weight in weights.items():
             undo.callback(module._parameters.__setitem__, name, module._parameters[name])
             module._parameters[name] = weight

@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from .._torch import live_instances
 from ..distributed import local_shard, shard_numbers
 from ..optimizers import innermost, unwrapped, weight_copies
-from ..reparam.editing import follow_in_optimizer, keeping_scale, plain_weights
-from ..reparam.layer import Wrapped
+from ..reparam import editing_wrapped_weight, plain_parameters, refit_after_edit, wrapped_gamma
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Rows:
     @property
     def weight(self) -> Tensor:
         """Looked up anew, since FSDP swaps it. Under σReparam's wrapper it is W."""
-        return plain_weights(self.module)[self.name]
+        return plain_parameters(self.module)[self.name]
 
     def factors(self, by_head: Tensor) -> Tensor:
         """For this rank's shard, which under FSDP is only a part of what the rows were found in."""
@@ -94,18 +93,16 @@ def scale_heads(layers: Iterable[tuple[Sequence[Rows], Tensor]], optimizers: Seq
         for key, tensors in weight_copies(optimizer).items():
             copies[key] |= {id(tensor): tensor for tensor in tensors}
     for rows, factors in edits:
-        wrapped = isinstance(rows.module, Wrapped) and rows.name in rows.module._wrapped_names
-        if wrapped:
-            gamma = getattr(rows.module, f"{rows.name}_gamma")
+        if (gamma := wrapped_gamma(rows.module, rows.name)) is not None:
             before = local_shard(gamma).clone()
-            with keeping_scale(rows.module, rows.name):
+            with editing_wrapped_weight(rows.module, rows.name):
                 _multiply([rows.weight], factors)
             _multiply(copies[id(gamma)].values(), (local_shard(gamma) / before).nan_to_num(1.0))
         else:
             _multiply([rows.weight], factors)
         _multiply(copies[id(rows.weight)].values(), factors)
     for optimizer in dict.fromkeys(map(innermost, optimizers)):
-        follow_in_optimizer(optimizer, [rows.weight for rows, _ in edits])
+        refit_after_edit(optimizer, [rows.weight for rows, _ in edits])
 
 
 def _multiply(tensors: Iterable[Tensor], factors: Tensor) -> None:

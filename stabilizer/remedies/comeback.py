@@ -9,13 +9,10 @@ import math
 from statistics import fmean, median
 from typing import Any
 
+from .. import reparam
 from ..distributed import reshard
 from ..optimizers import innermost
 from ..records import Event, Sample
-from ..reparam import in_optimizer
-from ..reparam.evidence import sign_of_training
-from ..reparam.group_state import share_loaded_state
-from ..reparam.selection import Choice
 from .averages import WeightAverages
 from .lr_limit import LrLimit, scheduled_lr
 from .optimizer_state import clear_state, has_state
@@ -82,7 +79,7 @@ class Comeback:
             self._lazy_state = not any(map(has_state, self._run.optimizers))
             self._began_trained = True  # if the inspection fails
             reshard(self._run.model)
-            self._began_trained = sign_of_training(self._run.model, []) is not None
+            self._began_trained = reparam.sign_of_training(self._run.model, []) is not None
 
     @property
     def is_fine_tuning(self) -> bool:
@@ -134,20 +131,20 @@ class Comeback:
         """Its updates have a bounded spectral norm already, and σReparam made its runs end worse."""
         return any("Muon" in type(optimizer).__name__ for optimizer in self._optimizers)
 
-    def reparam_choice(self) -> Choice | None:
+    def reparam_choice(self) -> reparam.Selection | None:
         """What σReparam would take. None where it cannot run, or where the run has it already."""
         run = self._run
-        if run.flat or run.is_split or in_optimizer.is_reparametrized(run.model, self._optimizers):
+        if run.flat or run.is_split or reparam.is_reparametrized(run.model, self._optimizers):
             return None
         for optimizer in self._optimizers:  # the weights have moved on without it
-            in_optimizer.drop_idle(optimizer)
+            reparam.drop_unused_state(optimizer)
         try:
-            return in_optimizer.choose_weights(self._run.model, self._optimizers, None, None)
+            return reparam.select_for_optimizers(self._run.model, self._optimizers)
         except ValueError:
             return None
 
-    def switch_on(self, choice: Choice, gamma: float | None) -> str:
-        in_optimizer.switch_on(self._optimizers, choice, gamma, may_resume=False)
+    def switch_on(self, choice: reparam.Selection, gamma: float | None) -> str:
+        reparam.enable_in_optimizers(self._optimizers, choice, gamma, may_resume=False)
         self._reparam = True
         scale = "which keep their scale" if gamma is None else f"whose spectral norms are reset to {gamma:g}"
         return f"σReparam now runs inside the optimizer for {len(choice.layers)} layers, {scale}."
@@ -155,17 +152,17 @@ class Comeback:
     def keep_reparam_on(self) -> None:
         """For a run that goes on with a new optimizer, as in Lightning's second ``fit``."""
         for optimizer in self._optimizers if self._reparam else ():
-            share_loaded_state(optimizer)
+            reparam.share_loaded_state(optimizer)
         if self._reparam and (choice := self.reparam_choice()) is not None:
             self.switch_on(choice, None)
 
     def restart_optimizers(self) -> list[str]:
         """Only those that are known to set their state up again."""
-        if not self._lazy_state and in_optimizer.unknown_optimizer(self._optimizers):
+        if not self._lazy_state and reparam.unsupported_optimizer(self._optimizers):
             return []
         for optimizer in self._run.optimizers:
             clear_state(innermost(optimizer) if self._run.flat else optimizer)
-            in_optimizer.restart(innermost(optimizer))
+            reparam.restart_in_optimizer(innermost(optimizer))
         return ["The optimizer's moments start afresh."]
 
     def restart_detector(self, step: int) -> None:
@@ -188,11 +185,11 @@ class Comeback:
     def state_dict(self) -> State:
         state = {key: getattr(self, name) for key, name in _STORED.items()}
         state |= {key: getattr(self._limit, name) for key, name in _STORED_LIMIT.items()}
-        if self.ceiling and any(map(in_optimizer.is_on, self._optimizers)):
+        if self.ceiling and any(map(reparam.is_enabled_in, self._optimizers)):
             state["sigma_reparam"] = True  # also where another monitor of this run has switched it on
         if state["sigma_reparam"] and self._run.is_sharded:
             # torch.distributed.checkpoint loads only the keys that a new optimizer has, and so not these.
-            state[REPARAM_STATE] = copy.deepcopy(list(map(in_optimizer.stored, self._optimizers)))
+            state[REPARAM_STATE] = copy.deepcopy(list(map(reparam.group_states, self._optimizers)))
         return state
 
     def load_state_dict(self, state: State) -> None:
@@ -204,7 +201,7 @@ class Comeback:
         if self._reparam:  # its state comes with the optimizer's, before or after this
             for i, optimizer in enumerate(self._optimizers):
                 own = state[REPARAM_STATE][i] if REPARAM_STATE in state else []
-                in_optimizer.resume(optimizer, own, model=self._run.model)
+                reparam.resume_in_optimizer(optimizer, own, model=self._run.model)
 
 
 # Each stored key, and its attribute.

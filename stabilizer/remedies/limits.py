@@ -11,10 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed import all_reduce_max, is_dtensor, local_shard, raise_on_all_ranks
-from ..reparam.power_iteration import aside, batches, estimate
-from ..reparam.selection import matrix_shape
-from ..reparam.sharded import Part, Sharded, as_operand, block
+from ..distributed import (
+    MatrixShard,
+    ShardedMatrix,
+    all_reduce_max,
+    is_dtensor,
+    local_shard,
+    raise_on_all_ranks,
+)
+from ..reparam import estimate_spectral_norms, matrix_shape, untracked
 
 Limits = Mapping[str, Sequence[float]]
 """[low, high] for each of the `trained` weights. A matrix's ``low`` is 0."""
@@ -22,7 +27,7 @@ Limits = Mapping[str, Sequence[float]]
 Weights = Mapping[str, tuple[Tensor, list[int] | None]]
 """Each weight, and its shape as a matrix or a stack of them, if it is one."""
 
-_SLACK = 1.01  # `estimate` may be this much too low
+_SLACK = 1.01  # `estimate_spectral_norms` may be this much too low
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> Weights:
@@ -65,12 +70,9 @@ def measure(weights: Weights) -> Limits:
     found = {
         key: _range(local_shard(weight).detach()) for key, (weight, shape) in weights.items() if not shape
     }
-    parts = {key: Part.of(weight.detach(), shape) for key, (weight, shape) in weights.items() if shape}
-    keys, matrices = list(parts), [as_operand(part, careful=True) for part in parts.values()]
-    for batch in batches(matrices):
-        with aside(matrices[batch[0]].device):
-            sigmas = estimate([matrices[i] for i in batch]).view(len(batch), -1).amax(1).float()
-        found |= zip((keys[i] for i in batch), torch.stack([0 * sigmas, sigmas], 1), strict=True)
+    parts = {key: MatrixShard.of(weight.detach(), shape) for key, (weight, shape) in weights.items() if shape}
+    sigmas = estimate_spectral_norms([part.operand(check_ranks=True) for part in parts.values()])
+    found |= {key: torch.cat([0 * sigma, sigma]).float() for key, sigma in zip(parts, sigmas, strict=True)}
     pairs = list(found.values())
     ends = _agreed(torch.cat([pair.to(pairs[0].device) for pair in pairs]).tolist() if pairs else [], weights)
     return {key: [0 - ends[2 * i], ends[2 * i + 1]] for i, key in enumerate(found)}
@@ -94,9 +96,9 @@ def enforce(weights: Weights, limits: Limits) -> tuple[int, int]:
     beyond = {key: False for key in weights if key in limits}  # others have joined the training since
     for key in beyond:
         (weight, shape), (low, high) = weights[key], limits[key]
-        with aside(weight.device):
+        with untracked(weight.device):
             if shape is not None:
-                beyond[key] = _cap_part(Part.of(weight, shape), high)
+                beyond[key] = _cap_part(MatrixShard.of(weight, shape), high)
             elif (((values := local_shard(weight)) < low) | (values > high)).any():
                 values.clamp_(low, high)
                 beyond[key] = True
@@ -105,13 +107,13 @@ def enforce(weights: Weights, limits: Limits) -> tuple[int, int]:
     return sum(matrices), len(matrices) - sum(matrices)
 
 
-def _cap_part(part: Part, high: float) -> bool:
+def _cap_part(part: MatrixShard, high: float) -> bool:
     """A matrix that is split over ranks is gathered, and every rank keeps its part of the result."""
     if part.has_whole_matrices:
         return _cap(part.values, list(part.shape), high)
-    whole = Sharded([part], torch.Size(part.shape), careful=True).whole()
+    whole = ShardedMatrix([part], torch.Size(part.shape), check_ranks=True).gather()
     if changed := _cap(whole, list(whole.shape), high):
-        part.values.copy_(whole[(part.experts, *block(part))].reshape(part.values.shape))
+        part.values.copy_(whole[part.index_in_whole].reshape(part.values.shape))
     return changed
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..distributed import broadcast_first, local_shard, raise_on_all_ranks
 from ..optimizers import weight_copies
 from ..records import Event, Sample
-from ..reparam.selection import Choice
+from ..reparam import Selection
 from . import limits
 from .comeback import MAX_TRIES, WARMUP, Comeback, mean_entropy
 from .remedy import Remedy
@@ -167,7 +167,7 @@ class Repair(Remedy):
             f"capped at their size before step {step}."
         )
 
-    def _cap_at_one(self, choice: Choice) -> str:
+    def _cap_at_one(self, choice: Selection) -> str:
         """γ = 1 alone would leave each matrix with little but the one direction that has grown."""
         chosen = {id(weight) for weights in choice.layers.values() for weight, _ in weights}
         weights = self._run.weights()

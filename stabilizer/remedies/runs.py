@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from .._torch import tree_map
 from ..distributed import all_reduce_max, is_dtensor, is_sharded, local_shard, raise_on_all_ranks, reshard
 from ..optimizers import innermost, unwrapped
-from ..reparam.in_optimizer import KEY, stored
+from ..reparam import GROUP_KEY, group_states
 from .limits import Weights, trained
 from .optimizer_state import hidden_state, load_optimizer
 
@@ -116,16 +116,16 @@ class Run:
             "model": self._model_state(),
             "optimizers": moments,
             "hidden": [hidden_state(*pair, in_model) for pair in zip(self.optimizers, moments, strict=True)],
-            KEY: list(map(stored, self.optimizers)),
+            GROUP_KEY: list(map(group_states, self.optimizers)),
         }
 
     def _load_own(self, state: State) -> None:
         self._load_model(state["model"])
         for i, (optimizer, moments) in enumerate(zip(self.optimizers, state["optimizers"], strict=True)):
             loaded = optimizer.state_dict() | {"state": moments}
-            reparam = state[KEY][i] if KEY in state else []  # format 1 had none
+            reparam = state[GROUP_KEY][i] if GROUP_KEY in state else []  # format 1 had none
             for group, batches in zip(loaded["param_groups"], reparam, strict=False):
-                group.update({KEY: batches} if batches else {})
+                group.update({GROUP_KEY: batches} if batches else {})
             load_optimizer(optimizer, loaded, state["hidden"][i] if "hidden" in state else None)
 
     def _model_state(self) -> State:

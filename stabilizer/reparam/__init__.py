@@ -1,6 +1,53 @@
-"""σReparam (Zhai et al., 2023): each weight matrix becomes γ·W/σ(W)."""
+"""σReparam (Zhai et al., 2023): each weight matrix becomes γ·W/σ(W).
 
-from stabilizer.reparam.norms import spectral_norms
-from stabilizer.reparam.wrap import decay_groups, merge_reparam, sigma_reparam
+It has two forms. The *wrapper* replaces a layer's weight by W and γ. The *in-optimizer* form leaves the model
+plain, and rescales its weights around each optimizer step. The rest of the library uses only the names here.
+"""
 
-__all__ = ["decay_groups", "merge_reparam", "sigma_reparam", "spectral_norms"]
+from .editing import as_plain_layer, editing_wrapped_weight, plain_parameters, refit_after_edit, wrapped_gamma
+from .evidence import sign_of_training
+from .group_state import GROUP_KEY, group_states, share_loaded_state
+from .in_optimizer import (
+    drop_unused_state,
+    enable_in_optimizers,
+    has_unused_state,
+    is_enabled_in,
+    is_reparametrized,
+    restart_in_optimizer,
+    resume_in_optimizer,
+    select_for_optimizers,
+    unsupported_optimizer,
+)
+from .norms import estimate_spectral_norms, spectral_norms
+from .power_iteration import untracked
+from .selection import Selection, matrix_shape
+from .wrap import decay_groups, merge_reparam, sigma_reparam
+
+__all__ = [
+    "GROUP_KEY",
+    "Selection",
+    "as_plain_layer",
+    "decay_groups",
+    "drop_unused_state",
+    "editing_wrapped_weight",
+    "enable_in_optimizers",
+    "estimate_spectral_norms",
+    "group_states",
+    "has_unused_state",
+    "is_enabled_in",
+    "is_reparametrized",
+    "matrix_shape",
+    "merge_reparam",
+    "plain_parameters",
+    "refit_after_edit",
+    "restart_in_optimizer",
+    "resume_in_optimizer",
+    "select_for_optimizers",
+    "share_loaded_state",
+    "sigma_reparam",
+    "sign_of_training",
+    "spectral_norms",
+    "unsupported_optimizer",
+    "untracked",
+    "wrapped_gamma",
+]

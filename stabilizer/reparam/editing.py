@@ -11,16 +11,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed import local_shard
+from ..distributed import MatrixShard, local_shard
 from . import in_optimizer
 from .group_state import batches
 from .layer import Wrapped
-from .power_iteration import as_matrix, aside, converge, first_leaders, stretch
-from .sharded import Part, as_operand
+from .power_iteration import as_matrix, converge, first_leaders, stretch, untracked
 from .state import all_keys, divisor, followed, frobenius, is_whole, parts_of
 
 
-def plain_weights(layer: nn.Module) -> dict[str, Tensor]:
+def plain_parameters(layer: nn.Module) -> dict[str, Tensor]:
     """Its own parameters as a plain layer names them, with W for each wrapped weight."""
     own: dict[str, Tensor] = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
     for name in layer._wrapped_names if isinstance(layer, Wrapped) else ():
@@ -31,7 +30,7 @@ def plain_weights(layer: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def unwrapped(layer: Any) -> Iterator[None]:
+def as_plain_layer(layer: Any) -> Iterator[None]:
     """For a moment, a wrapped layer is the plain one with W as its weight."""
     if not isinstance(layer, Wrapped):
         yield
@@ -47,13 +46,19 @@ def unwrapped(layer: Any) -> Iterator[None]:
             del layer._parameters[name]
 
 
+def wrapped_gamma(layer: nn.Module, name: str) -> Tensor | None:
+    """Return the γ [1] of the layer's weight ``name``, or None if that weight is not wrapped."""
+    is_wrapped = isinstance(layer, Wrapped) and name in layer._wrapped_names
+    return parts_of(layer, name).gamma if is_wrapped else None
+
+
 @contextmanager
-def keeping_scale(layer: Any, name: str) -> Iterator[None]:
+def editing_wrapped_weight(layer: Any, name: str) -> Iterator[None]:
     """Around an edit of a wrapped layer's W, so that Ŵ changes just as W does."""
     parts, state, whole = parts_of(layer, name), followed(layer, name), is_whole(parts_of(layer, name).raw)
     raw = parts.raw.detach()
-    with aside(raw.device):
-        shards = as_operand(Part.of(raw, [len(raw), raw.numel() // len(raw)]))
+    with untracked(raw.device):
+        shards = MatrixShard.of(raw).operand()
         before = layer._resolve(name, parts).sigma if whole else stretch(shards, parts.u)[1]
         yield
         matrix = as_matrix(raw) if whole else shards
@@ -66,13 +71,13 @@ def keeping_scale(layer: Any, name: str) -> Iterator[None]:
                 buffer.copy_(value)
 
 
-def follow_in_optimizer(optimizer: Optimizer, edited: Sequence[Tensor]) -> None:
+def refit_after_edit(optimizer: Optimizer, edited: Sequence[Tensor]) -> None:
     """After an edit of plain weights, some of which may have σReparam inside this optimizer."""
-    if not in_optimizer.is_on(optimizer):
+    if not in_optimizer.is_enabled_in(optimizer):
         return
     ids = set(map(id, edited))
     for batch in batches(optimizer):
         if any(chosen := [id(weight) in ids for weight in batch.weights]):
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 batch.follow(chosen)
                 in_optimizer.attach(optimizer).vouch_for(batch, chosen)

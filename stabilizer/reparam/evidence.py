@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..distributed import is_flattened, local_shard
-from .editing import plain_weights
-from .power_iteration import aside, estimate
+from ..distributed import any_on_mesh, gather_corner, is_flattened, local_shard
+from .editing import plain_parameters
+from .power_iteration import estimate, untracked
 from .selection import matrix_names
-from .sharded import any_rank, corner
 from .stepping import has_trained
 
 _SAMPLE = 512  # Only so many rows and columns are read, which bounds the time and the traffic.
@@ -35,12 +34,12 @@ def sign_of_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> str |
 
     Every rank that holds a shard must call it, and all of them get the same verdict. It waits for the device.
     """
-    with aside(torch.device("cpu")):
+    with untracked(torch.device("cpu")):
         # Lists, since a rank that stopped early would leave the others waiting for its shards.
         signs = [*_in_optimizers(optimizers), *_in_vectors(model), *_in_matrices(model)]
         if has_trained(model.parameters()):
             signs.append("σReparam has already trained it")
-        if any_rank(bool(signs), list(model.parameters())):
+        if any_on_mesh(bool(signs), list(model.parameters())):
             return signs[0] if signs else "another rank's weights have been trained"
     return None
 
@@ -60,11 +59,13 @@ def _in_vectors(model: nn.Module) -> Iterator[str]:
         own, matrices = _readable(layer), matrix_names(path, layer)
         if "norm" in type(layer).__name__.lower():
             for name, vector in own.items():
-                if vector.ndim == 1 and not _is_constant(corner(vector, _SAMPLE)):
+                if vector.ndim == 1 and not _is_constant(gather_corner(vector, _SAMPLE)):
                     yield f"{_join(path, name)} is no longer constant"
         elif "bias" in own and matrices == ("weight",) and "weight" in own:
             biases += 1
-            if not _is_initial_bias(corner(own["bias"], _SAMPLE), fan_in=own["weight"].shape[1:].numel()):
+            if not _is_initial_bias(
+                gather_corner(own["bias"], _SAMPLE), fan_in=own["weight"].shape[1:].numel()
+            ):
                 unusual.append(_join(path, "bias"))
     # Some are set by hand, as for the frequencies of the classes. Training moves nearly all.
     if len(unusual) >= 2 and 2 * len(unusual) > biases:
@@ -77,7 +78,7 @@ def _in_matrices(model: nn.Module) -> Iterator[str]:
     for path, layer in model.named_modules():
         for name, weight in _readable(layer).items():
             if name in matrix_names(path, layer) and weight.ndim > 1:
-                sample = corner(weight, _SAMPLE).flatten(1)
+                sample = gather_corner(weight, _SAMPLE).flatten(1)
                 if not found and not _is_initial_matrix(sample, weight.dtype):
                     found = True
                     yield f"{_join(path, name)} is not random as an initialiser leaves it"
@@ -87,7 +88,7 @@ def _readable(layer: nn.Module) -> dict[str, Tensor]:
     """Its own parameters that have values: none that is lazy, empty, quantised or flattened by FSDP1."""
     return {
         name: weight
-        for name, weight in ({} if is_flattened(layer) else plain_weights(layer)).items()
+        for name, weight in ({} if is_flattened(layer) else plain_parameters(layer)).items()
         if not nn.parameter.is_lazy(weight)
         and type(local_shard(weight)) in (Tensor, nn.Parameter)
         and weight.is_floating_point()

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from stabilizer._torch import locals_of_caller
-from stabilizer.reparam.state import merged_from, wrapped_names
+from .._torch import locals_of_caller
+from .state import merged_from, wrapped_names
 
 
 def is_being_exported() -> bool:

@@ -13,22 +13,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._torch import locals_of_caller, tree_map_only
-from .power_iteration import aside
+from ..distributed import any_on_mesh, broadcast_on_mesh
+from .power_iteration import untracked
 from .rescaling import Batch, as_tensors, batches_of, blank_state
-from .sharded import any_rank, from_first_rank
 
-KEY = "sigma_reparam"
+GROUP_KEY = "sigma_reparam"
 # The functions of torch.distributed.checkpoint.state_dict that ask an optimizer for its state.
 _CHECKPOINTING = ("get_optimizer_state_dict", "set_optimizer_state_dict", "get_state_dict", "set_state_dict")
 
 
-def stored(optimizer: Optimizer) -> list[Any]:
+def group_states(optimizer: Optimizer) -> list[Any]:
     """Its state for each parameter group. Not a copy."""
-    return [group.get(KEY) for group in optimizer.param_groups]
+    return [group.get(GROUP_KEY) for group in optimizer.param_groups]
 
 
 def batches(optimizer: Optimizer) -> list[Batch]:
-    return [Batch(group, state) for group in optimizer.param_groups for state in group.get(KEY, ())]
+    return [Batch(group, state) for group in optimizer.param_groups for state in group.get(GROUP_KEY, ())]
 
 
 def new_batches(optimizer: Optimizer, shapes: dict[int, list[int]], gamma: float | None) -> Iterator[Batch]:
@@ -41,7 +41,7 @@ def new_batches(optimizer: Optimizer, shapes: dict[int, list[int]], gamma: float
         for (device, _), found in alike.items():
             for chosen in batches_of([shape for _, shape in found]):
                 places, sizes = zip(*(found[i] for i in chosen), strict=True)
-                with aside(device):
+                with untracked(device):
                     batch = Batch(group, blank_state(places, sizes, group["params"][places[0]]))
                     batch.start([True] * len(places), gamma=gamma)
                 yield batch
@@ -56,8 +56,8 @@ def with_tensors_only(optimizer: Optimizer, state: dict[str, Any]) -> None:
     options = ((locals_of_caller(name) or {}).get("options") for name in _CHECKPOINTING)
     if any(getattr(one, "full_state_dict", False) for one in options):
         for group in state["param_groups"]:
-            if KEY in group:
-                group[KEY] = list(map(as_tensors, group[KEY]))
+            if GROUP_KEY in group:
+                group[GROUP_KEY] = list(map(as_tensors, group[GROUP_KEY]))
 
 
 def share_loaded_state(optimizer: Optimizer) -> None:
@@ -66,10 +66,10 @@ def share_loaded_state(optimizer: Optimizer) -> None:
     ``broadcast_from_rank0`` sends the other ranks only the entries that their optimizers already have.
     """
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    has_state = any(stored(optimizer))
-    anyone_has, anyone_lacks = any_rank(has_state, weights), any_rank(not has_state, weights)
+    has_state = any(group_states(optimizer))
+    anyone_has, anyone_lacks = any_on_mesh(has_state, weights), any_on_mesh(not has_state, weights)
     if anyone_has and anyone_lacks:
-        states = from_first_rank(tree_map_only(Tensor, torch.Tensor.cpu, stored(optimizer)), weights)
+        states = broadcast_on_mesh(tree_map_only(Tensor, torch.Tensor.cpu, group_states(optimizer)), weights)
         for group, state in zip(optimizer.param_groups, states, strict=True):
-            group.pop(KEY, None)
-            group.update({KEY: state} if state else {})
+            group.pop(GROUP_KEY, None)
+            group.update({GROUP_KEY: state} if state else {})

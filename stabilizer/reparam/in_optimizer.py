@@ -14,11 +14,10 @@ from torch.optim import Optimizer
 from ..distributed import reshard
 from ..optimizers import repeat_on_copies
 from ..patterns import Patterns
-from .group_state import KEY, batches, new_batches
-from .group_state import stored as stored
+from .group_state import GROUP_KEY, batches, new_batches
 from .layer import Wrapped
-from .power_iteration import aside
-from .selection import Choice, Scope, choose
+from .power_iteration import untracked
+from .selection import Scope, Selection, choose
 from .stepping import StepHooks
 
 _HOOKS = "stabilizer_hooks"
@@ -26,7 +25,7 @@ _HOOKS = "stabilizer_hooks"
 _KNOWN = re.compile(r"SGD|(Paged)?AdamW?(\d+bit|Fp8)?|\w*Muon\w*")
 
 
-def unknown_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
+def unsupported_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
     """The name of the first one that σReparam cannot run inside."""
     for optimizer in optimizers:
         known = any(_KNOWN.fullmatch(kind.__name__) for kind in type(optimizer).__mro__)
@@ -35,10 +34,10 @@ def unknown_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
     return None
 
 
-def choose_weights(
-    model: nn.Module, optimizers: Sequence[Optimizer], include: Patterns, exclude: Patterns
-) -> Choice:
-    if name := unknown_optimizer(optimizers):
+def select_for_optimizers(
+    model: nn.Module, optimizers: Sequence[Optimizer], include: Patterns = None, exclude: Patterns = None
+) -> Selection:
+    if name := unsupported_optimizer(optimizers):
         raise ValueError(
             f"sigma_reparam changed nothing, because it cannot train γ inside {name}. Use Adam, AdamW, SGD "
             "or Muon, or leave optimizer= out to wrap the layers before you build the optimizer."
@@ -59,8 +58,8 @@ def choose_weights(
     return choose(model, include, exclude, unfit=unfit)
 
 
-def switch_on(
-    optimizers: Sequence[Optimizer], choice: Choice, gamma: float | None, *, may_resume: bool = True
+def enable_in_optimizers(
+    optimizers: Sequence[Optimizer], choice: Selection, gamma: float | None, *, may_resume: bool = True
 ) -> None:
     """Put the chosen weights under σReparam. With ``gamma``, their norms are reset to it, trained or not.
 
@@ -70,28 +69,30 @@ def switch_on(
     new = [(one, list(new_batches(one, shapes, gamma))) for one in optimizers]  # before anything changes
     for optimizer, found in new:
         for batch in found:
-            batch.group.setdefault(KEY, []).append(batch.state)
+            batch.group.setdefault(GROUP_KEY, []).append(batch.state)
         attach(optimizer).take_on(found, rescale=gamma is not None, may_resume=may_resume)
         _cover_later_weights(optimizer, choice.scope)
 
 
-def restart(optimizer: Optimizer) -> None:
+def restart_in_optimizer(optimizer: Optimizer) -> None:
     """For weights that were just edited. γ takes their σ, and forgets its moments."""
-    if is_on(optimizer):
+    if is_enabled_in(optimizer):
         for batch in batches(optimizer):
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 batch.restart()
         attach(optimizer).take_on(batches(optimizer))
 
 
-def resume(optimizer: Optimizer, states: Sequence[Any], *, model: nn.Module | None = None) -> None:
+def resume_in_optimizer(
+    optimizer: Optimizer, states: Sequence[Any], *, model: nn.Module | None = None
+) -> None:
     """Go on from what was `stored`, where the optimizer has not loaded a state of its own.
 
     With the ``model``, its weights that only start to train later come under σReparam too.
     """
     for group, state in zip(optimizer.param_groups, states, strict=False):
         if state:
-            group.setdefault(KEY, copy.deepcopy(state))
+            group.setdefault(GROUP_KEY, copy.deepcopy(state))
     hooks = attach(optimizer)
     hooks.resumed = True
     if model is not None and not hooks.scopes:  # or it would override a call's include and exclude
@@ -109,7 +110,7 @@ def attach(optimizer: Optimizer) -> StepHooks:
 
 def _attach_to_copy(optimizer: Optimizer, scopes: Sequence[Scope]) -> None:
     """Pickled optimizers name this function: it cannot move."""
-    resume(optimizer, [])
+    resume_in_optimizer(optimizer, [])
     attach(optimizer).scopes.extend(scopes)
 
 
@@ -122,21 +123,23 @@ def _cover_later_weights(optimizer: Optimizer, scope: Scope) -> None:
     )
 
 
-def is_on(optimizer: Optimizer) -> bool:
-    return _HOOKS in vars(optimizer) and any(group.get(KEY) for group in optimizer.param_groups)
+def is_enabled_in(optimizer: Optimizer) -> bool:
+    return _HOOKS in vars(optimizer) and any(group.get(GROUP_KEY) for group in optimizer.param_groups)
 
 
-def is_idle(optimizer: Optimizer) -> bool:
+def has_unused_state(optimizer: Optimizer) -> bool:
     """Whether it has loaded a state that nothing acts on."""
-    return _HOOKS not in vars(optimizer) and any(group.get(KEY) for group in optimizer.param_groups)
+    return _HOOKS not in vars(optimizer) and any(group.get(GROUP_KEY) for group in optimizer.param_groups)
 
 
-def drop_idle(optimizer: Optimizer) -> None:
-    if is_idle(optimizer):
+def drop_unused_state(optimizer: Optimizer) -> None:
+    if has_unused_state(optimizer):
         for group in optimizer.param_groups:
-            group.pop(KEY, None)
+            group.pop(GROUP_KEY, None)
 
 
 def is_reparametrized(model: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
     """In either form."""
-    return any(map(is_on, optimizers)) or any(isinstance(module, Wrapped) for module in model.modules())
+    return any(map(is_enabled_in, optimizers)) or any(
+        isinstance(module, Wrapped) for module in model.modules()
+    )

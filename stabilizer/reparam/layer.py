@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from stabilizer._torch import in_func_transform
-from stabilizer.distributed import is_managed_by_fsdp
-from stabilizer.reparam import optimizer_hooks
-from stabilizer.reparam.export import is_being_exported
-from stabilizer.reparam.linear import scaled_linear
-from stabilizer.reparam.power_iteration import syncs
-from stabilizer.reparam.readonly import read_only, refuse_write
-from stabilizer.reparam.state import (
+from .._torch import in_func_transform
+from ..distributed import is_managed_by_fsdp
+from . import optimizer_hooks
+from .export import is_being_exported
+from .linear import scaled_linear
+from .power_iteration import syncs
+from .readonly import read_only, refuse_write
+from .state import (
     FROBENIUS,
     Parts,
     all_keys,
@@ -30,7 +30,7 @@ from stabilizer.reparam.state import (
     parts_of,
     split,
 )
-from stabilizer.reparam.tracker import Singular, Tracker, resolve_in_graph
+from .tracker import Singular, Tracker, resolve_in_graph
 
 _COMPLETED = ("raw", "u", FROBENIUS, "leaders")
 

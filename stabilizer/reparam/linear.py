@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stabilizer.reparam.power_iteration import as_matrix, syncs
-from stabilizer.reparam.state import LEAST_SIGMA, Parts, divisor, multiply_out
-from stabilizer.reparam.tracker import Singular
+from .power_iteration import as_matrix, syncs
+from .state import LEAST_SIGMA, Parts, divisor, multiply_out
+from .tracker import Singular
 
 
 def scaled_linear(x: Tensor, bias: Tensor | None, parts: Parts, top: Singular, *, transposed: bool) -> Tensor:

@@ -1,12 +1,15 @@
 """The spectral norm of every weight matrix, for monitoring."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from stabilizer.reparam.layer import Wrapped
-from stabilizer.reparam.power_iteration import as_matrix, aside, batches, estimate
-from stabilizer.reparam.selection import weight_names
-from stabilizer.reparam.state import is_whole
+from ..distributed import Matrix
+from .layer import Wrapped
+from .power_iteration import batches, estimate, untracked
+from .selection import weight_names
+from .state import is_whole
 
 
 def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
@@ -29,13 +32,23 @@ def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
                 norms[name].append(_wrapped_norm(layer, matrix))
             else:
                 names.append(name)
-                weights.append(weight)
-    for batch in batches(weights):
-        with aside(weights[batch[0]].device):
-            sigmas = estimate([as_matrix(weights[i]) for i in batch])
-        for i, sigma in zip(batch, sigmas[:, None], strict=True):
-            norms[names[i]].append(sigma)
+                weights.append(weight.detach().flatten(1))
+    for name, sigma in zip(names, estimate_spectral_norms(weights), strict=True):
+        norms[name].append(sigma)
     return {name: torch.cat(found).max() for name, found in norms.items() if found}
+
+
+def estimate_spectral_norms(matrices: Sequence[Matrix]) -> list[Tensor]:
+    """Return σ [1] of each matrix, within 1%, or the largest σ of a stack. It does not wait for the device.
+
+    The matrices may differ in shape, dtype and device. Like ones are iterated together.
+    """
+    norms: dict[int, Tensor] = {}
+    for batch in batches(matrices):
+        with untracked(matrices[batch[0]].device):
+            sigmas = estimate([matrices[i] for i in batch]).view(len(batch), -1).amax(1, keepdim=True)
+        norms.update(zip(batch, sigmas, strict=True))
+    return [norms[i] for i in range(len(matrices))]
 
 
 def _measurable(weight: Tensor) -> bool:

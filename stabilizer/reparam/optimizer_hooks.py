@@ -18,11 +18,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from stabilizer._torch import live_instances, version
-from stabilizer.distributed import is_managed_by_fsdp
-from stabilizer.reparam.power_iteration import advance, as_matrix, aside, first_leaders, stretch
-from stabilizer.reparam.state import Followed, followed, frobenius, is_whole, parts_of, vectors_of
-from stabilizer.reparam.tracker import Tracker
+from .._torch import live_instances, version
+from ..distributed import is_managed_by_fsdp
+from .power_iteration import advance, as_matrix, first_leaders, stretch, untracked
+from .state import Followed, followed, frobenius, is_whole, parts_of, vectors_of
+from .tracker import Tracker
 
 # By id: a module may define __eq__, and a tensor does.
 _LAYERS: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -104,7 +104,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             tracker.version, tracker.lost = version(raw), False
             alike[raw.dtype, raw.device][raw.shape].append((raw, state))
     for (_, device), shapes in alike.items():
-        with aside(device):
+        with untracked(device):
             _advance(list(shapes.values()))
 
 

@@ -9,7 +9,7 @@ swaps them, so a single vector keeps being overtaken by a direction that it know
 therefore carries *leaders*, right vectors that span its top few directions. Each step multiplies them by W
 four times, and takes the best combination of what comes out (block Lanczos).
 
-That needs only products with a few vectors, so a large matrix may be `Sharded`. A small one is gathered.
+That needs only products with a few vectors, so a large matrix may stay sharded. A small one is gathered.
 """
 
 import math
@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from stabilizer._torch import has_dispatch_modes, without_dispatch_modes
-from stabilizer.reparam.sharded import Matrix, Sharded
+from .._torch import has_dispatch_modes, without_dispatch_modes
+from ..distributed import Matrix, ShardedMatrix
 
 _TINY = 1e-30
 _HOST_DEVICES = ("cpu",)
@@ -38,7 +38,7 @@ def syncs(tensor: Tensor) -> bool:
     return tensor.device.type not in _HOST_DEVICES
 
 
-def aside(device: torch.device) -> AbstractContextManager[None]:
+def untracked(device: torch.device) -> AbstractContextManager[None]:
     """Compute unseen by autograd, autocast and the cache of selective checkpointing."""
     if has_dispatch_modes() or torch.is_autocast_enabled(device.type):
         return _past_every_mode(device)
@@ -59,14 +59,19 @@ def as_matrix(weight: Tensor) -> Tensor:
 
 def _pieces_for(matrix: Matrix) -> int:
     """Into how many to cut the rows: a CPU's BLAS gives a thin product to one thread unless it is a batch."""
-    if isinstance(matrix, Sharded) or not matrix.is_cpu or _is_small(matrix) or torch.compiler.is_compiling():
+    if (
+        isinstance(matrix, ShardedMatrix)
+        or not matrix.is_cpu
+        or _is_small(matrix)
+        or torch.compiler.is_compiling()
+    ):
         return 1
     return math.gcd(matrix.shape[-2], 8)
 
 
 def left_product(matrix: Matrix, u: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Wᵀu [columns], or [matrices, columns] for a stack."""
-    if isinstance(matrix, Sharded) or matrix.ndim == 3:
+    if isinstance(matrix, ShardedMatrix) or matrix.ndim == 3:
         product = (u.reshape(-1, 1, u.shape[-1]) @ matrix).view(*matrix.shape[:-2], -1)
         return product if out is None else out.copy_(product)
     if (pieces := _pieces_for(matrix)) > 1:
@@ -93,7 +98,7 @@ def batches(weights: Sequence[Matrix]) -> Iterator[list[int]]:
 
 def _at_once(weight: Matrix) -> int:
     """How many weights to copy into one stack: many to save launches, on a CPU few enough to stay cached."""
-    if isinstance(weight, Sharded) and not _is_small(weight):
+    if isinstance(weight, ShardedMatrix) and not _is_small(weight):
         return 1 << 16  # nothing is copied
     return max(1, (1 << 18 if weight.device.type == "cpu" else 1 << 26) // weight.shape.numel())
 
@@ -104,9 +109,9 @@ def _is_small(matrix: Matrix) -> bool:
 
 def _joined(weights: Sequence[Any]) -> Matrix:
     """Matrices or stacks of them -> [n, rows, columns], in at least single precision. One is not copied."""
-    if any(isinstance(weight, Sharded) for weight in weights):
-        sharded = Sharded.join(weights)
-        return sharded.whole() if _is_small(sharded) else sharded
+    if any(isinstance(weight, ShardedMatrix) for weight in weights):
+        sharded = ShardedMatrix.stack(weights)
+        return sharded.gather() if _is_small(sharded) else sharded
     stacks = [weight if weight.ndim == 3 else weight[None] for weight in weights]
     stack = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
     return stack if stack.itemsize >= 4 else stack.float()
@@ -135,7 +140,7 @@ def _iterate(stack: Matrix, start: Tensor, *, steps: int = 24, rounds: int = 2) 
     """u [n, rows] and σ [n, 1] of a stack, for a fixed amount of work."""
     start = _unit(start[:, None])
     rows, columns = stack.shape[1:]
-    if isinstance(stack, Sharded) or not _is_small(stack):
+    if isinstance(stack, ShardedMatrix) or not _is_small(stack):
         best = _lanczos(stack, start, steps, rounds + 1)
     elif rows <= columns:
         best = _top_eigenvector(stack @ stack.mT, rounds)
@@ -199,7 +204,7 @@ def first_leaders(matrix: Matrix, u: Tensor) -> Tensor | None:
     """Leaders [leaders, columns] for a matrix of which only u is known; with one more axis for a stack."""
     if _is_small(matrix):  # before `_joined`, which would gather it
         return None
-    with aside(matrix.device):
+    with untracked(matrix.device):
         stack = _joined([matrix])
         leaders = blank_leaders(stack.shape, like=stack)
         assert leaders is not None
@@ -219,7 +224,7 @@ def enough_leaders(stored: Tensor) -> Tensor:
 
 
 def advance(groups: Sequence[tuple[Sequence[Matrix], Vectors]]) -> list[Vectors]:
-    """The vectors of each group of weights, given those of one step ago. Call it `aside`.
+    """The vectors of each group of weights, given those of one step ago. Call it `untracked`.
 
     A group's weights have one shape, as matrices or as stacks. All have one dtype and device.
     """

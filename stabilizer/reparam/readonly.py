@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from stabilizer._torch import called_by_torch_forward, tree_leaves, tree_map_only, without_subclass_overrides
+from .._torch import called_by_torch_forward, tree_leaves, tree_map_only, without_subclass_overrides
 
 _OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
 

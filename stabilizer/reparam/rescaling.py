@@ -22,9 +22,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..distributed import is_dtensor, local_shard
+from ..distributed import Matrix, MatrixShard, ShardedMatrix, is_dtensor, local_shard, sum_over_shards
 from .power_iteration import Vectors, advance, blank_leaders, converge, first_leaders, left_product
-from .sharded import Matrix, Part, Sharded, as_operand, complete
 from .state import divisor
 
 State = dict[str, Any]
@@ -83,7 +82,7 @@ def _restore_lists(state: State) -> None:
 
 
 class Batch:
-    """Weights of one parameter group, and their state. Use it `aside`, and for one step only."""
+    """Weights of one parameter group, and their state. Use it `untracked`, and for one step only."""
 
     def __init__(self, group: dict[str, Any], state: State) -> None:
         _restore_lists(state)
@@ -101,8 +100,10 @@ class Batch:
         self._divided: list[tuple[Tensor, Tensor, Tensor, Tensor, Tensor]] = []
 
     @cached_property
-    def parts(self) -> list[Part]:
-        return [Part.of(weight, shape) for weight, shape in zip(self.weights, self.shapes, strict=True)]
+    def parts(self) -> list[MatrixShard]:
+        return [
+            MatrixShard.of(weight, shape) for weight, shape in zip(self.weights, self.shapes, strict=True)
+        ]
 
     def start(self, chosen: Sequence[bool], *, gamma: float | None = None) -> None:
         """Take the chosen weights for W as they are. With ``gamma``, the caller multiplies by ``scales``."""
@@ -179,8 +180,8 @@ class Batch:
             if gradient is None:
                 live.fill_(False)
             else:
-                _inner(part.matrix(gradient), part.matrix(), out=part.own(own))
-        complete(inner, self.parts)
+                _inner(part.matrix(gradient), part.matrix(), out=part.local_entries(own))
+        sum_over_shards(inner, self.parts)
         if skipped is not None:
             self.live &= skipped.to(inner.device) == 0
         below = divisor(state["sigma"], state["floor"])
@@ -191,7 +192,11 @@ class Batch:
         rows = self._factors(scale), per_weight(left, self.shapes, -2), self._rows("v")
         for part, gradient, c, u, v in zip(self.parts, gradients, *rows, strict=True):
             if gradient is not None:
-                weight, u, v = part.values, part.own(u, part.rows), part.own(v, part.columns)
+                weight, u, v = (
+                    part.values,
+                    part.local_entries(u, part.rows),
+                    part.local_entries(v, part.columns),
+                )
                 if u.ndim == 2:
                     u, v = u[..., None], v[:, None]
                 else:
@@ -236,7 +241,7 @@ class Batch:
 
     def _factors(self, column: Tensor) -> Iterator[Tensor]:
         pairs = zip(per_weight(column, self.shapes), self.parts, strict=True)
-        return (_along_first(part.own(c), part.values) for c, part in pairs)
+        return (_along_first(part.local_entries(c), part.values) for c, part in pairs)
 
     def _by_run(self, rows: Tensor) -> Sequence[Tensor]:
         return rows.split([math.prod(shape[:-2]) * len(list(run)) for shape, run in groupby(self.shapes)])
@@ -245,7 +250,7 @@ class Batch:
         runs = groupby(self.parts, lambda part: part.shape)
         found = zip(runs, self._by_run(self.state["u"]), self.state["leaders"], strict=True)
         return [
-            (list(map(as_operand, run)), Vectors(u[:, : shape[-2]], leaders))
+            (list(map(MatrixShard.operand, run)), Vectors(u[:, : shape[-2]], leaders))
             for (shape, run), u, leaders in found
         ]
 
@@ -261,14 +266,14 @@ class Batch:
 
     def _matrices(self) -> Iterator[Matrix]:
         dtype = self.state["u"].dtype
-        return (as_operand(part) if part.groups else part.matrix().to(dtype) for part in self.parts)
+        return (part.operand() if part.groups else part.matrix().to(dtype) for part in self.parts)
 
     def _products(self, u: Tensor) -> Tensor:
         """Wᵀu [matrices, padded columns]."""
         products = torch.zeros_like(self.state["v"])
         if any(part.groups for part in self.parts):  # one collective for each shape
             for (run, _), left, right in zip(self._runs(), *map(self._by_run, (u, products)), strict=True):
-                stack = Sharded.join(run)
+                stack = ShardedMatrix.stack(run)
                 left_product(stack, left[:, : stack.shape[1]], out=right[:, : stack.shape[2]])
             return products
         views = per_weight(u, self.shapes, -2), per_weight(products, self.shapes, -1)

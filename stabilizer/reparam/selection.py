@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stabilizer._torch import has_packed_projection
-from stabilizer.distributed import (
+from .._torch import has_packed_projection
+from ..distributed import (
+    MatrixShard,
     is_dtensor,
     is_first_rank,
     is_flattened,
     is_managed_by_fsdp,
     local_shard,
     reshard,
+    sum_over_shards,
 )
-from stabilizer.patterns import Patterns, matches, select
-from stabilizer.reparam.layer import Wrapped, is_conv1d
-from stabilizer.reparam.sharded import Part, complete
-from stabilizer.reparam.state import all_keys
+from ..patterns import Patterns, matches, select
+from .layer import Wrapped, is_conv1d
+from .state import all_keys
 
 _LOG = logging.getLogger("stabilizer.reparam")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -73,7 +74,7 @@ def _matches_any(patterns: Patterns, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     layers: dict[str, Weights]  # by name
     skipped: dict[str, str]  # the reason for each layer with a matrix that is left alone
     scope: Scope
@@ -125,7 +126,7 @@ def choose(
     exclude: Patterns,
     *,
     unfit: Callable[[Tensor], str | None] | None = None,
-) -> Choice:
+) -> Selection:
     """Raises with every reason to refuse. Only the optimizer's form has ``unfit``: why it leaves a weight."""
     modules = dict(model.named_modules())
     wanted = set(select(modules, include, exclude))
@@ -139,7 +140,7 @@ def choose(
     if problems := _grouped(_problems(modules, chosen, wraps=unfit is None)):
         raise ValueError("sigma_reparam changed nothing, because:\n" + "\n".join(problems))
     layers = {layer: [_with_shape(layer, modules[layer], name) for name in chosen[layer]] for layer in chosen}
-    return Choice(layers, skipped, Scope(model, include, exclude))
+    return Selection(layers, skipped, Scope(model, include, exclude))
 
 
 def _with_shape(path: str, layer: nn.Module, name: str) -> tuple[Tensor, list[int]]:
@@ -241,8 +242,8 @@ def _problem(layer: nn.Module, name: str, *, wraps: bool) -> str | None:
 
 def _is_finite(weight: Tensor) -> bool:
     """The same on every rank."""
-    part = Part.of(weight, [len(weight), weight.shape[1:].numel()])
-    return not complete(part.values.isfinite().all().logical_not().float()[None], [part])
+    part = MatrixShard.of(weight, [len(weight), weight.shape[1:].numel()])
+    return not sum_over_shards(part.values.isfinite().all().logical_not().float()[None], [part])
 
 
 def _grouped(reasons: Iterable[tuple[str, str]]) -> list[str]:

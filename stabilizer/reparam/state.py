@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from stabilizer._torch import copy_format_versions
-from stabilizer.distributed import is_dtensor
-from stabilizer.reparam.power_iteration import (
+from .._torch import copy_format_versions
+from ..distributed import is_dtensor
+from .power_iteration import (
     Vectors,
     as_matrix,
-    aside,
     converge,
     enough_leaders,
     first_leaders,
     stretch,
+    untracked,
 )
 
 LEAST_SIGMA = 1e-15  # Only so that a W which was zeroed by hand gives zeros, not NaN.
@@ -76,7 +76,7 @@ def completed(
 
 def frobenius(weight: Tensor) -> Tensor:
     """[1]. Row by row, since one long sum rounds too differently from one machine to the next."""
-    with aside(weight.device):
+    with untracked(weight.device):
         return vector_norm(vector_norm(as_matrix(weight), dim=1), dim=0, keepdim=True)
 
 
@@ -105,7 +105,7 @@ def is_whole(weight: Tensor) -> bool:
 
 def split(weight: Tensor, *, gamma: float | None = None) -> Parts:
     """Parts with spectral norm `gamma`. By default they multiply out to `weight` itself."""
-    with aside(weight.device):
+    with untracked(weight.device):
         matrix = as_matrix(weight)
         u = converge(matrix)
         sigma = stretch(matrix, u)[1]
@@ -140,7 +140,7 @@ def multiply_out(parts: Parts, u: Tensor) -> Tensor:
 
 def merged(parts: Parts, recorded: Tensor | None) -> Tensor:
     """Ŵ as a plain tensor, whether or not u belongs to this W. ``recorded`` is its stored Frobenius norm."""
-    with aside(parts.raw.device):
+    with untracked(parts.raw.device):
         matrix = as_matrix(parts.raw)
         current = is_current(stretch(matrix, parts.u)[1], parts.sigma)
         current = current and (recorded is None or is_current(frobenius(matrix), recorded))

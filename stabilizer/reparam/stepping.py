@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._torch import is_priming_optimizer, move_step_hooks_inward, version
 from ..distributed import is_distributed, local_shard
 from ..optimizers import Arguments, around_closure
-from .group_state import KEY, batches, new_batches, stored, with_tensors_only
-from .power_iteration import aside
+from .group_state import GROUP_KEY, batches, group_states, new_batches, with_tensors_only
+from .power_iteration import untracked
 from .rescaling import Batch
 from .selection import Scope
 from .writes import WriteTracker
@@ -83,7 +83,7 @@ class StepHooks:
     def take_on(self, new: Sequence[Batch], *, rescale: bool = False, may_resume: bool = False) -> None:
         """Follow batches that were just started. With ``rescale``, their weights are yet to become Ŵ."""
         for batch in new:
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 for weight, scale in zip(batch.weights, batch.scales(), strict=True):
                     if rescale and may_resume:
                         self._rescaled[id(weight)] = _Rescaled(local_shard(weight), scale)
@@ -92,7 +92,7 @@ class StepHooks:
                 self._trackers[_key(batch)] = WriteTracker(batch)
 
     def vouch_for(self, batch: Batch, edited: Sequence[bool]) -> None:
-        """The state has followed an edit of these weights, so the next step need not. Call it `aside`."""
+        """The state has followed an edit of these weights, so the next step need not. Call it `untracked`."""
         if tracker := self._trackers.get(_key(batch)):
             tracker.record_only(batch, edited)
 
@@ -131,7 +131,7 @@ class StepHooks:
             return
         self._rescaled.clear()
         for batch in batches(optimizer):
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 plain = self._follow_writes(batch)
                 self._stepping.append(batch)
                 skipped = getattr(optimizer, "found_inf", None)  # a GradScaler's, for a fused optimizer
@@ -144,14 +144,16 @@ class StepHooks:
         if training <= self._seen:
             return
         for i, group in enumerate(groups):  # One that copied another's settings has copied its state too.
-            if KEY in group and any(group[KEY] is earlier.get(KEY) for earlier in groups[:i]):
-                del group[KEY]
+            if GROUP_KEY in group and any(
+                group[GROUP_KEY] is earlier.get(GROUP_KEY) for earlier in groups[:i]
+            ):
+                del group[GROUP_KEY]
         free = training - {id(weight) for batch in batches(optimizer) for weight in batch.weights}
         weights = (pair for scope in self.scopes for pair in scope.weights())
         shapes = {id(weight): shape for weight, shape in weights if id(weight) in free}
         new = list(new_batches(optimizer, shapes, None))
         for batch in new:
-            batch.group.setdefault(KEY, []).append(batch.state)
+            batch.group.setdefault(GROUP_KEY, []).append(batch.state)
         self.take_on(new)
         self._seen = training
 
@@ -173,7 +175,7 @@ class StepHooks:
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         sgd = any(kind.__name__ == "SGD" for kind in type(optimizer).__mro__)
         for batch in self._stepping:
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 batch.multiply(grad_scale=getattr(optimizer, "grad_scale", None), sgd=sgd)
                 self._trackers[_key(batch)].after_step(batch)
             for weight in batch.weights:
@@ -185,18 +187,18 @@ class StepHooks:
     def _undo(self) -> None:
         while self._stepping:
             batch = self._stepping.pop()
-            with aside(batch.weights[0].device):
+            with untracked(batch.weights[0].device):
                 batch.undo()
                 self._trackers[_key(batch)].record(batch)
 
     def _before_load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        self._before_loading = stored(optimizer)
+        self._before_loading = group_states(optimizer)
 
     def _after_load(self, optimizer: Optimizer) -> None:
-        plain = bool(optimizer.state) and not any(stored(optimizer))  # a state from before the switch
+        plain = bool(optimizer.state) and not any(group_states(optimizer))  # a state from before the switch
         for group, own in zip(optimizer.param_groups, self._before_loading, strict=True):
-            if own and KEY not in group:
-                group[KEY] = own
+            if own and GROUP_KEY not in group:
+                group[GROUP_KEY] = own
         self._before_loading, self._seen, self.resumed = [], set(), True
         trackers, self._trackers = self._trackers, {}
         for batch in batches(optimizer):
@@ -206,5 +208,5 @@ class StepHooks:
         current = {weight for key in self._trackers for weight in key}
         for weight in (p for group in optimizer.param_groups for p in group["params"]):
             if id(weight) in self._rescaled and id(weight) not in current:
-                with aside(weight.device):
+                with untracked(weight.device):
                     self._rescaled.pop(id(weight)).undo(local_shard(weight))

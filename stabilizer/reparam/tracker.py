@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stabilizer._torch import version
-from stabilizer.reparam.power_iteration import advance, as_matrix, aside, converge, stretch, syncs
-from stabilizer.reparam.state import Followed, frobenius, is_current, vectors_of
+from .._torch import version
+from .power_iteration import advance, as_matrix, converge, stretch, syncs, untracked
+from .state import Followed, frobenius, is_current, vectors_of
 
 _TRACKERS: weakref.WeakValueDictionary[int, "Tracker"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -45,7 +45,7 @@ class Tracker:
         return Tracker, ()
 
     def resolve(self, raw: Tensor, stored: Followed, *, training: bool, sharded: bool) -> Singular:
-        with aside(raw.device):
+        with untracked(raw.device):
             matrix = as_matrix(raw)
             u = stored.u.to(matrix.dtype, copy=True)
             product, sigma = stretch(matrix, u)

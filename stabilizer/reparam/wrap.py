@@ -13,16 +13,16 @@ import torch  # noqa: F401  (for the examples)
 from torch import nn
 from torch.optim import Optimizer
 
-from stabilizer.distributed import is_managed_by_fsdp, zero_optimizer
-from stabilizer.optimizers import innermost, listed
-from stabilizer.patterns import Patterns
-from stabilizer.reparam import in_optimizer
-from stabilizer.reparam.evidence import sign_of_training
-from stabilizer.reparam.export import guard_export, unguard_export
-from stabilizer.reparam.group_state import share_loaded_state
-from stabilizer.reparam.layer import Wrapped, unwrap_layer, wrap_layer
-from stabilizer.reparam.selection import choose, weight_names
-from stabilizer.reparam.state import merged_state, split
+from ..distributed import is_managed_by_fsdp, zero_optimizer
+from ..optimizers import innermost, listed
+from ..patterns import Patterns
+from . import in_optimizer
+from .evidence import sign_of_training
+from .export import guard_export, unguard_export
+from .group_state import share_loaded_state
+from .layer import Wrapped, unwrap_layer, wrap_layer
+from .selection import choose, weight_names
+from .state import merged_state, split
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -62,9 +62,9 @@ def sigma_reparam(
         optimizers = [innermost(one) for one in listed(optimizer)]
         for one in optimizers:
             share_loaded_state(one)
-        choice = in_optimizer.choose_weights(model, optimizers, include, exclude)
+        choice = in_optimizer.select_for_optimizers(model, optimizers, include, exclude)
         gamma, start = _starting_gamma(model, optimizers, gamma)
-        in_optimizer.switch_on(optimizers, choice, gamma)
+        in_optimizer.enable_in_optimizers(optimizers, choice, gamma)
         choice.tell(
             "runs inside the optimizer for" if choice.layers else "goes on as it was, and adds", start
         )

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from .._torch import version
+from ..distributed import sum_over_shards
 from .power_iteration import left_product, syncs
 from .rescaling import Batch, per_weight
-from .sharded import complete
 from .state import divisor
 
 _ROUNDING = 3e-6  # A product that moves by less than this share has not changed.
@@ -35,7 +35,7 @@ class _Changes(NamedTuple):
 
 
 class WriteTracker:
-    """What the weights of one batch were like when σReparam last left them. Use it `aside`."""
+    """What the weights of one batch were like when σReparam last left them. Use it `untracked`."""
 
     def __init__(self, batch: Batch) -> None:
         self._plain_steps = torch.zeros_like(batch.state["scale"])  # that each matrix has yet to take
@@ -98,7 +98,7 @@ class WriteTracker:
         )
         moved = new - old
         sums = torch.stack([moved * moved, old * old, new * v, old * v], dim=1).sum(2)
-        distance, size, sigma, sigma_before = complete(sums, batch.parts).split(1, dim=1)
+        distance, size, sigma, sigma_before = sum_over_shards(sums, batch.parts).split(1, dim=1)
         return _Changes(distance > _ROUNDING**2 * size, distance > _REPLACED**2 * size, sigma / sigma_before)
 
     def _follow_on_device(self, batch: Batch, changes: _Changes) -> Tensor:
@@ -122,7 +122,7 @@ def _products(batch: Batch, probe: Tensor) -> Tensor:
         matrix = part.matrix().to(probe.dtype)
         if part.groups:
             own = out[part.experts] if out.ndim > 1 else out
-            own[..., part.columns] = (part.own(left, part.rows).unsqueeze(-2) @ matrix).squeeze(-2)
+            own[..., part.columns] = (part.local_entries(left, part.rows).unsqueeze(-2) @ matrix).squeeze(-2)
         else:
             left_product(matrix, left, out=out)
     return products

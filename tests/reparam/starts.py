@@ -14,7 +14,7 @@ from torch import nn
 
 from stabilizer import sigma_reparam
 from stabilizer.recipes import setups
-from stabilizer.reparam.evidence import sign_of_training
+from stabilizer.reparam import sign_of_training
 from tests.capture import zoo
 from tests.reparam.tiny import GPT, bare, loss_of, text, train
 

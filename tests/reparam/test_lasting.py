@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint import state_dict as checkpointing
 
-from stabilizer import sigma_reparam
-from stabilizer.reparam import in_optimizer
+from stabilizer import reparam, sigma_reparam
 from tests.reparam.tiny import GPT, assert_same_state, svd_norm, train
 
 CLONES = {"deepcopy": copy.deepcopy, "pickle": lambda run: pickle.loads(pickle.dumps(run))}
@@ -99,15 +98,15 @@ def test_a_run_with_an_added_group_resumes_bit_for_bit(saved_after):
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_remedy_covers_an_added_group_too(resumed):
     model, optimizer = head_only(call=False)
-    choice = in_optimizer.choose_weights(model, [optimizer], None, None)
-    in_optimizer.switch_on([optimizer], choice, 1.0, may_resume=False)
+    choice = reparam.select_for_optimizers(model, [optimizer])
+    reparam.enable_in_optimizers([optimizer], choice, 1.0, may_resume=False)
     train(model, optimizer, range(2))
     if resumed:
         weights, state = model.state_dict(), optimizer.state_dict()
         model, optimizer = head_only(call=False)
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
-        in_optimizer.resume(optimizer, [], model=model)
+        reparam.resume_in_optimizer(optimizer, [], model=model)
     unfreeze(model, optimizer)
     assert_same_state(train(model, optimizer, range(2, 6)), with_a_second_call())
 
