@@ -155,7 +155,7 @@ def _jobs(name: str, tree: Path, out: Path, *, reduced: bool) -> list[Job]:
     words = f"{step.command} {step.reduced if reduced else step.full}".split()
     arguments = [word.replace("{out}", str(out)) for word in words]
     if arguments[0] != "pytest":
-        arguments = ["stabilizer.recipes.cli", *arguments, "--out", str(out / name)]
+        arguments = ["stabilizer.cli", *arguments, "--out", str(out / name)]
         return [Job(name, arguments, out / f"{name}.log", step.environment)]
     # A process for each file, since a failed CUDA assertion spoils every later test in its process.
     files = sorted(path for path in tree.glob("tests/**/test_*.py") if b"mark.cuda" in path.read_bytes())

@@ -11,8 +11,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities import rank_zero_only
 from torch.overrides import TorchFunctionMode
 
+from stabilizer.errors import InputError
+
 from .console import console
-from .errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError
-from .options import Out
+from stabilizer.cli.options import Out
+from stabilizer.errors import InputError
 
 
 def architectures(
@@ -29,9 +29,10 @@ def architectures(
     import rich
     from rich.table import Table
 
+    from stabilizer.cli.output import new_folder, write_summary
+
     from ..benchmarks.architectures import building
     from ..benchmarks.architectures.run import VERDICTS, isolated, summarize
-    from ..output import new_folder, write_summary
 
     if sys.platform == "win32":
         raise InputError("This benchmark forks a process for each model. Run it on Linux or macOS.")

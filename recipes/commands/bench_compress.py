@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from .options import Out, Text
+from stabilizer.cli.options import Out
+
+from .options import Text
 
 
 def compress(
@@ -24,9 +26,10 @@ def compress(
     import rich
     import torch
 
+    from stabilizer.cli.output import new_folder, write_summary
+    from stabilizer.diagnosis.checkpoints.loading import load_model, load_tokenizer
+
     from ..data.tokens import python_manual, read_text
-    from ..output import new_folder, write_summary
-    from ..pretrained import load_model, load_tokenizer
 
     content = python_manual() if text is None else read_text(text, at_least=1, option="--text")
     network, tokenizer = load_model(model, causal=True), load_tokenizer(model)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError
-from .options import Out
+from stabilizer.cli.options import Out
+from stabilizer.errors import InputError
 
 
 def detect(
@@ -29,10 +29,11 @@ def detect(
 
     import rich
 
+    from stabilizer.cli.output import new_folder, write_summary
+
     from ..benchmarks.detection.families import FAMILIES, HELD_OUT, TUNING
     from ..benchmarks.detection.report import mistake_table, outcome_table, remedy_table, rule_table
     from ..benchmarks.detection.run import run
-    from ..output import new_folder, write_summary
 
     names = list(dict.fromkeys(family or TUNING | HELD_OUT))
     for name in names:

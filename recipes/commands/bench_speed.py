@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Out
+from stabilizer.cli.options import Out
 
 Part = StrEnum("Part", ["callback", "measure", "memory", "counts", "reparam", "import"])
 
@@ -18,9 +18,10 @@ def speed(
     out: Out = None,
 ) -> None:
     """Time the monitor and σReparam beside their peers. Takes about 9 minutes on two idle cores."""
+    from stabilizer.cli.output import new_folder
+
     from ..benchmarks.speed.plan import choose_plan
     from ..benchmarks.speed.report import run
-    from ..output import new_folder
 
     path = new_folder(out, name="speed") / "summary.json"
     parts = [str(part) for part in Part if not only or part in only]

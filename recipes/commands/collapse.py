@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from .options import Out, Seed, Steps, check_rate
+from stabilizer.cli.options import Out
+
+from .options import Seed, Steps, check_rate
 
 Model = StrEnum("Model", ["gpt", "vit"])
 Norm = StrEnum("Norm", ["pre", "post"])
@@ -52,12 +54,13 @@ def collapse(
 
     import rich
 
+    from stabilizer.cli.output import new_folder
+
     from .. import setups
     from ..experiments.collapse import compare
     from ..experiments.collapse_figures import draw_ladder
     from ..experiments.collapse_report import conclusion, images_found, seeds_table, table
     from ..hardware import Hardware, is_first_rank
-    from ..output import new_folder
 
     large = size == Size.large
     if model == Model.gpt and not large and norm != Norm.pre:

@@ -1,12 +1,15 @@
 """stabilizer explain"""
 
-from .options import Out, Seed, Steps
+from stabilizer.cli.options import Out
+
+from .options import Seed, Steps
 
 
 def explain(seed: Seed = 0, steps: Steps = None, out: Out = None) -> None:
     """Draw what entropy responds to, then train a GPT whose sharp heads are healthy."""
+    from stabilizer.cli.output import new_folder
+
     from ..experiments.explain import COPY_STEPS, explain
-    from ..output import new_folder
 
     folder = new_folder(out, name="explain")
     copy = explain(folder, seed=seed, steps=steps or COPY_STEPS)["copy"]

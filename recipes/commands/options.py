@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The options that several of the recipes' commands share."""
 
 import math
 from pathlib import Path
@@ -6,12 +6,9 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError
+from stabilizer.errors import InputError
 
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes everything random.")]
-Out = Annotated[
-    Path | None, typer.Option(help="A new or empty folder.", show_default="a new one under logs/")
-]
 Text = Annotated[
     Path | None, typer.Option(help="A text file.", show_default="the Python manual", readable=False)
 ]

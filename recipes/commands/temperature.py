@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from ..errors import InputError
-from .options import Out, Seed, Steps, Text, check_rate
+from stabilizer.cli.options import Out
+from stabilizer.errors import InputError
+
+from .options import Seed, Steps, Text, check_rate
 
 app = typer.Typer(no_args_is_help=True, help="Experiments on attention temperature.")
 
@@ -23,8 +25,9 @@ def icl(
     """Error against temperature for in-context linear regression under distribution shift."""
     import rich
 
+    from stabilizer.cli.output import new_folder
+
     from ..experiments.temperature_icl import compare, table
-    from ..output import new_folder
 
     folder = new_folder(out, name="temperature-icl")
     rich.print(table(compare(folder, dim=dim, length=length, prompts=prompts, seed=seed)))
@@ -56,11 +59,12 @@ def llm(
 
     import rich
 
+    from stabilizer.cli.output import new_folder
+    from stabilizer.diagnosis.checkpoints.loading import load_model, load_tokenizer
+
     from ..experiments.temperature_llm import compare
     from ..experiments.temperature_llm_report import table
     from ..experiments.word_sorting import Scorer
-    from ..output import new_folder
-    from ..pretrained import load_model, load_tokenizer
 
     scorer = Scorer(load_model(model, causal=True), load_tokenizer(model), shots=shots)
     folder = new_folder(out, name="temperature-llm")
@@ -89,9 +93,10 @@ def drop(
 
     import rich
 
+    from stabilizer.cli.output import new_folder
+
     from .. import setups
     from ..experiments.temperature_drop import compare, table
-    from ..output import new_folder
 
     setup = setups.gpt(data=data)
     setup = replace(setup, lr=lr or setup.lr, warmup=100).lasting(steps)  # long enough to intervene in

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from ..errors import InputError
+from stabilizer.errors import InputError
 
 SIDE = 32  # images in class folders are cropped and scaled to this
 MAX_FILES = 200_000

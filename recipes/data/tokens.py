@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from stabilizer.errors import InputError
 
 IGNORED = -100  # the target that cross-entropy skips
 MAX_CHARACTERS = 100_000_000

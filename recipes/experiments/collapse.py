@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 import stabilizer
+from stabilizer.cli.output import write_summary
 
 from ..hardware import Hardware, is_first_rank
-from ..output import write_summary
 from ..runner import Run
 from ..setups import Setup
 from .collapse_figures import draw, draw_ladder

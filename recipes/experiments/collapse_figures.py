@@ -8,9 +8,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from stabilizer.diagnosis import style
 from stabilizer.records import ALARMS
 
-from .. import style
 from ..runner import FINAL_STEPS, Run
 from .collapse_report import TITLES, Result, alarms
 from .run_curves import smooth_loss

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import stabilizer
+from stabilizer.cli.output import write_summary
 
 from ..data.tokens import Copy
 from ..model import GPT, Architecture
-from ..output import write_summary
 from ..runner import train, warmup_cosine
 from .explain_report import draw_copy, draw_entropy
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from .. import style
+from stabilizer.diagnosis import style
 
 
 def draw_entropy(summary: dict[str, Any], path: Path) -> None:

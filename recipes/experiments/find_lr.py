@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from stabilizer.errors import InputError
 from stabilizer.records import ALARMS
 
-from ..errors import InputError
 from ..runner import Run
 from .harm import label
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
+from stabilizer.diagnosis import style
 from stabilizer.records import ALARMS, Event
 
-from .. import style
 from ..runner import Run
 
 

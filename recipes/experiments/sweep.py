@@ -14,11 +14,11 @@ from typing import Any
 from tqdm import tqdm
 
 import stabilizer
+from stabilizer.cli.output import FORMAT, new_folder, write_summary
+from stabilizer.errors import InputError
 
 from ..data.tokens import NextToken
-from ..errors import InputError
 from ..hardware import Hardware
-from ..output import FORMAT, new_folder, write_summary
 from ..setups import Setup
 
 METHODS: dict[str, dict[str, Any]] = {  # -> the monitor's options, if it needs one

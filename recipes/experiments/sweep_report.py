@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
-from .. import style
+from stabilizer.diagnosis import style
 
 SETTINGS = {"standard": "Standard", "no-warmup": "No warm-up", "no-norm": "No LayerNorm", "muon": "Muon"}
 METHODS = {

@@ -12,11 +12,11 @@ from rich.table import Table
 from torch import nn
 
 import stabilizer
+from stabilizer.cli.output import write_summary
+from stabilizer.diagnosis import style
 from stabilizer.records import Sample
 from stabilizer.temperature import attention_temperature
 
-from .. import style
-from ..output import write_summary
 from ..runner import Run
 from ..setups import Setup
 from .run_curves import plot_entropy, smooth_loss

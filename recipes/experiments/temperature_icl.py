@@ -8,10 +8,9 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
+from stabilizer.cli.output import write_summary
+from stabilizer.diagnosis import style
 from stabilizer.temperature import theory
-
-from .. import style
-from ..output import write_summary
 
 # Key -> (title, how the test distribution differs from zero means, identity covariances and noise 0.1).
 SHIFTS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -11,9 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from stabilizer import temperature
+from stabilizer.cli.output import write_summary
+from stabilizer.errors import InputError
 
-from ..errors import InputError
-from ..output import write_summary
 from .temperature_llm_report import draw as draw_figure
 from .word_sorting import QUERIES, Prompt, Scorer, draw
 

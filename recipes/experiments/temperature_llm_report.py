@@ -6,7 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from .. import style
+from stabilizer.diagnosis import style
 
 
 def table(summary: dict[str, Any]) -> Table:

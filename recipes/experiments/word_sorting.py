@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from stabilizer.errors import InputError
 
 WORDS = {
     "animal": "dog horse tiger rabbit whale eagle frog monkey snake bear wolf sheep camel shark owl deer "

@@ -13,7 +13,7 @@ from ..records import ALARMS, ENDINGS, Event
 from ..stats.signals import SIGNALS
 from .incidents import Incident, group_incidents
 from .replay import Replay, replay
-from .runs import Run
+from .runs import RunLog
 from .segments import by_step, union_of_events
 
 _UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
@@ -29,7 +29,7 @@ class FoundEvents:
     doubts: list[str] = field(default_factory=list)  # why it may even hide a collapse
 
 
-def find_events(run: Run) -> FoundEvents:
+def find_events(run: RunLog) -> FoundEvents:
     """The logged events, completed by a replay unless the monitor itself wrote them all."""
     if run.has_all_events and all(event.message for event in run.events):
         return FoundEvents(run.events)
@@ -69,7 +69,7 @@ def find_events(run: Run) -> FoundEvents:
     return found
 
 
-def _completed(run: Run, logged: list[Event], replayed: Replay, *, complete: bool) -> list[Event]:
+def _completed(run: RunLog, logged: list[Event], replayed: Replay, *, complete: bool) -> list[Event]:
     """Add to the logged events what the replay has found and they do not tell."""
     # The first release logged neither signals nor events as scalars, and later ones log both.
     has_marks = complete and any(run.below(f"{signal}/") for signal in SIGNALS)
@@ -113,7 +113,7 @@ def _alarm_stands(events: list[Event]) -> bool:
     return any(incident.kind in ALARMS and incident.ended is None for incident in group_incidents(events))
 
 
-def _has_every_layer(run: Run, *, complete: bool) -> bool:
+def _has_every_layer(run: RunLog, *, complete: bool) -> bool:
     """Whether each layer has what shows a collapse. The whole model's values give a missing layer away."""
     entropies, logits = run.by_layer("normalized_entropy"), run.by_layer("max_logit")
     if complete:  # Monitors that share a log overwrite each other's mean, so only the maximum tells.
@@ -133,7 +133,7 @@ def _has_every_layer(run: Run, *, complete: bool) -> bool:
     )
 
 
-def _has_every_column(run: Run) -> bool:
+def _has_every_column(run: RunLog) -> bool:
     """Whether it looks as the monitor logged it, down to statistics that nobody would choose for a chart."""
     layers = [run.by_layer(name).keys() for name in ("normalized_entropy", "entropy", "effective_span")]
     return bool(layers[0]) and layers[0] <= layers[1] & layers[2] and MEAN_ENTROPY in run.series

@@ -8,10 +8,10 @@ from statistics import fmean, median_low
 import torch
 
 from ..detect import Detector
-from ..loggers.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, summary
+from ..loggers.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, whole_model_scalars
 from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
 from ..stats.signals import SIGNALS
-from .runs import Run
+from .runs import RunLog
 from .segments import Series, by_step
 
 _WHOLE_MODEL = "the model"  # the one layer of a log that lacks the layers' own values
@@ -26,7 +26,7 @@ class Replay:
     guessed: list[Event] = field(default_factory=list)  # the endings among them that stand for a remedy
 
 
-def replay(run: Run, *, guess_remedies: bool = False) -> Replay:
+def replay(run: RunLog, *, guess_remedies: bool = False) -> Replay:
     """Judge a run's samples again. The detector begins anew after a remedy, as the monitor's does.
 
     With ``guess_remedies``, it also does so where trouble ends in the way in which a remedy ends it.
@@ -55,7 +55,7 @@ def replay(run: Run, *, guess_remedies: bool = False) -> Replay:
     return result
 
 
-def _samples(run: Run) -> Iterator[Sample]:
+def _samples(run: RunLog) -> Iterator[Sample]:
     tables = _statistics(run)
     blocks = {signal: run.below(f"{signal}/") for signal in SIGNALS}
     for step in run.steps:
@@ -70,7 +70,7 @@ def _samples(run: Run) -> Iterator[Sample]:
         yield Sample(step, stats, loss, lr, signals=signals, loss_noise=noise)
 
 
-def _statistics(run: Run) -> dict[str, dict[str, Series]]:
+def _statistics(run: RunLog) -> dict[str, dict[str, Series]]:
     """By statistic and layer. The whole model stands in where the layers lack an entropy or a max logit."""
     tables = {statistic: run.by_layer(statistic) for statistic in STATISTICS}
     entropies, logits = tables["normalized_entropy"], tables["max_logit"]
@@ -97,7 +97,7 @@ def _looks_remedied(first: Sample, previous: Sample, sample: Sample, peak_lr: fl
     """Whether attention is sound again after a jump, at a learning rate that a remedy could have set."""
     if sample.lr is not None and sample.lr > _REMEDY_LR * peak_lr:
         return False
-    before, after = summary(previous), summary(sample)
+    before, after = whole_model_scalars(previous), whole_model_scalars(sample)
     logits = [values.get(MAX_LOGIT, math.nan) for values in (before, after)]
     entropies = [values.get(MEAN_ENTROPY, math.nan) for values in (before, after)]
     jumped = (

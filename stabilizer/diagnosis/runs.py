@@ -15,15 +15,15 @@ from statistics import median_high
 
 from ..loggers.scalars import HEADS, LOSS, MEAN_ENTROPY
 from ..records import ALARMS, Event
-from .copies import without_copies
-from .files import log_files, read_file, run_folder, run_path
+from .duplicates import without_copies
+from .readers.files import log_files, read_file, run_folder, run_path
 from .segments import OWN_LOSSES, LogSegment, Series, Unread, by_number, union_of_events
 
 MAX_FOLDERS = 100
 
 
 @dataclass(eq=False)
-class Run:
+class RunLog:
     """One line of training. Where a resume went over steps again, the later values stand."""
 
     name: str
@@ -31,7 +31,7 @@ class Run:
     steps: list[int] = field(default_factory=list)
     series: dict[str, Series] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
-    abandoned: list["Run"] = field(default_factory=list)  # what each resume went back over
+    abandoned: list["RunLog"] = field(default_factory=list)  # what each resume went back over
     notes: list[str] = field(default_factory=list)
     holes: list[tuple[int, int]] = field(default_factory=list)  # a part's last step, and the next's first
     unread: list[Unread] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Run:
         return _interval(self.steps)
 
 
-def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lambda _: None) -> list[Run]:
+def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lambda _: None) -> list[RunLog]:
     """The runs below these folders, oldest first within each.
 
     ``progress`` is told each further share of the bytes that has been read.
@@ -113,7 +113,7 @@ def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lam
     return runs
 
 
-def _join(segments: list[LogSegment], root: Path) -> list[Run]:
+def _join(segments: list[LogSegment], root: Path) -> list[RunLog]:
     """A run for each segment that none resumes. Two resumes of one segment are two runs with one start."""
     watched = [segment for segment in segments if segment.steps]
     origins = _origins(watched)
@@ -155,9 +155,9 @@ def _source(segment: LogSegment) -> tuple[Path, str]:
     return run_path(segment.path), segment.run_name
 
 
-def _run_of(line: list[LogSegment], root: Path) -> Run:
+def _run_of(line: list[LogSegment], root: Path) -> RunLog:
     first = line[0]
-    run = Run(_name(first, root), run_folder(first.path), prefix=first.prefix)
+    run = RunLog(_name(first, root), run_folder(first.path), prefix=first.prefix)
     run.resumed = bool(first.resumed_log_ids)
     for segment in line:
         if run.steps and segment.steps:
@@ -176,7 +176,7 @@ def _interval(steps: list[int]) -> int:
     return median_high([later - earlier for earlier, later in pairwise(steps)] or [0])
 
 
-def _resume(run: Run, segment: LogSegment, root: Path) -> None:
+def _resume(run: RunLog, segment: LogSegment, root: Path) -> None:
     first, last, name = segment.steps[0], run.steps[-1], _name(segment, root)
     note = f"Resumed at step {first}."
     if not run.name.endswith(Path(name).name):
@@ -196,8 +196,8 @@ def _resume(run: Run, segment: LogSegment, root: Path) -> None:
     run.steps, run.series, run.events = kept.steps, kept.series, kept.events
 
 
-def _part(run: Run, steps: range) -> Run:
-    return Run(
+def _part(run: RunLog, steps: range) -> RunLog:
+    return RunLog(
         run.name,
         run.folder,
         [step for step in run.steps if step in steps],
@@ -206,7 +206,7 @@ def _part(run: Run, steps: range) -> Run:
     )
 
 
-def _extend(run: Run, segment: LogSegment) -> None:
+def _extend(run: RunLog, segment: LogSegment) -> None:
     if segment.steps:
         run.ended, run.unwatched_until = segment.ended, 0
         run.has_all_events &= segment.has_all_events

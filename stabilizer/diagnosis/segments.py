@@ -25,7 +25,7 @@ from ..loggers.scalars import (
     MEAN_ENTROPY,
     RESUMED_LOG_ID,
     STATISTICS,
-    label,
+    logged_name,
 )
 from ..records import ALARMS, ENDINGS, Event
 from ..stats.signals import SIGNALS
@@ -181,7 +181,7 @@ def is_never_nan(tag: str) -> bool:
 
 def stored_event(data: dict[str, Any]) -> Event:
     """An event from the JSON that the monitor writes, with its layers named as in the tags."""
-    return Event(data["step"], data["kind"], tuple(map(label, data["layers"])), data["message"])
+    return Event(data["step"], data["kind"], tuple(map(logged_name, data["layers"])), data["message"])
 
 
 def union_of_events(events: list[Event], others: list[Event]) -> list[Event]:

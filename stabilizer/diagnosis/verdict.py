@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..records import ALARMS, Event
 from .events import find_events
 from .incidents import Incident, group_incidents
-from .runs import Run
+from .runs import RunLog
 from .segments import Series
 
 SHARP = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
@@ -65,7 +65,15 @@ class Verdict:
         return [event for incident in self.incidents for event in incident.events]
 
 
-def judge(run: Run) -> Verdict:
+class Findings(list[Verdict]):
+    """A list with the verdict of each run. ``logs`` has the curves behind each, for drawing them."""
+
+    def __init__(self, logs: list[RunLog]) -> None:
+        super().__init__(map(make_verdict, logs))
+        self.logs = logs
+
+
+def make_verdict(run: RunLog) -> Verdict:
     measured, found = run.measured_steps, find_events(run)
     notes = found.notes + _late_layers(run, measured)
     lost = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
@@ -137,7 +145,7 @@ def _onset(incident: Incident | None, layers: list[Layer]) -> str:
     return " ".join(signs)
 
 
-def _weak_start(run: Run, measured: list[int]) -> list[str]:
+def _weak_start(run: RunLog, measured: list[int]) -> list[str]:
     """Why the absence of an alarm so far would prove little."""
     if 0 < len(measured) < _FEWEST_SAMPLES:
         return [f"Attention was sampled only {len(measured)} time{'s' * (len(measured) > 1)}."]
@@ -153,7 +161,7 @@ def _weak_start(run: Run, measured: list[int]) -> list[str]:
     return [f"Nothing was recorded from step {start} to step {end}." for start, end in run.holes]
 
 
-def _late_layers(run: Run, measured: list[int]) -> list[str]:
+def _late_layers(run: RunLog, measured: list[int]) -> list[str]:
     """The Trainer's history keeps the layers' values of its latest samples only."""
     first = min((min(series) for series in run.by_layer("normalized_entropy").values()), default=None)
     if first is None or first == measured[0]:
@@ -161,7 +169,7 @@ def _late_layers(run: Run, measured: list[int]) -> list[str]:
     return [f"Each layer's values begin at step {first}. Before that, this log has only the whole model's."]
 
 
-def _blind_end(run: Run, measured: list[int]) -> list[str]:
+def _blind_end(run: RunLog, measured: list[int]) -> list[str]:
     """Why the run's last state may not be the last that was measured."""
     if not measured:
         return []
@@ -175,7 +183,7 @@ def _blind_end(run: Run, measured: list[int]) -> list[str]:
     return gaps
 
 
-def _layers(run: Run, incident: Incident | None, measured: list[int]) -> list[Layer]:
+def _layers(run: RunLog, incident: Incident | None, measured: list[int]) -> list[Layer]:
     entropy, logits, similarity = map(run.by_layer, ("normalized_entropy", "max_logit", "q_similarity"))
     layers = []
     for name in {**entropy, **logits}:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..loggers.console import Warnings
-from ..loggers.scalars import summary
+from ..loggers.scalars import whole_model_scalars
 from ..monitor.losses import finite_mean
 from ..monitor.monitor import AttentionMonitor
 from ..monitor.options import Folder, OnEvent, Options
@@ -188,7 +188,7 @@ class EntropyCallback(Callback):
             skip_next_checkpoint(trainer)
 
     def _summary(self) -> dict[str, float]:
-        return summary(self._monitor.latest) if self._monitor and self._monitor.latest else {}
+        return whole_model_scalars(self._monitor.latest) if self._monitor and self._monitor.latest else {}
 
     def _finish(self, trainer: Any, *, failed: bool) -> None:
         self._watching.close()

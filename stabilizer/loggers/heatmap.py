@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..records import Sample
-from .scalars import label
+from .scalars import logged_name
 
 # TensorBoard shrinks images without smoothing, which drops the strokes of smaller digits.
 _FONT, _CELL, _ROW, _MARGIN = 22, 64, 36, 12
@@ -19,7 +19,7 @@ _UNMEASURED = (200, 200, 200)
 def heat_map(sample: Sample) -> np.ndarray:
     """Normalised entropy as an RGB image [height, width, 3], from red at 0 to blue at 1."""
     rows = {
-        label(name): [] if stats.normalized_entropy is None else stats.normalized_entropy.tolist()
+        logged_name(name): [] if stats.normalized_entropy is None else stats.normalized_entropy.tolist()
         for name, stats in sample.layers.items()
     }
     font = ImageFont.load_default(_FONT)

@@ -14,7 +14,7 @@ MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit
 LOG_ID, RESUMED_LOG_ID = "stabilizer/log_id", "stabilizer/resumed_log_id"
 
 
-def label(layer: str) -> str:
+def logged_name(layer: str) -> str:
     """A layer's name in logs, where the model itself cannot go by the empty string."""
     return f"model{layer}" if layer[:1] in ("", "/") else layer
 
@@ -26,7 +26,9 @@ def is_by_layer(tag: str) -> bool:
 def event_marks(events: Sequence[Event]) -> dict[str, float]:
     """Events and their layers as scalars, which every logger takes."""
     kinds = [EVENT_MARK.format(event.kind) for event in events]
-    layers = [EVENT_LAYERS.format(event.kind) + label(layer) for event in events for layer in event.layers]
+    layers = [
+        EVENT_LAYERS.format(event.kind) + logged_name(layer) for event in events for layer in event.layers
+    ]
     return dict.fromkeys(kinds + layers, 1.0)
 
 
@@ -36,7 +38,7 @@ def log_ids(sample: Sample) -> dict[str, float]:
     return {tag: float(value) for tag, value in ids.items() if value is not None}
 
 
-def summary(sample: Sample) -> dict[str, float]:
+def whole_model_scalars(sample: Sample) -> dict[str, float]:
     """The whole model in two numbers, where they were measured."""
     values = {}
     if entropy := sample.layer_means("normalized_entropy"):
@@ -48,7 +50,7 @@ def summary(sample: Sample) -> dict[str, float]:
 
 def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
     """Everything measured in the sample. What was not measured is absent."""
-    values = log_ids(sample) | summary(sample)
+    values = log_ids(sample) | whole_model_scalars(sample)
     known = {
         LOSS: sample.loss,
         LOSS_NOISE: sample.loss_noise,
@@ -58,12 +60,14 @@ def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
     values.update({tag: float(value) for tag, value in known.items() if value is not None})
     for statistic in STATISTICS:
         for layer, value in sample.layer_means(statistic).items():
-            values[f"attention_{statistic}/{label(layer)}"] = value
-    values.update({f"spectral_norm/{label(layer)}": norm for layer, norm in sample.spectral_norms.items()})
+            values[f"attention_{statistic}/{logged_name(layer)}"] = value
+    values.update(
+        {f"spectral_norm/{logged_name(layer)}": norm for layer, norm in sample.spectral_norms.items()}
+    )
     for signal, blocks in sample.signals.items():
-        values.update({f"{signal}/{label(block)}": value for block, value in blocks.items()})
+        values.update({f"{signal}/{logged_name(block)}": value for block, value in blocks.items()})
     if per_head:
         for layer, stats in sample.layers.items():
             for head, value in enumerate([] if stats.entropy is None else stats.entropy.tolist()):
-                values[f"{HEADS}{label(layer)}/{head}"] = value
+                values[f"{HEADS}{logged_name(layer)}/{head}"] = value
     return values

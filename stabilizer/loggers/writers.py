@@ -49,9 +49,9 @@ class Writers:
         if not summary_writer and not is_first_rank():  # all ranks have the same numbers
             return
         if summary_writer or any(cls.__name__ == "TensorBoardLogger" for cls in type(writer).__mro__):
-            from .board import Board  # brings in Pillow
+            from .tensorboard import TensorBoardWriter  # brings in Pillow
 
-            self._boards.append(Board(writer))
+            self._boards.append(TensorBoardWriter(writer))
         else:
             self._functions.append(
                 partial(_log_metrics, writer) if hasattr(writer, "log_metrics") else writer

@@ -23,7 +23,7 @@ from ..capture.listeners import explain
 from ..capture.rerun import differentiating, rerun
 from ..distributed import Placement, all_gather_unique, all_reduce_max, flat_stack, is_first_rank, reshard
 from ..loggers.console import Warnings, log_message
-from ..loggers.scalars import label
+from ..loggers.scalars import logged_name
 from ..module_names import all_names
 from ..records import Sample
 from .head_rows import Inconclusive, SharedQueries, find_rows
@@ -215,7 +215,7 @@ def _told(declined: dict[str, str]) -> list[str]:
     """One sentence for each reason."""
     by_reason = defaultdict(list)
     for layer, reason in declined.items():
-        by_reason[reason].append(label(layer))
+        by_reason[reason].append(logged_name(layer))
     return [
         f"stabilizer cannot clip {first!r}{f' and {len(rest)} more' * bool(rest)}: {reason}."
         for reason, (first, *rest) in by_reason.items()

@@ -4,9 +4,9 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from stabilizer.diagnosis.runs import read_runs
-from stabilizer.diagnosis.verdict import judge
-from stabilizer.loggers.board import Board
+from stabilizer.diagnosis.verdict import make_verdict
 from stabilizer.loggers.scalars import LOG_ID, RESUMED_LOG_ID, scalars
+from stabilizer.loggers.tensorboard import TensorBoardWriter
 from stabilizer.records import Event, LayerStats, Sample
 
 LAYERS = ("blocks.1", "blocks.12")
@@ -20,7 +20,7 @@ def log(
     ``ids`` are the log's own and that of the log which it resumes. Earlier releases wrote none.
     """
     with SummaryWriter(str(folder)) as writer:
-        text = Board(writer)
+        text = TensorBoardWriter(writer)
         if board:
             text.write(0, {}, [], None)
         for tag, value in zip((LOG_ID, RESUMED_LOG_ID), ids, strict=False):
@@ -42,7 +42,7 @@ def falling(step):
 
 def only(folder):
     (run,) = read_runs([folder])
-    return run, judge(run)
+    return run, make_verdict(run)
 
 
 def damage(folder, share):

@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
-from stabilizer.loggers import board
+from stabilizer.loggers import tensorboard
 from tests.diagnosis.logs import falling, log
 from tests.integrations.loops import Run
 
@@ -72,7 +72,7 @@ def test_the_users_own_loss_as_a_tensor(tmp_path):
 
 
 def test_the_overview_finds_prefixed_tags():
-    charts = board._LAYOUT["Overview"]
+    charts = tensorboard._LAYOUT["Overview"]
     for tag in ("attention_entropy/a", "x-attention_entropy/a"):
         assert [name for name, (_, [pattern]) in charts.items() if re.match(pattern, tag)] == [
             "Entropy in nats, all layers"

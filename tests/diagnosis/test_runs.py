@@ -5,9 +5,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
 from stabilizer.diagnosis.runs import read_runs
-from stabilizer.diagnosis.verdict import judge
-from stabilizer.loggers.board import Board
+from stabilizer.diagnosis.verdict import make_verdict
 from stabilizer.loggers.scalars import LOG_ID, MEAN_ENTROPY, RESUMED_LOG_ID, event_marks
+from stabilizer.loggers.tensorboard import TensorBoardWriter
 from stabilizer.records import Event
 from tests.diagnosis.logs import falling, log, only
 from tests.integrations.harness import fit
@@ -73,7 +73,7 @@ def test_an_alarm_after_the_last_sample_stands_until_a_resume_goes_back_before_i
     log(tmp_path, range(0, 100, 10), ids=[1])
     with SummaryWriter(str(tmp_path)) as writer:
         end = Event(97, "non_finite", (), "The weights.")
-        Board(writer).write(97, {LOG_ID: 1} | event_marks([end]), [end], None)
+        TensorBoardWriter(writer).write(97, {LOG_ID: 1} | event_marks([end]), [end], None)
     verdict = only(tmp_path)[1]
     assert (verdict.status, verdict.events, verdict.last_step) == ("non_finite", [end], 90)
     log(tmp_path, range(100, 200, 10), ids=[2, 1])
@@ -109,7 +109,7 @@ def test_a_fresh_start_in_the_same_folder_hides_nothing(tmp_path):
     log(tmp_path, range(0, 100, 10), events=[(50, "collapse", "Why.")])
     log(tmp_path, range(0, 100, 10))
     found = read_runs([tmp_path])
-    assert [judge(run).status for run in found] == ["collapse", "healthy"]
+    assert [make_verdict(run).status for run in found] == ["collapse", "healthy"]
     assert found[0].name != found[1].name
 
 

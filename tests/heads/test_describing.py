@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from stabilizer.diagnosis.checkpoints.loading import load_model, load_tokenizer
 from stabilizer.heads import LayerHeads, Rope, describe
 from stabilizer.heads.rope import find_rope
-from stabilizer.recipes.pretrained import load_model, load_tokenizer
+from tests.diagnosis.checkpoints import llama
 from tests.heads.licence import apache_ids
 from tests.heads.synthetic import Head
-from tests.recipes.checkpoints import llama
 
 IDS = torch.randint(64, (1, 48), generator=torch.Generator().manual_seed(0))
 FIRST = "model.layers.0.self_attn"

@@ -47,7 +47,7 @@ def logged(loop, run):
     "place",
     [
         *(BOARD + method for method in ("add_scalar", "add_text", "add_image", "add_custom_scalars")),
-        "stabilizer.loggers.board.heat_map",
+        "stabilizer.loggers.tensorboard.heat_map",
         "stabilizer.loggers.writers.scalars",
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from stabilizer import measuring
 from stabilizer.recipes.benchmarks.architectures.checking import check
 from stabilizer.recipes.benchmarks.architectures.run import isolated
-from tests.recipes.command import refusal, run, summary_in
+from tests.cli.command import refusal, run, summary_in
 
 
 def test_the_command_counts_and_resumes(tmp_path):

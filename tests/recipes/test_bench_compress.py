@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from stabilizer.compress import kv_budget
+from stabilizer.errors import InputError
 from stabilizer.recipes.benchmarks.compress import caches, layers, passages
 from stabilizer.recipes.commands.bench_compress import compress
-from stabilizer.recipes.errors import InputError
 from tests.compress.decoders import Masked, decoder, generate, logits, prompt
-from tests.recipes import checkpoints
+from tests.diagnosis import checkpoints
 
 
 class Characters:

@@ -15,8 +15,8 @@ from stabilizer.recipes.benchmarks.detection.scores import won_back
 from stabilizer.recipes.benchmarks.detection.traces import INTERVAL, Trace
 from stabilizer.recipes.experiments.harm import label
 from stabilizer.records import ALARMS
+from tests.cli.command import refusal, run, summary_in
 from tests.integrations.harness import loader, trainer
-from tests.recipes.command import refusal, run, summary_in
 
 TRACES = Path(__file__).parent / "traces"
 

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import stabilizer
 from stabilizer import measuring
+from stabilizer.errors import InputError
 from stabilizer.recipes.benchmarks.speed import callback, counts, exact, imports, report, timing
 from stabilizer.recipes.benchmarks.speed.plan import choose_plan
 from stabilizer.recipes.commands.bench_speed import speed
-from stabilizer.recipes.errors import InputError
 from stabilizer.recipes.model import Architecture
 
 PLAN = replace(choose_plan(quick=True), device="cpu")

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from stabilizer.errors import InputError
 from stabilizer.recipes import setups
 from stabilizer.recipes.data.tokens import read_text
-from stabilizer.recipes.errors import InputError
 from stabilizer.recipes.experiments.find_lr import MAX_RUNS, find_pair
 from stabilizer.recipes.runner import Run
 from stabilizer.records import ALARMS, Event
-from tests.recipes.command import refusal, run, summary_in
+from tests.cli.command import refusal, run, summary_in
 
 NAMES = ["baseline", "doubled", "doubled_repaired", "doubled_reparam"]
 
@@ -90,7 +90,7 @@ def test_a_bad_option_is_named_before_anything_is_written(tmp_path, options):
 
 
 def test_an_error_is_one_line(tmp_path):
-    command = [sys.executable, "-m", "stabilizer.recipes.cli", "collapse", "gpt", "--data", "absent"]
+    command = [sys.executable, "-m", "stabilizer.cli", "collapse", "gpt", "--data", "absent"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
 
@@ -113,7 +113,7 @@ def test_two_processes_write_one_result(tmp_path):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two devices")
     done = subprocess.run(
-        [sys.executable, "-m", "stabilizer.recipes.cli", *options],
+        [sys.executable, "-m", "stabilizer.cli", *options],
         cwd=tmp_path,
         capture_output=True,
         timeout=200,

@@ -5,7 +5,7 @@ import torch
 
 from stabilizer.recipes.experiments.explain import spans_by_position
 from stabilizer.recipes.model import GPT, Architecture
-from tests.recipes.command import run, summary_in
+from tests.cli.command import run, summary_in
 
 
 def test_the_figures_hold_the_known_values(tmp_path):

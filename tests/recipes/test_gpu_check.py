@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stabilizer.recipes import gpu_check
-from tests.recipes.command import run, summary_in
+from tests.cli.command import run, summary_in
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
+from stabilizer.errors import InputError
 from stabilizer.recipes.data.images import digits, read_images
-from stabilizer.recipes.errors import InputError
-from tests.recipes.command import run, summary_in
+from tests.cli.command import run, summary_in
 
 
 def write_idx(folder, part, count, *, zipped):

@@ -1,7 +1,7 @@
 import pytest
 
 from stabilizer.recipes.experiments import sweep
-from tests.recipes.command import refusal, run, summary_in
+from tests.cli.command import refusal, run, summary_in
 
 SMALL = ["sweep", "--steps", 4, "--seeds", 1, "--lr", 0.01]
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from stabilizer.errors import InputError
 from stabilizer.recipes.commands.temperature import app
-from stabilizer.recipes.errors import InputError
 from stabilizer.recipes.experiments import word_sorting
 from stabilizer.recipes.experiments.temperature_llm import interval
 from stabilizer.recipes.experiments.word_sorting import LABELS, WORDS, Scorer, draw

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
-from stabilizer.recipes.cli import app
+from stabilizer.cli.app import app
 from tests.models import Tiny, batches
 
 SWEEP = ["sweep", "--steps", "4", "--seeds", "1", "--setting", "standard", "--lr", "0.01", "--data"]

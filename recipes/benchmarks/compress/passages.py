@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from stabilizer.errors import InputError
 
 _NEEDLE = "\n\nThe pass key is {0}. Remember it. {0} is the pass key.\n\n"
 _QUESTION = "\n\nWhat is the pass key? The pass key is"

@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.table import Table
 
-from ...style import BLUE, GREEN, GREY, ORANGE, figure
+from stabilizer.diagnosis.style import BLUE, GREEN, GREY, ORANGE, figure
+
 from .caches import EQUAL, RECENT, SIMILARITY
 from .layers import COMBINED, EVEN, INFLUENCE
 

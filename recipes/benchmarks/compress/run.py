@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 
 from stabilizer.compress import kv_budget
+from stabilizer.errors import InputError
 
-from ...errors import InputError
 from .caches import compare_caches
 from .layers import compare_pruning
 from .passages import cut, opening, pass_keys, token_ids

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import stabilizer
+from stabilizer.cli.output import write_summary
+from stabilizer.errors import InputError
 
-from ...errors import InputError
-from ...output import write_summary
 from .families import FAMILIES
 from .scores import REMEDIES, Row, first_alarm
 

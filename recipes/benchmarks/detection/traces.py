@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 
 from stabilizer.detect import Detector
+from stabilizer.errors import InputError
 from stabilizer.records import Event, LayerStats, Sample, loss_noise
 
-from ...errors import InputError
 from ...runner import Run, final_loss
 
 FORMAT = 2  # which added `signals` and `held_out_loss`

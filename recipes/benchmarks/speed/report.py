@@ -12,7 +12,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from ...output import write_summary
+from stabilizer.cli.output import write_summary
+
 from . import callback, counts, exact, imports, reparam
 from .plan import Plan
 from .timing import Figure

@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..errors import InputError
-from ..output import as_json, new_folder
+from .output import as_json, new_folder
+
+if TYPE_CHECKING:
+    from ..diagnosis import Findings
 
 
 def report(
@@ -29,40 +32,61 @@ def report(
     json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Judge your own runs, and write one HTML page. With --check or --json, only --out writes one."""
-    from stabilizer.diagnosis.verdict import judge
-
-    from ..diagnose.page import render
-    from ..diagnose.runs import read_runs
-    from ..diagnose.terminal import show
+    from ..diagnosis.page.rendering import render_page
+    from .terminal import print_verdicts
 
     is_folder = out is not None and out.suffix.lower() not in (".html", ".htm")
     if out is not None and out.exists():
         if not is_folder:
             raise InputError(f"{out} already exists. Pass a new name to --out.")
         new_folder(out, name="report")  # refused now, not after the work
-    runs = read_runs(logdirs)
-    verdicts = [judge(run) for run in runs]
+    verdicts = _diagnose(logdirs)
     if out is not None or not (check or json):
-        page = render(runs, verdicts)
-        out = new_folder(out, name="report") / "report.html" if out is None or is_folder else out
-        _write(page, out)
+        page = render_page(verdicts)
+        if out is None or is_folder:
+            out = new_folder(out, name="report") / "report.html"
+        _write_page(page, out)
     if json:
         print(as_json({"runs": [asdict(verdict) for verdict in verdicts]}, ascii_only=True))
     else:
-        show(verdicts)
-        print(f"Report: {out}\n" if out else "", end="")
-    if check and any(verdict.alarm for verdict in verdicts):
+        print_verdicts(verdicts)
+        if out is not None:
+            print(f"Report: {out}")
+    if check:
+        _check(verdicts)
+
+
+def _diagnose(logdirs: list[Path]) -> "Findings":
+    """Call ``stabilizer.diagnose``, with a progress bar in a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from ..diagnosis import diagnose
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading", total=1)
+        try:
+            return diagnose(*logdirs, progress=lambda share: progress.advance(task, share))
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+
+def _check(verdicts: "Findings") -> None:
+    """Exit with status 1 if an alarm stands, and raise ``InputError`` if the logs cannot tell."""
+    if any(verdict.alarm for verdict in verdicts):
         raise typer.Exit(1)
-    if check and (doubtful := next((verdict for verdict in verdicts if verdict.inconclusive), None)):
-        raise InputError(
-            f"The log of {doubtful.name} may hide an alarm. {doubtful.notes[0]} Look at that run, or pass "
-            "only the other runs' folders."
-        )
-    if check and all(verdict.status == "not measured" for verdict in verdicts):
+    for verdict in verdicts:
+        if verdict.inconclusive:
+            raise InputError(
+                f"The log of {verdict.name} may hide an alarm. {verdict.notes[0]} Look at that run, or pass "
+                "only the other runs' folders."
+            )
+    if all(verdict.status == "not measured" for verdict in verdicts):
         raise InputError("Attention was not measured in these runs. Pass the log of a monitored run.")
 
 
-def _write(page: str, out: Path) -> None:
+def _write_page(page: str, out: Path) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("xb") as file:

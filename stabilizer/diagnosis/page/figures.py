@@ -12,15 +12,13 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.ticker import MaxNLocator
 
-from stabilizer.diagnosis.runs import Run
-from stabilizer.diagnosis.segments import Series
-from stabilizer.diagnosis.verdict import Verdict
-from stabilizer.loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
-from stabilizer.records import ALARMS
-
+from ...loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
+from ...records import ALARMS
 from .. import style
+from ..runs import RunLog
+from ..segments import Series
+from ..verdict import Verdict
 
-ENTROPY_COLOURS = matplotlib.colormaps["RdYlBu"].with_extremes(bad="#c8c8c8")
 _ENTROPY = "Normalised entropy (1 = uniform, 0 = one key)"
 _EVENT_COLOURS = {**dict.fromkeys(ALARMS, style.RED), "warning": style.ORANGE}
 
@@ -32,7 +30,7 @@ def run_colours(count: int) -> list[str]:
     return [to_hex(matplotlib.colormaps["turbo"](place)) for place in np.linspace(0.05, 0.95, count)]
 
 
-def draw_comparison(runs: Sequence[Run], verdicts: Sequence[Verdict], path: Path) -> None:
+def draw_comparison(runs: Sequence[RunLog], verdicts: Sequence[Verdict], path: Path) -> None:
     """Whole-model curves of every run, with a cross at each alarm."""
     with style.figure(path, width=11, height=3.3) as figure:
         loss, entropy, logit = figure.subplots(1, 3, sharex=True)
@@ -48,7 +46,7 @@ def draw_comparison(runs: Sequence[Run], verdicts: Sequence[Verdict], path: Path
         _finish(logit, "Max logit", log=True)
 
 
-def draw_run(run: Run, verdict: Verdict, path: Path) -> None:
+def draw_run(run: RunLog, verdict: Verdict, path: Path) -> None:
     """Loss, rate and each layer's statistics, with the events marked."""
     names = [layer.name for layer in verdict.layers]
     colours = dict(zip(names, style.layer_colours(len(names)), strict=True))
@@ -82,7 +80,7 @@ def draw_run(run: Run, verdict: Verdict, path: Path) -> None:
             _mark(axes, verdict)
 
 
-def draw_heads(run: Run, verdict: Verdict, layers: Sequence[int], path: Path) -> None:
+def draw_heads(run: RunLog, verdict: Verdict, layers: Sequence[int], path: Path) -> None:
     """A map of heads and steps for each of these layers, which go by their numbers."""
     heads = [run.by_head(verdict.layers[layer].name) for layer in layers]
     top = max((x for one in heads for head in one for x in head.values() if math.isfinite(x)), default=1)
@@ -97,11 +95,11 @@ def draw_heads(run: Run, verdict: Verdict, layers: Sequence[int], path: Path) ->
         figure.colorbar(mesh, ax=panels, pad=0.01, label="Entropy in nats")
 
 
-def _map(axes: Axes, run: Run, rows: list[Series], *, top: float) -> ScalarMappable:
+def _map(axes: Axes, run: RunLog, rows: list[Series], *, top: float) -> ScalarMappable:
     values = [[series.get(step, math.nan) for step in run.steps] for series in rows]
     edges = [*run.steps, run.steps[-1] + max(run.interval, 1)]
     mesh = axes.pcolormesh(
-        edges, np.arange(len(rows) + 1) - 0.5, values, cmap=ENTROPY_COLOURS, vmin=0, vmax=top
+        edges, np.arange(len(rows) + 1) - 0.5, values, cmap=style.ENTROPY_COLOURS, vmin=0, vmax=top
     )
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.yaxis.set_major_locator(_whole_numbers())

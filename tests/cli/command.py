@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from stabilizer.recipes.cli import app
-from stabilizer.recipes.errors import InputError
+from stabilizer.cli.app import app
+from stabilizer.errors import InputError
 
 
 def run(*arguments):

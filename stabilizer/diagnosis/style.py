@@ -1,5 +1,6 @@
-"""The look of the recipes' figures. Nothing here touches pyplot or matplotlib's global settings."""
+"""The look of figures and numbers. Nothing here touches pyplot or matplotlib's global settings."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,9 +9,17 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from ..records import ALARMS, ENDINGS
+
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-BLUE, RED, GREEN, ORANGE, PURPLE = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7"
+BLUE = "#0072B2"
+RED = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+PURPLE = "#CC79A7"
 GREY = "#777777"
+ENTROPY_COLOURS = matplotlib.colormaps["RdYlBu"].with_extremes(bad="#c8c8c8")  # grey where not measured
+_SCIENTIFIC_FROM = 1e7  # a longer number would widen its column
 
 
 @contextmanager
@@ -39,3 +48,19 @@ def figure(path: Path, *, width: float, height: float) -> Iterator[Figure]:
 def layer_colours(layers: int) -> list[tuple[float, ...]]:
     """Dark for the first layer to light for the last."""
     return [matplotlib.colormaps["viridis"](0.85 * i / max(layers - 1, 1)) for i in range(layers)]
+
+
+def format_number(value: float | None, spec: str) -> str:
+    """Format a number by a format ``spec``, a huge one in scientific notation, and None as "not measured"."""
+    if value is None:
+        return "not measured"
+    if math.isnan(value):
+        return "NaN"
+    return format(value, ".2e" if abs(value) >= _SCIENTIFIC_FROM else spec)
+
+
+def status_tone(status: str) -> str:
+    """Class a verdict's status or an event's kind as "bad", "good" or "doubt", which decides its colour."""
+    if status in ALARMS:
+        return "bad"
+    return "good" if status in ("healthy", *ENDINGS) else "doubt"

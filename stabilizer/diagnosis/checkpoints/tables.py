@@ -14,10 +14,9 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from stabilizer.heads.labels import LABELS
-
-from .checkpoints import Head, Inspection
-from .page import number
+from ...heads.labels import LABELS
+from ..style import format_number
+from .inspection import Head, Inspection
 
 _ROWS = 16  # of heads in the terminal
 _NOTABLE = 0.1  # change in a layer's normalised entropy between checkpoints
@@ -72,9 +71,9 @@ def summary_table(results: Sequence[Inspection]) -> Table:
         table.add_row(
             Text(row["model"]),
             str(row["tokens"]),
-            "–" if row["loss"] is None else number(row["loss"], ".3f"),
-            number(row["normalized_entropy"], ".2f"),
-            number(row["max_logit"], ",.1f"),
+            "–" if row["loss"] is None else format_number(row["loss"], ".3f"),
+            format_number(row["normalized_entropy"], ".2f"),
+            format_number(row["max_logit"], ",.1f"),
             "\n".join(labels) or "not measured",
         )
     return table
@@ -103,9 +102,9 @@ def _sharpest_heads(family: Sequence[Inspection], rows: int) -> Table:
                 *((Text(short[layer]), str(index)) if result is family[0] else ("", "")),
                 *[Text(result.name)] * several,
                 (head.label or "not measured") + ("" if head.stripe_key is None else f" @{head.stripe_key}"),
-                number(head.normalized_entropy, ".3f"),
-                number(head.max_logit, ",.1f"),
-                number(head.q_similarity, ".2f"),
+                format_number(head.normalized_entropy, ".3f"),
+                format_number(head.max_logit, ",.1f"),
+                format_number(head.q_similarity, ".2f"),
             )
     return table
 

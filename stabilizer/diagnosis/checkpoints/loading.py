@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .errors import InputError
+from ...errors import InputError
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to the names in a state dict.
 _OUTER = re.compile(r"(module\.|_orig_mod\.)+")

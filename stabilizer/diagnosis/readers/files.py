@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .eventfiles import is_event_file, read_event_file
+from ..segments import LogSegment
+from .event_files import is_event_file, read_event_file
 from .json_logs import read_json
-from .segments import LogSegment
 from .tables import read_table
 
 TRAINER_STATE = "trainer_state.json"

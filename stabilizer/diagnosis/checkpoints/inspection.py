@@ -18,12 +18,12 @@ from rich.console import Console
 from rich.text import Text
 from torch import Tensor
 
-import stabilizer
-from stabilizer.heads import LayerHeads, describe
-from stabilizer.heads.labels import MIN_TOKENS
-
-from ..errors import InputError
-from ..pretrained import load_model, load_tokenizer
+from ...errors import InputError
+from ...heads import LayerHeads, describe
+from ...heads.labels import MIN_TOKENS
+from ...measuring import measure
+from ...records import LayerStats
+from .loading import load_model, load_tokenizer
 
 _CHARACTERS_PER_TOKEN = 64  # generous; it spares tokenizing a whole corpus
 
@@ -189,7 +189,7 @@ def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
         inputs["decoder_input_ids"] = F.pad(ids, (1, -1), value=model.config.decoder_start_token_id or 0)
     if "use_cache" in inspect.signature(model.forward).parameters:
         inputs["use_cache"] = False
-    with torch.no_grad(), describe(model) as kinds, stabilizer.measure(model) as stats:
+    with torch.no_grad(), describe(model) as kinds, measure(model) as stats:
         output = model(**inputs, return_dict=True)
     notes = []
     layers = {layer: _heads(layer, stats[layer], kinds.get(layer, LayerHeads())) for layer in stats}
@@ -204,7 +204,7 @@ def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
     return Inspection(name, ids.shape[1], loss, layers, maps, notes)
 
 
-def _heads(layer: str, stats: stabilizer.LayerStats, kinds: LayerHeads) -> list[Head]:
+def _heads(layer: str, stats: LayerStats, kinds: LayerHeads) -> list[Head]:
     if stats.entropy is None:
         return []
     count = len(stats.entropy)

@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from ..segments import LogSegment, Unread
 from .rows import STEP_COLUMNS, Rows
-from .segments import LogSegment, Unread
 
 _SEPARATORS = ",;\t|"
 # The header is the first line with a step column, since a title may stand above it.

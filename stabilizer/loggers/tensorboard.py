@@ -25,7 +25,7 @@ _STEPS_BETWEEN_MAPS = 100
 _LONGEST_PAUSE = 255  # samples
 
 
-class Board:
+class TensorBoardWriter:
     """Writes to a ``SummaryWriter``, or to Lightning's ``TensorBoardLogger``."""
 
     def __init__(self, target: Any) -> None:

@@ -10,13 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
-from stabilizer.heads.labels import LABELS
-
+from ...heads.labels import LABELS
 from .. import style
-from .checkpoints import Head, Inspection
-from .curves import ENTROPY_COLOURS
-from .head_tables import sharpest
-from .page import number
+from ..style import format_number
+from .inspection import Head, Inspection
+from .tables import sharpest
 
 _LETTERS = dict(zip(LABELS, "RSPZU", strict=True))
 _ACROSS = 4  # heat maps
@@ -57,7 +55,7 @@ def _heat_map(axes: Axes, result: Inspection, *, named: bool) -> None:
                 ).set_in_layout(False)
         if np.isnan(values[row]).all():
             axes.text(-0.4, row, "not finite" if heads else "not measured", size=8, va="center")
-    axes.imshow(values, cmap=ENTROPY_COLOURS, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    axes.imshow(values, cmap=style.ENTROPY_COLOURS, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     axes.set_yticks(range(len(values)), [name * named for name in result.short_names.values()], size=8)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(title=_short(result.name), xlabel="Head", ylabel="Layer" * named)
@@ -83,7 +81,10 @@ def draw_gallery(results: Sequence[Inspection], path: Path) -> bool:
                 tiles = result.maps[head.layer][head.head].numpy()
                 axes.imshow(tiles, cmap="Blues", norm=PowerNorm(0.5, 0, 1), extent=(0, span, span, 0))
                 axes.set(xlim=(-edge, span), ylim=(span + edge, 0), xlabel="Key", ylabel="Query")
-                entropy, logit = number(head.normalized_entropy, ".2f"), number(head.max_logit, ",.0f")
+                entropy, logit = (
+                    format_number(head.normalized_entropy, ".2f"),
+                    format_number(head.max_logit, ",.0f"),
+                )
                 place = f"layer {_short(result.short_names[head.layer], 40)}, head {head.head}"
                 axes.set_title(f"{title}\n{fill(place, 36)}\nentropy {entropy}, max logit {logit}", size=9)
                 axes.tick_params(labelsize=8)

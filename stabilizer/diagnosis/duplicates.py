@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..loggers.scalars import MAX_LOGIT, MEAN_ENTROPY
-from .eventfiles import is_event_file
-from .files import TRAINER_STATE, run_folder
+from .readers.event_files import is_event_file
+from .readers.files import TRAINER_STATE, run_folder
 from .segments import LAYER_ENTROPY, LogSegment, Series, union_of_events
 
 _TRAINERS_OWN = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")  # the Hugging Face Trainer's log

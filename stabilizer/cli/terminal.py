@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from stabilizer.diagnosis import Incident, Verdict
-
-from .page import tone
+from ..diagnosis import Incident, Verdict
+from ..diagnosis.style import status_tone
 
 _INKS = {"bad": "bold red", "good": "green", "doubt": "yellow"}
 _NAMED = 3  # layers of an incident
 
 
-def show(verdicts: Sequence[Verdict]) -> None:
+def print_verdicts(verdicts: Sequence[Verdict]) -> None:
     console = Console(soft_wrap=True)
     for verdict in verdicts:
-        status = (verdict.status, _INKS[tone(verdict.status)])
+        status = (verdict.status, _INKS[status_tone(verdict.status)])
         console.print(Text.assemble((verdict.name, "bold"), ": ", status, ". ", verdict.headline))
         incidents = [f"Incident {i}: {_story(one)}" for i, one in enumerate(verdict.incidents, 1)]
         for line in filter(None, [verdict.onset, *incidents, *verdict.advice, *verdict.notes]):

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ..errors import InputError
 from .options import Out
+from .output import new_folder, write_summary
 
 
 class Precision(StrEnum):
@@ -31,11 +33,9 @@ def inspect(
     from rich.console import Console
     from rich.text import Text
 
-    from ..diagnose.checkpoints import inspect_all
-    from ..diagnose.head_figures import draw_gallery, draw_heat_maps
-    from ..diagnose.head_tables import findings, sharpest_heads, summary, summary_table, write_heads
-    from ..errors import InputError
-    from ..output import new_folder, write_summary
+    from ..diagnosis.checkpoints.figures import draw_gallery, draw_heat_maps
+    from ..diagnosis.checkpoints.inspection import inspect_all
+    from ..diagnosis.checkpoints.tables import findings, sharpest_heads, summary, summary_table, write_heads
 
     folder = out and new_folder(out, name="inspect")  # refused now, not after the work
     results, failures = inspect_all(

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from stabilizer.recipes.commands.inspect import inspect
-from stabilizer.recipes.diagnose.checkpoints import inspect_all
-from stabilizer.recipes.errors import InputError
-from tests.recipes.checkpoints import WORDS, llama, save, tokenizer
+from stabilizer.cli.inspect import inspect
+from stabilizer.diagnosis.checkpoints.inspection import inspect_all
+from stabilizer.errors import InputError
+from tests.diagnosis.checkpoints import WORDS, llama, save, tokenizer
 
 TEXT = "\n".join(random.Random(0).choices(WORDS, k=64))
 

@@ -8,9 +8,9 @@ import transformers
 from safetensors.torch import save_file
 
 import stabilizer
-from stabilizer.recipes.errors import InputError
-from stabilizer.recipes.pretrained import load_model, load_tokenizer
-from tests.recipes.checkpoints import llama, save
+from stabilizer.diagnosis.checkpoints.loading import load_model, load_tokenizer
+from stabilizer.errors import InputError
+from tests.diagnosis.checkpoints import llama, save
 
 IDS = torch.arange(12)[None]
 

@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ..loggers.scalars import LOG_ID
-from .segments import (
+from ...loggers.scalars import LOG_ID
+from ..segments import (
     LAYER_ENTROPY,
     OWN_LOSSES,
     Collector,

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..segments import LogSegment, Unread, stored_event, union_of_events
 from .rows import Rows
-from .segments import LogSegment, Unread, stored_event, union_of_events
 
 _EXPECTED = "Pass a trainer_state.json as the Trainer wrote it, or a list of rows that each have a step."
 

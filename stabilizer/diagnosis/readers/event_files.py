@@ -11,8 +11,8 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.util.tensor_util import make_ndarray
 
-from ..loggers.scalars import EVENT_DATA, EVENTS
-from .segments import Collector, LogSegment, Unread
+from ...loggers.scalars import EVENT_DATA, EVENTS
+from ..segments import Collector, LogSegment, Unread
 
 _LAYOUT = "custom_scalars__config__"
 _HEADER = struct.Struct("<QI")  # before each record: its length, and a checksum of that

@@ -9,12 +9,12 @@ from html.parser import HTMLParser
 import pytest
 
 import stabilizer
+from stabilizer.cli.app import app
+from stabilizer.cli.report import report
 from stabilizer.diagnosis import runs
-from stabilizer.recipes.cli import app
-from stabilizer.recipes.commands.report import report
-from stabilizer.recipes.errors import InputError
+from stabilizer.errors import InputError
+from tests.cli.command import refusal
 from tests.diagnosis.logs import damage, falling, log
-from tests.recipes.command import refusal
 
 STEPS = range(0, 100, 10)
 
@@ -125,6 +125,6 @@ def test_json_is_strict_and_is_all_that_is_printed(tmp_path, capsys):
 
 def test_a_terminal_that_takes_only_ascii(tmp_path):
     log(tmp_path, STEPS, events=[(50, "collapse", "Try σReparam.")])
-    command = [sys.executable, "-m", "stabilizer.recipes.cli", "report", tmp_path, "--check"]
+    command = [sys.executable, "-m", "stabilizer.cli", "report", tmp_path, "--check"]
     done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
     assert (done.returncode, done.stderr) == (1, b"") and rb"Try \u03c3Reparam." in done.stdout

@@ -1,1 +1,0 @@
-"""A user's own run: the report from its event files, and the inspection of its checkpoints."""

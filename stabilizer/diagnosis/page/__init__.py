@@ -1,0 +1,1 @@
+"""The HTML page that ``stabilizer report`` writes, with its figures."""

@@ -1,0 +1,1 @@
+"""One reader for each format of log: TensorBoard event files, CSV and JSON."""
