@@ -43,7 +43,7 @@ class Ranking:
 def rank_layers(model: nn.Module, texts: Texts, *, beta: float = 0.0) -> Ranking:
     """Score each layer by block influence + ``beta`` × (1 − q-similarity), both scaled to [0, 1].
 
-    By default that is influence alone, which did best over the models in docs/results/compress.md.
+    By default that is influence alone, which did best over the models in docs/compress.md.
     ``texts`` holds token ids without padding: ``tokenizer(strings).input_ids``, or a tensor [tokens] or
     [texts, tokens]. Each is read in windows of up to 1,024 tokens, 256 apart. The model is not changed.
     """
