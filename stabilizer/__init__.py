@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .capture.handover import observe_attention
+from .capture import observe_attention
 from .measuring import measure
 from .monitor import AttentionMonitor
 from .records import CollapseError, Event, LayerStats

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from .capture import intercept
 from .capture.names import HAND_OVER
-from .capture.session import intercept
 from .patterns import Patterns
 from .records import AttentionCall, LayerStats
 from .stats.totals import QUERIES, add_totals, attention_totals, layer_stats

@@ -4,19 +4,18 @@ Dynamo would trace our hooks and function mode, so both step aside for each comp
 takes their place. Compiled code still calls attention kernels through the dispatcher, with q and k in hand.
 
 No module hook fires there, so a kernel is known only by its *site*: the place in the generated code that
-calls it. When a site is new, the call is repeated once on the side, uncompiled, and each site is matched to
+calls it. When a site is new, the call is replayed once, uncompiled, and each site is matched to
 the layer that had the same queries. A layer that matches no site, as hand-written attention does, needs that
-side run on every sampled step. The real step always runs compiled.
+replay on every sampled step. The real step always runs compiled.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._torch import (
@@ -25,7 +24,6 @@ from .._torch import (
     around_compiled_calls,
     before_module_calls,
     compiled_call_site,
-    divert_flex_operator,
     global_forward_hook,
     inner_call,
     tree_leaves,
@@ -33,287 +31,276 @@ from .._torch import (
 )
 from ..distributed import call_needs_other_ranks
 from ..records import AttentionCall
-from . import flex, kernels
-from .fused import Unmeasurable
-from .listeners import Frame, Listener, aside, explain, is_exchange, listeners, observers, report, thread
-from .origins import Origins
-from .protection import random_state
-from .reach import Reach
-from .session import Shared, current_mode, hooks, mode_off, tell_missed, uncompiled
-from .side_run import Enough, side_run, with_own_caches
-
-_ALIKE = 0.5  # the least cosine between a site's queries and a layer's; the two runs drop out differently
-
-
-class _Layer(NamedTuple):
-    module: nn.Module
-    calls: int  # that the module made before this one
-
-
-class _Queries(NamedTuple):
-    """Enough of a call to know it again."""
-
-    shape: tuple[int, ...]
-    some: Tensor | None
-
-    @staticmethod
-    def of(call: AttentionCall) -> "_Queries":
-        some = None if call.query is None else call.query[:4, :, :16, :8].float().flatten().clone()
-        return _Queries(call.shape, some)
-
-    def likeness(self, other: "_Queries") -> float:
-        if self.some is None or other.some is None or self.shape != other.shape:
-            return 0.0
-        return float(torch.cosine_similarity(self.some, other.some.to(self.some.device), dim=0).nan_to_num())
-
-
-@dataclass
-class _Learned:
-    """What is known of one compiled function, in one place of the model."""
-
-    # Each site's layer and whether that is self-attention. None for a site that is not the model's.
-    sites: dict[Any, tuple[_Layer, bool] | None] = field(default_factory=dict)
-    codes: dict[int, Any] = field(default_factory=dict)  # kept alive, since sites hold their ids
-    tried: bool = False  # a side run
-    blind: bool = False  # some layer has no site
-    exchanges: bool = False  # tensors with other ranks, which may or may not be parts of sequences
-    calls_no_module: bool = False  # though it holds a model, as a moving average's update does
-    failure: str | None = None  # why no side run is possible
+from .backends import BACKENDS, backend_of_compiled_operator
+from .call_sites import KnownSites, Layer, QuerySample, match_sites
+from .errors import Unmeasurable, failure_reason
+from .listeners import (
+    Frame,
+    Listener,
+    is_exchange,
+    is_watched,
+    listeners,
+    observers,
+    report,
+    report_missed,
+    thread,
+    untracked,
+)
+from .mode_stack import current_origins, mode_off
+from .replay import ReachableState, StopReplay, copy_kv_caches, replay, save_random_state
+from .session import hooks, uncompiled
+from .shared_setting import SharedSetting
+from .tracing.origins import Origins
 
 
 @contextmanager
-def _around(call: CompiledCall) -> Iterator[None]:
+def _around_compiled_call(call: CompiledCall) -> Iterator[None]:
+    """Keep the hooks and the mode out of one compiled call, and measure it if anybody listens."""
     if uncompiled.users:  # somebody else needs it so, as a temperature does
         yield
         return
-    region = None
-    if observers() and not thread.hands_off:
-        with _excused(), mode_off():
-            region = _Region(call)
-    with hooks.paused(), mode_off(), nullcontext() if region is None else region.watching():
+    watched = None
+    if observers() and not thread.suspended:
+        with _reporting_errors(), mode_off():
+            watched = _WatchedCall(call)
+    with hooks.paused(), mode_off(), nullcontext() if watched is None else watched.watching():
         yield
-    if region is not None:
-        with _excused():
-            region.finish()
+    if watched is not None:
+        with _reporting_errors():
+            watched.finish()
 
 
-keep_compiled = Shared(partial(around_compiled_calls, _around))
+keep_compiled = SharedSetting(partial(around_compiled_calls, _around_compiled_call))
 
 
 @contextmanager
-def _excused() -> Iterator[None]:
-    """We are inside the user's call, which must not fail for our sake."""
+def _reporting_errors() -> Iterator[None]:
+    """Turn our own error into a warning, since the user's call must not fail for our sake."""
     try:
         yield
     except Exception as error:
         for listener in listeners:
             if listener.miss is not None:
-                listener.miss("compiled code", explain(error))
+                listener.miss("compiled code", failure_reason(error))
 
 
-class _Region:
+class _WatchedCall:
     """One call of compiled code on a sampled step."""
 
     def __init__(self, call: CompiledCall) -> None:
         self._call, self._frame = call, thread.frames[-1] if thread.frames else None
         self._owner, name = call.target()
-        self._whole = self._owner is not None and name == "forward"  # it is a module's call and no more
-        self._flex = name == "flex_attention"
+        self._is_module_call = (
+            self._owner is not None and name == "forward"
+        )  # it is a module's call and no more
+        # Set if the function is one kind of attention and no more, as a compiled flex_attention is.
+        self._backend = next((one for one in BACKENDS if one.matches_compiled_function(name)), None)
         leaves = tree_leaves((call.args, call.kwargs))
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self._versions = list(map(version, self._tensors))
-        self._reach = Reach(call.function, *leaves)
+        self._reach = ReachableState(call.function, *leaves)
         modules = self._reach.instances(nn.Module)
-        if self._whole:  # what else it reaches is its own business
+        if self._is_module_call:  # what else it reaches is its own business
             modules = [m for m in (self._owner, *leaves) if isinstance(m, nn.Module)]
         inner = {id(part) for module in modules for child in module.children() for part in child.modules()}
         self._modules = modules = [module for module in modules if id(module) not in inner]
-        self._models = [model for model in modules if any(map(_is_watched, model.modules()))]
+        self._models = [model for model in modules if any(map(is_watched, model.modules()))]
         self._sharded = any(map(call_needs_other_ranks, self._models))
 
         place = None if self._frame is None else (id(self._frame.module), self._frame.calls)
         watchers = tuple(listener.modules for listener in observers())
         key = name, getattr(call.function, "__code__", None), tuple(map(id, modules)), place, watchers
-        self._learned: _Learned = observers()[0].learned.setdefault(key, _Learned())
-        if self._sharded and not self._whole:  # FSDP would not survive a forward pass that is cut short
+        self._learned: KnownSites = observers()[0].learned.setdefault(key, KnownSites())
+        if (
+            self._sharded and not self._is_module_call
+        ):  # FSDP would not survive a forward pass that is cut short
             self._learned.failure = "it is a function that calls a sharded model"
-        elif not self._whole and self._reach.has_iterator():  # the training run would lose what it took
+        elif (
+            not self._is_module_call and self._reach.has_iterator()
+        ):  # the training run would lose what it took
             self._learned.failure = "it takes items from an iterator or a queue. Pass it its batch instead"
-        self._arguments = with_own_caches((call.args, call.kwargs))
-        self._rewinds = random_state(), self._reach.save()
+        self._arguments = copy_kv_caches((call.args, call.kwargs))
+        self._rewinds = save_random_state(), self._reach.save()
 
-        self._counts = Counter[Any]()
-        self._measured: set[_Layer] = set()
-        self._unnamed: dict[Any, _Queries] = {}  # by site, in the order of the calls
+        self._kernel_calls = Counter[Any]()
+        self._measured: set[Layer] = set()
+        self._unnamed: dict[Any, QuerySample] = {}  # by site, in the order of the calls
 
     def watching(self) -> AbstractContextManager[object]:
-        # CUDA graphs would record our kernels with the model's, and a replay calls no operator.
-        unseen = self._flex or self._call.cuda_graphs or (self._whole and not self._models)
-        return nullcontext() if unseen else DispatchMode(self._dispatch)
+        """Return the context in which the compiled code shows its kernels."""
+        # CUDA graphs would record our kernels with the model's, and then call no operator.
+        is_invisible = (
+            self._backend is not None or self._call.cuda_graphs or (self._is_module_call and not self._models)
+        )
+        return nullcontext() if is_invisible else DispatchMode(self._dispatch)
 
     def finish(self) -> None:
+        """Measure what the compiled run did not show, or say why that cannot be done."""
         learned, frame = self._learned, self._frame
-        if self._flex:
-            return self._report_flex()
-        strangers = self._unnamed.keys() - learned.sites.keys()
-        lacking = learned.blind or strangers or not learned.tried or (learned.sites and not self._counts)
-        # Every rank must agree on a sharded side run, so only what is the same on all can call for one.
-        agreed = not self._sharded or not learned.tried or not learned.sites
-        if lacking and self._may_attend() and agreed and learned.failure is None:
-            self._run_aside()
-        if lacking and (learned.failure or not agreed) and self._may_attend():
-            self._give_up(learned.failure or "it is sharded, and only partly in fused kernels")
+        if self._backend is not None:
+            if frame is not None:
+                origins = current_origins()
+                with mode_off(), uncompiled:
+                    self._backend.report_compiled_function(self._call, frame, origins)
+            return
+        new_sites = self._unnamed.keys() - learned.sites.keys()
+        needs_replay = (
+            learned.has_layer_without_site
+            or new_sites
+            or not learned.replayed
+            or (learned.sites and not self._kernel_calls)
+        )
+        # Every rank must agree on a sharded replay, so only what is the same on all can call for one.
+        ranks_agree = not self._sharded or not learned.replayed or not learned.sites
+        if needs_replay and self._may_attend() and ranks_agree and learned.failure is None:
+            self._learn_by_replay()
+        if needs_replay and (learned.failure or not ranks_agree) and self._may_attend():
+            self._report_unmeasured(learned.failure or "it is sharded, and only partly in fused kernels")
         if frame is not None:
             frame.attended |= bool(self._measured)
             frame.calls = max([frame.calls, *(n + 1 for m, n in self._measured if m is frame.module)])
 
     def _may_attend(self) -> bool:
-        """Whether it is a forward pass that may hold the model's attention, unlike an optimizer's step."""
-        named = self._frame is not None and self._frame.named_attention
-        if self._counts or self._tensors or self._whole:
-            return bool(self._counts or self._models or named)
+        """Return whether it may hold the model's attention, as an optimizer's step does not."""
+        named = self._frame is not None and self._frame.has_attention_class_name
+        if self._kernel_calls or self._tensors or self._is_module_call:
+            return bool(self._kernel_calls or self._models or named)
         only_steps = "step" in self._reach.names and "backward" not in self._reach.names
         return bool(self._models or named) and not only_steps and not self._learned.calls_no_module
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = inner_call(func, args, kwargs)
+        operator, operands, options = inner_call(func, args, kwargs)
         self._learned.exchanges |= is_exchange(getattr(func, "__name__", ""))
-        if kernels.is_kernel(call[0]) and observers():
-            with _excused():  # now, since Inductor reuses its buffers
-                self._meet(partial(kernels.read, *call))
+        if (backend := backend_of_compiled_operator(operator)) is not None and observers():
+            with _reporting_errors():  # now, since Inductor reuses its buffers
+                self._at_kernel(partial(backend.read, backend.bind(operator, operands, options, Origins())))
         return func(*args, **kwargs)
 
-    def _meet(self, read: Callable[[], AttentionCall]) -> None:
+    def _at_kernel(self, read: Callable[[], AttentionCall]) -> None:
+        """Report a kernel's call under its site's layer. At a new site, keep a sample of its queries."""
         learned = self._learned
         places, modules = compiled_call_site()
         if self._sharded:  # one rank may recompile alone, and could not learn its new sites
             places = []
         learned.codes |= {id(code): code for code, _ in places}
         where = tuple((id(code), offset) for code, offset in places), tuple(map(id, modules))
-        self._counts[where] += 1
-        site = where, self._counts[where]
+        self._kernel_calls[where] += 1
+        site = where, self._kernel_calls[where]
         if (known := learned.sites.get(site)) is not None:
             self._report(known[0], lambda: replace(read(), self_attention=known[1]))
         elif learned.failure is not None:  # the nearest module that we know of lends its name
             only = self._modules if len(self._modules) == 1 and self._frame is None else []
             around = [*only, *([self._frame.module] if self._frame else []), self._owner, *modules]
             module = next((m for m in reversed(around) if m is not None), None)
-            if module is not None and _is_watched(module):
-                self._report(_Layer(module, sum(layer.module is module for layer in self._measured)), read)
+            if module is not None and is_watched(module):
+                self._report(Layer(module, sum(layer.module is module for layer in self._measured)), read)
         else:
-            self._unnamed[site] = _Queries((), None)
-            with aside(), suppress(Unmeasurable):  # the side run will say why
-                self._unnamed[site] = _Queries.of(read())
+            self._unnamed[site] = QuerySample()
+            with untracked(), suppress(Unmeasurable):  # the replay will say why
+                self._unnamed[site] = QuerySample.of(read())
 
-    def _report(self, layer: _Layer, read: Callable[[], AttentionCall]) -> None:
+    def _report(self, layer: Layer, read: Callable[[], AttentionCall]) -> None:
         self._measured.add(layer)
-        doubtful = self._learned.exchanges and self._learned.failure is not None  # no side run has told
+        doubtful = self._learned.exchanges and self._learned.failure is not None  # no replay has told
         report(Frame(layer.module, calls=layer.calls, exchanged=doubtful), read)
 
-    def _run_aside(self) -> None:
+    def _learn_by_replay(self) -> None:
         """Measure the layers that the compiled run did not, and learn which sites are theirs."""
-        learned, real = self._learned, list(listeners)
-        modules = {str(id(m)): m for listener in real for m in listener.originals.values() if _is_watched(m)}
-        pending = {key for key, module in modules.items() if Frame(module).named_attention}
-        found: list[tuple[_Layer, _Queries, bool | Tensor]] = []
-        attended = 0
-
-        def forward(key: str, call: AttentionCall | str) -> None:
-            """Pass a call, or the reason why there is none, on to the real listeners."""
-            nonlocal attended
-            number, _, later = key.partition("/")
-            layer, attended = _Layer(modules[number], int(later or 1) - 1), attended + 1
-            if layer not in self._measured:
-                seen = _Queries((), None) if isinstance(call, str) else _Queries.of(call)
-                found.append((layer, seen, not isinstance(call, str) and call.self_attention))
-                for listener in real:
-                    name = Frame(layer.module, calls=layer.calls).layer(listener)
-                    tell: Any = listener.miss if isinstance(call, str) else listener.observe
-                    if name is not None and tell is not None:
-                        tell(name, call)
-
-        def leave(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            for listener in real:
-                if listener.leave is not None:
-                    listener.leave(module, args, kwargs)
-
-        def leave_when_done(module: nn.Module, *_: Any) -> None:
-            """What follows the forward pass in a training step may log, count or go backward."""
-            pending.discard(str(id(module)))
-            if len(thread.frames) == depth and attended >= max(self._counts.total(), 1) and not pending:
-                raise Enough
-
-        depth, learned.tried = len(thread.frames), True
+        learned = self._learned
+        learned.replayed = True
         if list(map(version, self._tensors)) != self._versions:
             learned.failure = "it changes its inputs in place"
             return
+        recorder = _ReplayRecorder(self._measured, expected_calls=max(self._kernel_calls.total(), 1))
         devices = {t.device for t in (*self._tensors, *(p for m in self._models for p in m.parameters()))}
-        holders = [*self._modules, *([self._frame.module] if self._frame else [])]
-        names = {id(module): key for key, module in modules.items()}
-        listeners[:] = [Listener(frozenset(names), names, forward, forward, leave=leave)]
+        modules = [*self._modules, *([self._frame.module] if self._frame else [])]
+        function, (args, kwargs) = self._call.function, self._arguments
         rewind_random, rewind_python = self._rewinds
-        restore_random, restore_python, called = random_state(), self._reach.save(), list[nn.Module]()
+        restore_random, restore_python, called = save_random_state(), self._reach.save(), list[nn.Module]()
         try:
             rewind_random()  # so that LayerDrop skips the same layers
             rewind_python()  # so that it takes the same batch
-            ending = nullcontext() if self._whole else global_forward_hook(leave_when_done)
-            running = side_run(holders, devices, sharded=self._sharded, given=[self._call.function])
-            with running, ending, before_module_calls(called.append):
-                self._call.function(*self._arguments[0], **self._arguments[1])
+            with (
+                uncompiled,
+                replay(modules, devices, sharded=self._sharded, given=[function], listener=recorder.listener),
+                nullcontext() if self._is_module_call else global_forward_hook(recorder.stop_when_done),
+                before_module_calls(called.append),
+            ):
+                function(*args, **kwargs)
         except Exception as error:
-            if self._whole or attended < max(self._counts.total(), 1):  # else it came after the forward pass
-                learned.failure = explain(error)
+            if self._is_module_call or not recorder.saw_all_calls:  # else it came after the forward pass
+                learned.failure = failure_reason(error)
                 return
         finally:
-            listeners[:] = real
             restore_python()
             restore_random()
-            learned.calls_no_module = not called and not attended
-        pairs = _match(list(self._unnamed.values()), [queries for _, queries, _ in found])
+            learned.calls_no_module = not called and not recorder.calls
+        found = recorder.found
+        pairs = match_sites(list(self._unnamed.values()), [queries for _, queries, _ in found])
         for i, site in enumerate(self._unnamed):
             learned.sites[site] = (found[pairs[i]][0], bool(found[pairs[i]][2])) if i in pairs else None
-        learned.blind = len(pairs) < len(found)
+        learned.has_layer_without_site = len(pairs) < len(found)
         self._measured |= {layer for layer, _, _ in found}
 
-    def _give_up(self, why: str) -> None:
+    def _report_unmeasured(self, why: str) -> None:
         """Name what was left unmeasured, as far as that can be told without running it."""
-        if self._measured and not self._unnamed and not self._learned.blind:
+        if self._measured and not self._unnamed and not self._learned.has_layer_without_site:
             return
         parts = [part for model in self._models for part in model.modules()]
-        named = [part for part in parts if Frame(part).named_attention]
+        named = [part for part in parts if Frame(part).has_attention_class_name]
         done = {layer.module for layer in self._measured}
         for module in named or self._models or ([self._frame.module] if self._frame else []):
             if done.isdisjoint(module.modules()):
-                tell_missed(module, f"it is in compiled code that cannot be run a second time, as {why}")
-
-    def _report_flex(self) -> None:
-        """The call is ``flex_attention`` itself, so its arguments say all, and nothing need run again."""
-
-        def read(*args: Any) -> None:
-            arguments = dict(zip(flex.PARAMETERS, flex.as_compiled(args), strict=False))
-            assert self._frame is not None
-            report(self._frame, partial(flex.read, arguments, mode.origins if mode else Origins()))
-            raise Enough
-
-        mode = current_mode()
-        if self._frame is not None:
-            with mode_off(), uncompiled, divert_flex_operator(read), suppress(Enough):
-                self._call.function(*self._call.args, **self._call.kwargs)
+                report_missed(module, f"it is in compiled code that cannot be run a second time, as {why}")
 
 
-def _match(sites: list[_Queries], layers: list[_Queries]) -> dict[int, int]:
-    """Each site's layer, by number. Inductor keeps the order of calls, unless they are independent."""
-    if len(sites) == len(layers) and all(a.likeness(b) > _ALIKE for a, b in zip(sites, layers, strict=True)):
-        return dict(enumerate(range(len(sites))))
-    pairs: dict[int, int] = {}
-    scores = [(a.likeness(b), i, j) for i, a in enumerate(sites) for j, b in enumerate(layers)]
-    for likeness, i, j in sorted(scores, key=lambda score: -score[0]):
-        if likeness > _ALIKE and i not in pairs and j not in pairs.values():
-            pairs[i] = j
-    # A copy of the model, as in DPO or under a moving average, has the same queries only for now.
-    doubtful = {j for likeness, i, j in scores if likeness > _ALIKE and i not in pairs}
-    return {i: j for i, j in pairs.items() if j not in doubtful}
+class _ReplayRecorder:
+    """Listens to a replay, and passes on to the real listeners the layers that are not ``measured`` yet."""
 
+    def __init__(self, measured: set[Layer], *, expected_calls: int) -> None:
+        self.found: list[tuple[Layer, QuerySample, bool | Tensor]] = []  # the last is ``self_attention``
+        self.calls = 0
+        self._measured, self._expected_calls = measured, expected_calls
+        self._real, self._depth = list(listeners), len(thread.frames)
+        # In the replay, a module goes by its id.
+        self._modules = {str(id(m)): m for one in self._real for m in one.originals.values() if is_watched(m)}
+        self._pending = {key for key, m in self._modules.items() if Frame(m).has_attention_class_name}
 
-def _is_watched(module: nn.Module) -> bool:
-    return any(id(module) in listener.modules for listener in listeners)
+    @property
+    def listener(self) -> Listener:
+        """What the replay reports to."""
+        names = {id(module): key for key, module in self._modules.items()}
+        return Listener(frozenset(names), names, self._pass_on, self._pass_on, leave=self._leave)
+
+    @property
+    def saw_all_calls(self) -> bool:
+        """Whether the replay has attended as often as the compiled run called a kernel."""
+        return self.calls >= self._expected_calls
+
+    def stop_when_done(self, module: nn.Module, *_: Any) -> None:
+        """End the replay with the forward pass. What follows that may log, count or go backward."""
+        self._pending.discard(str(id(module)))
+        if len(thread.frames) == self._depth and self.saw_all_calls and not self._pending:
+            raise StopReplay
+
+    def _pass_on(self, key: str, call: AttentionCall | str) -> None:
+        """Give the real listeners a call, or the reason why there is none."""
+        module_id, _, number = key.partition("/")
+        layer = Layer(self._modules[module_id], int(number or 1) - 1)
+        self.calls += 1
+        if layer in self._measured:
+            return
+        if isinstance(call, str):
+            self.found.append((layer, QuerySample(), False))
+        else:
+            self.found.append((layer, QuerySample.of(call), call.self_attention))
+        for listener in self._real:
+            name = Frame(layer.module, calls=layer.calls).layer(listener)
+            tell: Any = listener.miss if isinstance(call, str) else listener.observe
+            if name is not None and tell is not None:
+                tell(name, call)
+
+    def _leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for listener in self._real:
+            if listener.leave is not None:
+                listener.leave(module, args, kwargs)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .._torch import in_backward, in_context_parallel, in_pipeline_rehearsal, without_dispatch_modes
 from ..records import AttentionCall
-from .fused import SPLIT_SEQUENCES, Unmeasurable
+from .errors import SPLIT_SEQUENCES, Unmeasurable, failure_reason
 
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
 _EXCHANGES = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
@@ -37,8 +37,8 @@ class Listener:
     temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
     learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
-    leave: Leave | None = None
-    blanked: str | None = None  # a layer whose logits are to be all zeros, in a run on the side
+    leave: Leave | None = None  # (module, args, kwargs), as each forward ends
+    zeroed_layer: str | None = None  # whose logits are to be all zeros, in a replay
 
 
 @dataclass(eq=False)
@@ -51,12 +51,12 @@ class Frame:
     attended: bool = False  # here or in a submodule
     multiplied: bool = False  # it has taken a product of two activations
     exchanged: bool = False  # it has swapped tensors with other ranks, as ring attention and Ulysses do
-    replay: bool = False  # runs untouched, and is measured afterwards
+    on_fast_path: bool = False  # it runs untouched, and a replay measures it afterwards
     called: set[int] = field(default_factory=set)  # the ids of the modules that ran inside it, if so
     exits: ExitStack = field(default_factory=ExitStack)
 
     @property
-    def named_attention(self) -> bool:
+    def has_attention_class_name(self) -> bool:
         return bool(_ATTENTION_CLASS.search(type(self.module).__name__))
 
     def layer(self, listener: Listener) -> str | None:
@@ -68,7 +68,7 @@ class Frame:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.frames: list[Frame] = []
-        self.hands_off = False  # inside a module that must run exactly as it does unobserved
+        self.suspended = False  # inside a module that must run exactly as it does unobserved
         self.replaying = False
         self.differentiating = False  # calls are read with gradients
 
@@ -83,22 +83,27 @@ def observers() -> list[Listener]:
     return [] if in_backward() else [listener for listener in listeners if listener.observe is not None]
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Return whether the module belongs to a model that somebody listens to, and can hold attention."""
+    return any(id(module) in listener.modules for listener in listeners)
+
+
 def is_exchange(operation: str) -> bool:
     """Whether it hands tensors to single ranks. Sharded weights need only gathers and reductions."""
     return operation.startswith(_EXCHANGES)
 
 
-def is_blanked(frame: Frame) -> bool:
+def wants_zero_logits(frame: Frame) -> bool:
     """Whether the next attention call is to have zeros for its queries and keys."""
-    return any(one.blanked is not None and frame.layer(one) == one.blanked for one in listeners)
+    return any(one.zeroed_layer is not None and frame.layer(one) == one.zeroed_layer for one in listeners)
 
 
-def tempering() -> bool:
+def has_temperature() -> bool:
     return any(listener.temperature is not None for listener in listeners)
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def untracked() -> Iterator[None]:
     """Compute without a trace in autograd, autocast's weight cache or selective checkpointing's cache."""
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -121,7 +126,7 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     try:
         if in_context_parallel() or any(one.exchanged for one in (frame, *thread.frames[-2:])):
             raise Unmeasurable(SPLIT_SEQUENCES)
-        with _reporting, aside():
+        with _reporting, untracked():
             call = read()
             for listener, layer in listening:
                 assert listener.observe is not None
@@ -129,16 +134,31 @@ def report(frame: Frame, read: Callable[[], AttentionCall]) -> None:
     except Exception as error:
         for listener, layer in listening:
             if listener.miss is not None:
-                listener.miss(layer, explain(error))
+                listener.miss(layer, failure_reason(error))
 
 
-def explain(error: Exception) -> str:
-    return (
-        str(error) if isinstance(error, Unmeasurable) else f"it failed with {type(error).__name__}: {error}"
-    )
+def decline(frame: Frame, reason: str) -> None:
+    """Tell the listeners why the frame's next attention call is left out. A temperature on it raises."""
+    frame.attended = True
+    for listener in listeners:
+        if listener.miss is not None and (layer := frame.layer(listener)) is not None:
+            listener.miss(layer, reason)
 
 
-def factors(frame: Frame, heads: int) -> Tensor | None:
+def report_missed(module: nn.Module, reason: str) -> None:
+    """Tell the listeners that chose this module why it was not measured."""
+    for listener in listeners:
+        if listener.miss is not None and id(module) in listener.names:
+            listener.miss(listener.names[id(module)], reason)
+
+
+def unwind(depth: int) -> None:
+    """End the module calls that a ``BaseException`` has left open: it skips the hooks that would."""
+    while len(thread.frames) > depth:
+        thread.frames.pop().exits.close()
+
+
+def temperature_factors(frame: Frame, heads: int) -> Tensor | None:
     """What the temperatures in force multiply the logits of the next attention call by, per head."""
     total = None
     for listener in listeners:

@@ -11,7 +11,7 @@ from .listeners import Frame
 HAND_OVER = "call stabilizer.observe_attention(q, k) beside the kernel"
 
 
-def holders(model: nn.Module) -> frozenset[int]:
+def attention_holders(model: nn.Module) -> frozenset[int]:
     """The ids of the modules that can hold attention."""
     # PyTorch's own leaves hold no attention, and an nn.Softmax should not lend its name to the layer.
     # torch.compile's wrapper only repeats the module inside it.
@@ -28,10 +28,10 @@ def looks_like_attention(frame: Frame) -> bool:
         return bool(
             re.search("aten::(scaled_dot_product_attention|softmax)", str(frame.module.inlined_graph))
         )
-    return frame.named_attention
+    return frame.has_attention_class_name
 
 
-def unseen(module: nn.Module) -> str:
+def unseen_reason(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript hides its operations. Pass the model from before scripting"
     return (

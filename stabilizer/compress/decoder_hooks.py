@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 
-from ..capture.session import intercept
+from ..capture import intercept
 from ..records import AttentionCall
 from .cache import evicted_layer, other_layers, require_dynamic
 from .key_scores import Evidence, read_evidence

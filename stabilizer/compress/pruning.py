@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._torch import tree_map_only
-from ..capture.session import evaluating, intercept
+from ..capture import evaluating, intercept
 from ..records import AttentionCall
 from ..stats.similarity import pair_similarity
 from .stack import Stack, by_name, find_stack

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..capture.session import intercept
+from ..capture import intercept
 from ..module_names import module_names
 from ..patterns import Patterns
 from ..records import AttentionCall

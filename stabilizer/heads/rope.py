@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..capture.reach import Reach
-from ..capture.session import evaluating, intercept
-from ..capture.user_hooks import HookFilter
+from ..capture import evaluating, intercept
+from ..capture.replay import HookFilter, ReachableState
 from ..records import AttentionCall
 
 _PROBE_TOKENS = 16
@@ -97,7 +96,7 @@ def find_rope(model: nn.Module) -> dict[str, Rope]:
     embedding = next(module for module in model.modules() if isinstance(module, nn.Embedding))
     token = embedding.num_embeddings // 2  # the ends hold padding and unused rows, which may be zero
     with evaluating(model), intercept(model, observe=keep), ExitStack() as undo:
-        HookFilter(undo, Reach(*model.modules())).add(model.modules())
+        HookFilter(undo, ReachableState(*model.modules())).add(model.modules())
         model(torch.full((1, _PROBE_TOKENS), token, device=embedding.weight.device))
     found = {layer: _best_fit(query, tables) for layer, query in queries.items()}
     return {layer: rope for layer, rope in found.items() if rope is not None}

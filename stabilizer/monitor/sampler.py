@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..capture.compiled import keep_compiled
-from ..capture.session import intercept
+from ..capture import intercept, keep_compiled
 from ..distributed import KeyedAllReduce, Placement, is_distributed, is_first_rank, reshard
 from ..loggers.console import Warnings, log_message
 from ..measuring import StatsAccumulator

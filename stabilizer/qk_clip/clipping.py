@@ -10,7 +10,6 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -18,9 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..capture.leaks import leaks
-from ..capture.listeners import explain
-from ..capture.rerun import differentiating, rerun
+from ..capture import failure_reason, replaying_layer
 from ..distributed import Placement, all_gather_unique, all_reduce_max, flat_stack, is_first_rank, reshard
 from ..loggers.console import Warnings, log_message
 from ..loggers.scalars import logged_name
@@ -85,17 +82,15 @@ class Clipping:
             layer.due = False
             call = module, args, kwargs, layer.attention, "".join(name.partition("/")[1:])
             try:
-                with differentiating():
+                with replaying_layer(*call) as replay:
                     found = find_rows(
-                        module,
-                        partial(rerun, *call),
-                        partial(leaks, *call),
+                        replay,
                         split=self._placement.share(name).of > 1,
                         shared=_weights_outside(self._model, module),
                         spare_keys=layer.spares_keys,
                     )
             except Exception as error:
-                layer.reason = explain(error).rstrip(".") + _AGAIN * isinstance(error, Inconclusive)
+                layer.reason = failure_reason(error).rstrip(".") + _AGAIN * isinstance(error, Inconclusive)
                 layer.due = isinstance(error, Inconclusive)  # the monitor may pass over such a sample
                 if isinstance(error, SharedQueries):
                     layer.rows.clear()

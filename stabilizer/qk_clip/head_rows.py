@@ -20,13 +20,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..capture.fused import Unmeasurable
+from ..capture import LayerReplay, Unmeasurable
 from ..distributed import is_dtensor, local_shard, shard_numbers
 from ..records import AttentionCall
 from ..reparam import as_plain_layer, plain_parameters
 from ..stats.logits import no_autocast, tile_logits
 from ..stats.masks import Tile, source_of, visible
 from ..stats.packing import padded_batches
+from .leaks import nans_leak
 from .scaling import Rows
 
 Place = tuple[nn.Module, str]
@@ -61,9 +62,7 @@ class Found:
 
 
 def find_rows(
-    host: nn.Module,
-    attend: Callable[[], AttentionCall],
-    leaks: Callable[..., bool],
+    layer: LayerReplay,
     *,
     split: bool,
     shared: Collection[int],
@@ -72,14 +71,14 @@ def find_rows(
     """Raises ``Unmeasurable`` with the reason if the heads cannot be clipped.
 
     Args:
-        attend: Runs ``host`` as far as the attention.
-        leaks: Runs it to its end, as `capture.leaks.leaks` does.
+        layer: The call to run again.
         split: Whether other ranks hold other heads.
-        shared: The ids of the weights that the model also has outside ``host``.
+        shared: The ids of the weights that the model also has outside the layer's host.
         spare_keys: Whether an earlier batch has shown that the keys must stay as they are.
     """
+    host = layer.host
     weights = _stand_ins(host)
-    probe = _Probe(weights, attend)
+    probe = _Probe(weights, layer.run_to_attention)
     elsewhere = [(module, name) for module, name in weights if id(plain_parameters(module)[name]) in shared]
     try:
         for plan, has_keys in _checked_plans(probe, split=split):
@@ -87,7 +86,7 @@ def find_rows(
                 continue
             if not any(plan[place][1].any() for place in elsewhere if place in plan):
                 with _standing_in(probe.scaled(plan, torch.full((probe.heads,), math.nan))):
-                    if not leaks(strict=has_keys):
+                    if not nans_leak(layer, strict=has_keys):
                         break
             if not has_keys:
                 raise SharedQueries(_SHARED)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from ..capture.session import intercept
+from ..capture import intercept
 from ..module_names import all_names
 from ..patterns import matches
 from .recomputation import RecomputeGuard

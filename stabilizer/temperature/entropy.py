@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..capture.session import intercept
+from ..capture import intercept
 from ..measuring import StatsAccumulator
 from ..patterns import Patterns
 from .dial import attention_temperature

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..capture.session import intercept
+from ..capture import intercept
 from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import tile_logits

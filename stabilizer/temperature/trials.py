@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.session import evaluating
+from ..capture import evaluating
 
 MAX_BATCHES = 256
 Run = Callable[[Any], Any]

@@ -24,8 +24,8 @@ NAMES = ["blocks.0.attn", "blocks.1.attn"]
 
 
 @pytest.fixture(autouse=True)
-def side_runs():
-    with mock.patch.object(compiled, "side_run", side_effect=compiled.side_run) as counted:
+def replays():
+    with mock.patch.object(compiled, "replay", side_effect=compiled.replay) as counted:
         yield counted
     assert nothing_attached()
 
@@ -110,9 +110,9 @@ def assert_measured(build, how, *, atol=1e-4, **options):
 
 
 @pytest.mark.parametrize("how", [whole, in_place, forward, function, by_block, kernel])
-def test_each_way_to_compile_is_measured_in_its_one_run(how, side_runs):
+def test_each_way_to_compile_is_measured_in_its_one_run(how, replays):
     assert assert_measured(Tiny, how, fullgraph=True) == NAMES
-    assert side_runs.call_count == (2 if how in (by_block, kernel) else 1)  # to learn the names
+    assert replays.call_count == (2 if how in (by_block, kernel) else 1)  # to learn the names
 
 
 def test_sigma_reparam():
@@ -120,7 +120,7 @@ def test_sigma_reparam():
 
 
 @pytest.mark.parametrize("backend", ["inductor", "eager"])
-def test_other_back_ends_with_dropout(backend, side_runs):
+def test_other_back_ends_with_dropout(backend, replays):
     def build():
         model = Tiny(0.1)
         for block in model.blocks:
@@ -128,19 +128,19 @@ def test_other_back_ends_with_dropout(backend, side_runs):
         return model
 
     assert assert_measured(build, whole, backend=backend, atol=0.3) == NAMES
-    assert side_runs.call_count == 1
+    assert replays.call_count == 1
 
 
-def test_code_that_was_compiled_before_the_monitor_came_and_two_monitors(side_runs):
+def test_code_that_was_compiled_before_the_monitor_came_and_two_monitors(replays):
     assert assert_measured(Tiny, function, first=2, monitors=2) == NAMES
-    assert side_runs.call_count == 1
+    assert replays.call_count == 1
 
 
-def test_a_new_shape_is_learned_once(side_runs):
+def test_a_new_shape_is_learned_once(replays):
     data = [batches(1, length=length)[0] for length in (9, 12, 14, 7, 11)]
     data = [batch[1:] for batch in data]  # Dynamo makes fake views of these, under our dispatch mode
     assert assert_measured(Tiny, whole, data=data) == NAMES
-    assert side_runs.call_count == 2  # Dynamo's static graph, and its dynamic one
+    assert replays.call_count == 2  # Dynamo's static graph, and its dynamic one
 
 
 @pytest.mark.parametrize("how", [whole, by_block])
@@ -197,15 +197,15 @@ def mixed():
 
 
 @pytest.mark.parametrize("how", [whole, function, by_block])
-def test_hand_written_attention_is_measured_on_the_side(how, side_runs):
+def test_hand_written_attention_is_measured_on_the_side(how, replays):
     assert sorted(assert_measured(mixed, how)) == NAMES
-    assert side_runs.call_count == 4 + (how is by_block)
+    assert replays.call_count == 4 + (how is by_block)
 
 
-def test_under_cuda_graphs_no_operator_is_intercepted(side_runs):
+def test_under_cuda_graphs_no_operator_is_intercepted(replays):
     with mock.patch.object(compiled, "DispatchMode") as mode:
         assert assert_measured(Tiny, whole, backend="inductor", mode="reduce-overhead") == NAMES
-    assert (mode.call_count, side_runs.call_count) == (0, 4)
+    assert (mode.call_count, replays.call_count) == (0, 4)
 
 
 def test_a_side_run_leaves_no_trace():
@@ -261,7 +261,7 @@ def test_code_that_writes_to_an_outside_tensor_is_not_run_again():
     assert all(stats.entropy is not None for stats in monitor.latest.layers.values())
 
 
-def test_a_compiled_optimizer_step_and_another_model_are_left_alone(side_runs):
+def test_a_compiled_optimizer_step_and_another_model_are_left_alone(replays):
     def how(model, compile):
         teacher, optimizer = compile(copy.deepcopy(model)), torch.optim.Adam(model.parameters())
         step = compile(lambda: optimizer.step())
@@ -274,7 +274,7 @@ def test_a_compiled_optimizer_step_and_another_model_are_left_alone(side_runs):
         return run
 
     assert all(list(layers) == NAMES for layers, _ in assert_unchanged(Tiny, how))
-    assert not side_runs.called
+    assert not replays.called
 
 
 def test_an_exception_in_compiled_code_passes_through():
@@ -285,7 +285,7 @@ def test_an_exception_in_compiled_code_passes_through():
 
 
 @pytest.mark.parametrize("how", [whole, "by block"])
-def test_a_padded_llama_with_its_cache(how, side_runs):
+def test_a_padded_llama_with_its_cache(how, replays):
     class Llama(nn.Module):
         def __init__(self):
             super().__init__()
@@ -305,10 +305,10 @@ def test_a_padded_llama_with_its_cache(how, side_runs):
 
     padding = torch.arange(9) < torch.tensor([[9], [4], [6], [9]])
     assert len(assert_measured(Llama, whole if how is whole else blocks)) == 2
-    assert side_runs.call_count == (1 if how is whole else 2)
+    assert replays.call_count == (1 if how is whole else 2)
 
 
-def test_a_compiled_lightning_module(side_runs):
+def test_a_compiled_lightning_module(replays):
     class Unlogged(harness.Module):  # Dynamo fails on self.log
         def training_step(self, batch, batch_idx):
             return self.net(batch)
@@ -323,10 +323,10 @@ def test_a_compiled_lightning_module(side_runs):
     assert list(callback.latest.layers) == [f"net.{name}" for name in NAMES]
     for name, stats in callback.latest.layers.items():
         torch.testing.assert_close(vars(stats), vars(expected.latest.layers[name]), atol=1e-3, rtol=0)
-    assert side_runs.call_count == 1
+    assert replays.call_count == 1
 
 
-def test_the_trainers_torch_compile(side_runs, tmp_path):
+def test_the_trainers_torch_compile(replays, tmp_path):
     def run(options):
         torch.compiler.reset()
         return Run(tmp_path, options).trainer(torch_compile=True, torch_compile_backend="aot_eager")
@@ -337,7 +337,7 @@ def test_the_trainers_torch_compile(side_runs, tmp_path):
         watched = run({})
     harness.assert_identical(watched.net, plain.net)
     assert graphs() - before == 2 * compiled_graphs > 0
-    assert watched.kinds == ["warning", "collapse"] and side_runs.call_count == 1
+    assert watched.kinds == ["warning", "collapse"] and replays.call_count == 1
     assert list(watched.watcher.latest.layers) == [f"net.{name}" for name in NAMES]
 
 
@@ -384,9 +384,9 @@ class Mixed(Tiny):
         (Mixed, by_block),
     ],
 )
-def test_other_ways_to_build_a_model(build, how, side_runs):
+def test_other_ways_to_build_a_model(build, how, replays):
     assert len(assert_measured(build, how)) == 2
-    assert side_runs.call_count <= 2
+    assert replays.call_count <= 2
 
 
 class Flash(Tiny):
@@ -413,6 +413,6 @@ class Flash(Tiny):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_flash_attn_is_measured_in_the_compiled_run(backend, side_runs):
+def test_flash_attn_is_measured_in_the_compiled_run(backend, replays):
     assert assert_measured(Flash, whole, backend=backend, fullgraph=True) == NAMES
-    assert side_runs.call_count == 1
+    assert replays.call_count == 1

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import stabilizer
-from stabilizer.capture import flex
+from stabilizer.capture.backends import flex
 from tests.models import assert_matches, reference
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer", "ignore:flex_attention called without")
@@ -58,7 +58,7 @@ def test_the_block_lists_are_obeyed_as_the_kernel_obeys_them(how, models):
 
     operator = mock.Mock(side_effect=flex.flex_operator)
     with (
-        mock.patch.object(flex, "_LOGITS", 2 * 100 * TOKENS),
+        mock.patch.object(flex, "_MAX_LOGITS", 2 * 100 * TOKENS),
         mock.patch.object(flex, "flex_operator", operator),
     ):
         with stabilizer.measure(model) as layers:

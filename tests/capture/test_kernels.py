@@ -12,8 +12,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 import stabilizer
-from stabilizer.capture import kernels
-from stabilizer.capture.fused import Unmeasurable
+from stabilizer.capture import Unmeasurable
+from stabilizer.capture.backends.fused_kernels import FusedKernels
+from stabilizer.capture.tracing.origins import Origins
 from stabilizer.stats.totals import attention_totals, layer_stats
 from tests.capture import stand_ins
 from tests.capture.stand_ins import assert_stats, expected, flash_attn_func, flash_attn_varlen_func, maps, run
@@ -150,9 +151,14 @@ def test_varlen_attn(window):
     assert_stats(layers["attn"], batch.expected(window=window))
 
 
+def read_kernel(operator, args, kwargs):
+    backend = FusedKernels()
+    return backend.read(backend.bind(operator, args, kwargs, Origins()))
+
+
 def read(operator, *args, **kwargs):
-    assert kernels.is_kernel(operator) and kernels.is_kernel(operator.default)
-    return layer_stats(attention_totals(kernels.read(operator, args, kwargs)))
+    assert FusedKernels().matches(operator) and FusedKernels().matches(operator.default)
+    return layer_stats(attention_totals(read_kernel(operator, args, kwargs)))
 
 
 @pytest.mark.parametrize("lengths", ["fewer queries", "packed with other keys"])
@@ -209,16 +215,16 @@ def test_namesakes_and_other_overloads_are_not_misread():
     library.define("fwd(Tensor x) -> Tensor")
     library.define("_flash_attn_forward(Tensor query, Tensor key, Tensor value) -> Tensor")
     assert not any(
-        map(kernels.is_kernel, (torch.ops.namesake.fwd, torch.add, aten.add, flash_attn_func, print))
+        map(FusedKernels().matches, (torch.ops.namesake.fwd, torch.add, aten.add, flash_attn_func, print))
     )
     q = torch.randn(1, 4, 4, 8)
     with pytest.raises(Unmeasurable, match="does not say how it scales"):
-        kernels.read(torch.ops.namesake._flash_attn_forward, (q, q, q), {})
+        read_kernel(torch.ops.namesake._flash_attn_forward, (q, q, q), {})
     flash, descale = aten._scaled_dot_product_flash_attention, torch.ones(1, 4)
     with pytest.raises(Unmeasurable, match="q_descale"):
-        kernels.read(flash.quantized, (q, q, q, descale, descale, descale), {})
+        read_kernel(flash.quantized, (q, q, q, descale, descale, descale), {})
     with pytest.raises(Unmeasurable, match="float8"):
-        kernels.read(flash, (q.to(torch.float8_e4m3fn),) * 3 + (descale,) * 3, {})
+        read_kernel(flash, (q.to(torch.float8_e4m3fn),) * 3 + (descale,) * 3, {})
 
 
 def test_a_temperature_is_refused_only_where_it_applies():

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import stabilizer
-from stabilizer.capture import transformer_engine
-from stabilizer.capture.fused import Unmeasurable
+from stabilizer.capture import Unmeasurable
+from stabilizer.capture.backends import Invocation
+from stabilizer.capture.backends.transformer_engine import TransformerEngine
 from stabilizer.stats.totals import attention_totals, layer_stats
 from tests.capture.stand_ins import assert_stats, expected, maps
 from tests.models import Attention
@@ -50,8 +51,8 @@ class TEDotProductAttention(DotProductAttention):
 
 
 def stats(module, *args, **kwargs):
-    assert transformer_engine.is_attention(module)
-    return layer_stats(attention_totals(transformer_engine.read(module, args, kwargs)))
+    assert TransformerEngine().matches_module(module)
+    return layer_stats(attention_totals(TransformerEngine().read(Invocation(module, args, kwargs))))
 
 
 def wanted(q, k, **options):
@@ -165,7 +166,7 @@ def test_the_module_is_a_layer(q):
     with stabilizer.measure(model) as layers:
         model.core(q, q, q)
     assert_stats(layers["core"], wanted(q, q, causal=True))
-    assert not transformer_engine.is_attention(type("DotProductAttention", (nn.Module,), {})())
+    assert not TransformerEngine().matches_module(type("DotProductAttention", (nn.Module,), {})())
 
 
 def test_a_temperature_is_refused_unless_it_is_for_another_layer(q):

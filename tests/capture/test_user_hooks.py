@@ -15,7 +15,7 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.utils import prune
 
 import stabilizer
-from stabilizer.capture.hook_source import writes_of
+from stabilizer.capture.replay.hook_source import writes_of
 from tests.capture.test_compiled import Written
 from tests.models import Attention, assert_matches, nothing_attached, reference
 from tests.qk_clip.clipping import check_each_layer, clip_once

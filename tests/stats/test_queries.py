@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stabilizer.capture.session import intercept
+from stabilizer.capture import intercept
 from stabilizer.monitor.sampler import _MAX_QUERIES
 from stabilizer.recipes.data.tokens import python_manual
 from stabilizer.records import AttentionCall

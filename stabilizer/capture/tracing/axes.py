@@ -95,10 +95,10 @@ def _moved(features: Features, old: Shape, new: Shape, places: tuple[int | None,
 
 
 @lru_cache(maxsize=256)
-def spelled_out(equation: str, *axes: int) -> tuple[str, ...]:
+def einsum_labels(equation: str, *axes: int) -> tuple[str, ...]:
     """A letter for every axis of an einsum's operands and result, given how many each has.
 
-    >>> spelled_out("...qd,...kd->...qk", 4, 3, 4)
+    >>> einsum_labels("...qd,...kd->...qk", 4, 3, 4)
     ('YZqd', 'Zkd', 'YZqk')
     """
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
@@ -110,7 +110,7 @@ def spelled_out(equation: str, *axes: int) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Fold:
+class RowLayout:
     """How sequences, heads and queries share the rows of an attention matrix."""
 
     shape: Shape  # of the rows, with the queries' axis last
@@ -126,7 +126,7 @@ class Fold:
         queries = self.shape[-1] // count(self.features[-1:])
         return math.prod(self.shape[:-1]) // count(self.features[:-1]), self.heads, queries
 
-    def undo(self, tensor: Tensor) -> Tensor:
+    def to_standard_axes(self, tensor: Tensor) -> Tensor:
         """What broadcasts to [*shape, X], as [B or 1, H or 1, T or 1, X]."""
         *rows, width = (1,) * (len(self.shape) + 1 - tensor.ndim) + tensor.shape
         digits = self._digits
@@ -138,7 +138,7 @@ class Fold:
             *map(math.prod, sizes), width
         )
 
-    def spread(self, values: Tensor) -> Tensor:
+    def broadcast_heads(self, values: Tensor) -> Tensor:
         """One value for each head, as a tensor that broadcasts to ``shape``."""
         values = values.reshape([size if role == _HEAD else 1 for _, size, role in self._digits])
         values = values.expand([size if self.features[axis] else 1 for axis, size, _ in self._digits])

@@ -7,14 +7,15 @@ whatever form it took; on a scaled product they yield tempered logits.
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._torch import tree_leaves, tree_map, version
-from .axes import spelled_out
+from ..._torch import tree_leaves, tree_map, version
+from .axes import einsum_labels
 
 PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
 _REORDERING = frozenset({"permute", "transpose", "movedim", "swapaxes"})
@@ -26,6 +27,15 @@ _STEPS = _REORDERING | {
 }
 _LENDING = frozenset({"type_as", "view_as", "expand_as", "to"})
 _MAX_DEPTH = 24  # scores meet their softmax well within this; a residual stream would go on for ever
+
+
+class Mark(Enum):
+    """What was done to a product on its way to the softmax."""
+
+    MASKED = auto()  # another tensor went in, such as a mask or a bias
+    REORDERED = auto()  # its axes were permuted
+    SHIFTED = auto()  # each row's maximum was subtracted
+    PARTIAL = auto()  # part of it was computed from the rest, in a way that cannot be repeated
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +54,7 @@ class Product:
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class ScoreTrace:
     """``func(*args, **kwargs)``, where arguments may be traces; with no ``func``, the product itself."""
 
     product: Product
@@ -52,40 +62,40 @@ class Trace:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     depth: int = 0
-    marks: frozenset[str] = frozenset()  # "masked", "reordered", "shifted", "partial"
+    marks: frozenset[Mark] = frozenset()
 
-    def replay(self, leaf: Callable[[Product], Tensor]) -> Tensor:
+    def rebuild(self, leaf: Callable[[Product], Tensor]) -> Tensor:
         if self.func is None:
             return leaf(self.product)
         args, kwargs = tree_map(
-            lambda x: x.replay(leaf) if isinstance(x, Trace) else x, (self.args, self.kwargs)
+            lambda x: x.rebuild(leaf) if isinstance(x, ScoreTrace) else x, (self.args, self.kwargs)
         )
         result: Tensor | None = self.func(*args, **kwargs)
         return args[0] if result is None else result
 
     def constants(self) -> Iterator[Tensor]:
-        """The masks, biases and other tensors that a replay takes as they were."""
+        """The masks, biases and other tensors that a rebuild takes as they were."""
         for leaf in tree_leaves((self.args, self.kwargs)):
-            if isinstance(leaf, Trace):
+            if isinstance(leaf, ScoreTrace):
                 yield from leaf.constants()
             elif isinstance(leaf, Tensor):
                 yield leaf
 
 
-class Traces:
+class ScoreTraces:
     """The trace of each living tensor that could become attention scores."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
-        self._escaped = WeakIdKeyDictionary()  # computed from scores, in a way that cannot be replayed
+        self._escaped = WeakIdKeyDictionary()  # computed from scores, in a way that cannot be repeated
 
     def __contains__(self, tensor: Any) -> bool:
         return self.get(tensor) is not None
 
-    def get(self, tensor: Any) -> Trace | None:
+    def get(self, tensor: Any) -> ScoreTrace | None:
         if not isinstance(tensor, Tensor) or tensor not in self._known:
             return None
-        trace: Trace
+        trace: ScoreTrace
         trace, recorded = self._known[tensor]
         return trace if recorded == version(tensor) else None  # else edited in place, unseen
 
@@ -125,35 +135,35 @@ class Traces:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         result: Tensor,
-    ) -> Trace | None:
+    ) -> ScoreTrace | None:
         def swap(value: Any) -> Any:
             if value is result and value in self._known:  # in place: its version has just moved
                 return self._known[value][0]
             return self.get(value) or value
 
-        if not any(isinstance(swap(value), Trace) for value in _flat(args, kwargs)):
+        if not any(isinstance(swap(value), ScoreTrace) for value in _flat(args, kwargs)):
             return None
-        if name in _LENDING and not isinstance(swap(args[0]), Trace):
+        if name in _LENDING and not isinstance(swap(args[0]), ScoreTrace):
             return None  # the traced tensor only lends its dtype or shape
         traced_args, traced_kwargs = tree_map(swap, (args, kwargs))
         leaves = tree_leaves((traced_args, traced_kwargs))
-        parents = [leaf for leaf in leaves if isinstance(leaf, Trace)]
+        parents = [leaf for leaf in leaves if isinstance(leaf, ScoreTrace)]
         depth = 1 + max(parent.depth for parent in parents)
         if depth > _MAX_DEPTH or any(leaf is result for leaf in leaves):
             return None
         marks = frozenset().union(*(parent.marks for parent in parents))
         if name in ("sub", "isub") and len(args) > 1 and _is_row_constant(args[1], result):
             # Subtracting each row's maximum changes no weight, but would hide the size of the logits.
-            return replace(parents[0], marks=parents[0].marks | {"shifted"})
+            return replace(parents[0], marks=parents[0].marks | {Mark.SHIFTED})
         if name == "max" and result.shape != args[0].shape:
             return None
         if name in _REORDERING:
-            marks |= {"reordered"}
+            marks |= {Mark.REORDERED}
         if name == "setitem" or any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
-            marks |= {"masked"}
+            marks |= {Mark.MASKED}
         if any(self._product(leaf) is parent.product for leaf in leaves for parent in parents):
-            marks |= {"partial"}  # a replay on another product would leave this share as it is
-        return Trace(parents[0].product, func, traced_args, traced_kwargs, depth, marks)
+            marks |= {Mark.PARTIAL}  # a rebuild on another product would leave this share as it is
+        return ScoreTrace(parents[0].product, func, traced_args, traced_kwargs, depth, marks)
 
 
 def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -163,7 +173,7 @@ def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args[1:] if name in ("einsum", "baddbmm") else args
 
 
-def labelled(
+def labelled_operands(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
 ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
     """What a product multiplies, and if that is two matrices, the labels of their axes and the result's."""
@@ -172,25 +182,27 @@ def labelled(
     equation = args[0] if name == "einsum" else "...qd,...dk->...qk"
     if len(pair) != 2 or not all(isinstance(x, Tensor) and x.ndim > 1 for x in pair) or "->" not in equation:
         return pair, ()
-    return pair, spelled_out(equation, pair[0].ndim, pair[1].ndim, result.ndim)
+    return pair, einsum_labels(equation, pair[0].ndim, pair[1].ndim, result.ndim)
 
 
 def _start(
     name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
-) -> Trace | None:
-    pair, labels = labelled(name, args, kwargs, result)
+) -> ScoreTrace | None:
+    pair, labels = labelled_operands(name, args, kwargs, result)
     if not labels or min(map(len, labels)) < 3:
         return None
     left, right, output = labels
     compute = (lambda: pair[0] @ pair[1]) if name == "baddbmm" else (lambda: func(*args, **kwargs))
-    trace = Trace(Product((pair[0], pair[1]), (left, right), output, result.shape, result.dtype, compute))
+    trace = ScoreTrace(
+        Product((pair[0], pair[1]), (left, right), output, result.shape, result.dtype, compute)
+    )
     if name != "baddbmm":
         return trace
     alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
     if beta == 0:  # the added tensor is then ignored, and often uninitialised
-        return Trace(trace.product, torch.mul, (trace, alpha), depth=1)
+        return ScoreTrace(trace.product, torch.mul, (trace, alpha), depth=1)
     step = (lambda x, bias: beta * bias + alpha * x), (trace, args[0])
-    return Trace(trace.product, *step, depth=1, marks=frozenset({"masked"}))
+    return ScoreTrace(trace.product, *step, depth=1, marks=frozenset({Mark.MASKED}))
 
 
 def _flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:

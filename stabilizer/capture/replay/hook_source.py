@@ -18,8 +18,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch import registered
-from .reach import CONTAINERS, Variable, is_installed
+from ..._torch import registered
+from .reachable import CONTAINERS, Variable, is_installed
 
 Write = tuple[Any, str | None]  # an object and its attribute or variable, or a container and None
 

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import before_module_calls
-from .fused import Unmeasurable
-from .listeners import thread
-from .reach import Reach
+from ..._torch import before_module_calls
+from ..errors import Unmeasurable
+from ..listeners import thread
+from .reachable import ReachableState
 from .user_hooks import HookFilter
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
 _DEPTH, _LONG = 3, 1000
 
 
-def random_state() -> Callable[[], None]:
+def save_random_state() -> Callable[[], None]:
     """Returns what puts the host's generators back to where they are now."""
     numpy: Any = sys.modules.get("numpy")
     states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
@@ -36,17 +36,18 @@ def random_state() -> Callable[[], None]:
 
 
 @contextmanager
-def protected(
+def restoring_state(
     modules: Iterable[nn.Module],
     devices: Iterable[torch.device],
     *,
     sharded: bool,
     given: Sequence[Any] = (),
-    called: Collection[int] | None = None,
+    hooked_modules: Collection[int] | None = None,
 ) -> Iterator[None]:
     """``modules`` are protected from the start, and any other as it is called.
 
-    ``given`` are their arguments, and any function that calls them. ``called`` is as for `HookFilter`.
+    ``given`` are their arguments, and any function that calls them.
+    ``hooked_modules`` is as for `HookFilter`.
     """
     done, own_thread = set[int](), threading.get_ident()
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
@@ -68,9 +69,9 @@ def protected(
             hooks.drop_backward_hooks(new)
 
     with ExitStack() as undo:
-        reach = Reach()
-        hooks = HookFilter(undo, reach, called=called)
-        undo.callback(random_state())
+        reach = ReachableState()
+        hooks = HookFilter(undo, reach, hooked_modules=hooked_modules)
+        undo.callback(save_random_state())
         if accelerators:
             undo.enter_context(torch.random.fork_rng(accelerators, device_type=accelerators[0].type))
         undo.callback(setattr, thread, "replaying", thread.replaying)

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import axes
-from .axes import Features, Fold, Shape
-from .choices import Choices
-from .traces import PRODUCTS, labelled
+from .axes import Features, RowLayout, Shape
+from .chosen_masks import ChosenMasks
+from .scores import PRODUCTS, ScoreTraces, labelled_operands
 
 # The argument that holds a projection's input, and the axis of its features.
 _PROJECTIONS = {"linear": (0, -1), "addmm": (1, -1), "mm": (0, -1), "matmul": (0, -1)}
@@ -43,7 +43,8 @@ class Origins:
     """Follows tensors from the layers that projected them."""
 
     def __init__(self) -> None:
-        self.choices = Choices()
+        self.chosen_masks = ChosenMasks()
+        self.scores = ScoreTraces()
         self._known: dict[int, tuple[weakref.ref[Tensor], _Origin, Shape]] = {}
         self._weights = WeakIdKeyDictionary()  # views and casts of parameters
         self._recent: deque[Tensor] = deque(maxlen=4)  # keeps the inputs of q, k and v comparable
@@ -85,7 +86,7 @@ class Origins:
         origin = self._get(tensor)
         return None if origin is None else origin.features
 
-    def fold(self, query: Tensor, key: Tensor, labels: Sequence[str], shape: Shape) -> Fold | None:
+    def row_layout(self, query: Tensor, key: Tensor, labels: Sequence[str], shape: Shape) -> RowLayout | None:
         """The heads of a product, if its operands show them.
 
         ``labels`` name the axes of the query, of the key, and of the product's rows, which have ``shape``.
@@ -93,8 +94,8 @@ class Origins:
         origin, rows = self._get(query), dict(zip(labels[2], shape, strict=True))
         ours, theirs = (self._along(x, own, rows) for x, own in zip((query, key), labels, strict=False))
         if origin is None:  # learned queries. The keys' heads may be shared, so an axis of heads says more.
-            keys_tell = len(shape) == 2 or repeats(query)
-            return Fold(shape, theirs) if theirs and any(theirs) and keys_tell else None
+            keys_tell = len(shape) == 2 or is_expanded_over_heads(query)
+            return RowLayout(shape, theirs) if theirs and any(theirs) and keys_tell else None
         if ours is None or origin.features is None:
             return None
         if not any(digits for x, digits in zip(labels[0], origin.features, strict=True) if x not in rows):
@@ -104,19 +105,19 @@ class Origins:
             return None  # an axis that looks like heads, and that nothing explains
         if any(heads[n] not in ((), axes.whole(shape[n])) for n in range(1, len(shape) - 1)):
             return None  # or that the features explain only in part
-        return Fold(shape, heads) if any(heads) or origin.complete else None
+        return RowLayout(shape, heads) if any(heads) or origin.complete else None
 
-    def presume(self, query: Tensor, shape: Shape) -> Fold | None:
+    def assume_row_layout(self, query: Tensor, shape: Shape) -> RowLayout | None:
         """Rows [B, T] or [B, H, T], unless the query's tokens fail to fill the first axis and the last."""
         origin = self._get(query)
         if math.prod(shape[:-1]) > 1:
             if len(shape) > 3 or (origin is not None and origin.tokens != shape[0] * shape[-1]):
                 return None
             if len(shape) == 3:
-                return None if repeats(query) else Fold(shape, axes.only(1, shape))
+                return None if is_expanded_over_heads(query) else RowLayout(shape, axes.only(1, shape))
             if origin is not None and not origin.complete:
                 return None
-        return Fold(shape, ((),) * len(shape))
+        return RowLayout(shape, ((),) * len(shape))
 
     def _is_weight(self, tensor: Any) -> bool:
         return isinstance(tensor, nn.Parameter) or (isinstance(tensor, Tensor) and tensor in self._weights)
@@ -159,7 +160,7 @@ class Origins:
         self._set(result, origin._replace(features=features))
 
     def _multiply(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Tensor, scope: object) -> None:
-        pair, labels = labelled(name, args, kwargs, result)
+        pair, labels = labelled_operands(name, args, kwargs, result)
         origin = next(filter(None, map(self._get, pair)), None)
         features = None
         if labels:
@@ -220,7 +221,7 @@ class Origins:
         self._set(result, origin)
 
 
-def repeats(query: Tensor) -> bool:
+def is_expanded_over_heads(query: Tensor) -> bool:
     """Whether it was merely expanded along the axis that usually holds the heads."""
     return query.ndim > 3 and query.shape[-3] > 1 and query.stride(-3) == 0
 

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import registered
+from ..._torch import registered
 
 CONTAINERS = (list, dict, set, deque)
 _CONSTANTS = (str, bytes, int, float, complex, type(None))
@@ -58,7 +58,7 @@ class Variable(NamedTuple):
             delattr(self.holder, name) if value is _UNSET else setattr(self.holder, name, value)
 
 
-class Reach:
+class ReachableState:
     """Everything that the functions and objects given to `add` lead to.
 
     A module leads to its ``forward`` and to those of its attributes and children that the code names.

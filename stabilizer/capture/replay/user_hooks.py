@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import backward_hook_tables, forward_hooks
+from ..._torch import backward_hook_tables, forward_hooks
 from .hook_source import Write, home_of, writes_of
-from .reach import Reach
+from .reachable import ReachableState
 
 # Their hooks gather, move and compute weights. They run as always, and keep their own state in order.
 _FRAMEWORKS = (
@@ -28,11 +28,13 @@ class HookFilter:
 
     Args:
         model_code: What the model's own code can reach. A hook that leaves something there takes part.
-        called: The ids of the only modules whose hooks may run, if the real run did not call them all.
+        hooked_modules: The ids of the only modules whose hooks may run, if the real run skipped some.
     """
 
-    def __init__(self, undo: ExitStack, model_code: Reach, *, called: Collection[int] | None = None) -> None:
-        self._undo, self._model_code, self._called = undo, model_code, called
+    def __init__(
+        self, undo: ExitStack, model_code: ReachableState, *, hooked_modules: Collection[int] | None = None
+    ) -> None:
+        self._undo, self._model_code, self._hooked_modules = undo, model_code, hooked_modules
         self._thread = threading.get_ident()
         self._lookers: dict[int, tuple[Callable[..., Any], list[Write]]] = {}  # by the hook's id
         self.add([None])
@@ -66,12 +68,14 @@ class HookFilter:
     def _let_run(self, hook: Callable[..., Any]) -> None:
         self._model_code.add(hook)
         owner = getattr(hook, "__self__", hook)  # its attributes count even if its class is installed
-        own = Reach(hook, None if isinstance(owner, nn.Module) else getattr(owner, "__dict__", None))
+        own = ReachableState(hook, None if isinstance(owner, nn.Module) else getattr(owner, "__dict__", None))
         self._undo.callback(own.save())
         own.copy_small_tensors()
 
     def _call(self, key: int, hook: Callable[..., Any], module: nn.Module, *args: Any) -> Any:
-        skipped = key in self._lookers or (self._called is not None and id(module) not in self._called)
+        skipped = key in self._lookers or (
+            self._hooked_modules is not None and id(module) not in self._hooked_modules
+        )
         return None if skipped and threading.get_ident() == self._thread else hook(module, *args)
 
 

@@ -1,12 +1,12 @@
-"""Running part of a training step once more, uncompiled, without a trace on the real one.
+"""Run part of a step once more, without a trace on the real run.
 
-The run has no gradients, and `protected` puts back the Python and random state afterwards. What cannot be put
-back is refused before it happens: a write to a tensor that was there before, and a collective, for which
-other ranks may not be waiting.
+A replay has no gradients unless it asks for them, and the Python and random state are put back afterwards.
+What cannot be put back is refused before it happens: a write to a tensor that was there before, and a
+collective, for which other ranks may not be waiting.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -14,27 +14,26 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._torch import DispatchMode, operator_schema, tree_leaves, tree_map
-from .fused import Unmeasurable
-from .listeners import aside, thread
-from .protection import protected
-from .session import uncompiled, unwind
+from ..._torch import DispatchMode, operator_schema, tree_leaves, tree_map
+from ..errors import Unmeasurable
+from ..listeners import Listener, listeners, thread, untracked, unwind
+from .restoring import restoring_state
 
 
-class Enough(BaseException):
-    """Ends a side run early. The model's own ``except Exception`` must not catch it."""
+class StopReplay(BaseException):
+    """Ends a replay early. The model's own ``except Exception`` must not catch it."""
 
 
-def is_cache(value: Any) -> bool:
+def is_kv_cache(value: Any) -> bool:
     """Whether it is a key-value cache, as transformers names them."""
     return type(value).__name__.endswith("Cache")
 
 
-def with_own_caches(arguments: Any) -> Any:
+def copy_kv_caches(arguments: Any) -> Any:
     """A forward pass appends to the key-value cache that it is given, so a second needs one from before."""
 
     def own(value: Any) -> Any:
-        if not is_cache(value):
+        if not is_kv_cache(value):
             return value
         with _SharingTensors():
             return copy.deepcopy(value)
@@ -50,24 +49,41 @@ class _SharingTensors(TorchFunctionMode):
 
 
 @contextmanager
-def side_run(
+def replay(
     modules: Iterable[nn.Module],
     devices: set[torch.device],
     *,
     sharded: bool,
-    given: Sequence[Any],
+    given: Sequence[Any] = (),
+    listener: Listener | None = None,
+    hooked_modules: Collection[int] | None = None,
+    read_only: bool = True,
 ) -> Iterator[None]:
-    """The arguments are as for `protected`.
+    """Run the block as a replay. Raise `StopReplay` inside it to end it early.
 
-    A ``sharded`` run is to FSDP just one more forward pass, which needs its collectives and its own notes.
+    Args:
+        modules: Those that will run. Any other has its state saved as it is called.
+        devices: Those whose random number generators are put back.
+        sharded: Whether the modules need other ranks. To FSDP the replay is then one more forward pass,
+            which needs its collectives and keeps its own notes.
+        given: The modules' arguments, and any function that calls them, whose state is put back too.
+        listener: The only one to hear of the attention. By default, those of the real run do.
+        hooked_modules: The ids of the only modules whose hooks may run, if the real run skipped some.
+        read_only: Whether to refuse collectives, and writes to tensors from before the replay.
     """
     depth = len(thread.frames)
-    with ExitStack() as undo, uncompiled, aside():
-        read_only = nullcontext() if sharded else DispatchMode(_ReadOnly(undo))
-        with read_only, protected(modules, devices, sharded=sharded, given=given):
+    with ExitStack() as undo, untracked():
+        if listener is not None:
+            undo.callback(listeners.__setitem__, slice(None), list(listeners))
+            listeners[:] = [listener]
+        guard = DispatchMode(_ReadOnly(undo)) if read_only and not sharded else nullcontext()
+        with (
+            guard,
+            restoring_state(modules, devices, sharded=sharded, given=given, hooked_modules=hooked_modules),
+        ):
             try:
                 yield
-            except Enough:
+            except StopReplay:
                 return
             finally:
                 unwind(depth)

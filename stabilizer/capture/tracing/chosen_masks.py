@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..records import HIDDEN
+from ...records import HIDDEN
 
 _RANKINGS = frozenset({"topk", "sort", "argsort", "argmax", "kthvalue"})
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
@@ -25,7 +25,7 @@ _ADDITIVE = _SELECTIONS | {
 _KEPT = 4  # masks for each choice
 
 
-class Choices:
+class ChosenMasks:
     """The tensors that follow from a choice, each with the masks that it was combined with."""
 
     def __init__(self) -> None:

@@ -12,57 +12,37 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import COLLECTIVE_WAITS, DispatchMode, operator_schema, tree_leaves, tree_map_only
+from ..capture import LayerReplay
 from ..distributed import local_shard
 from ..records import AttentionCall
-from .listeners import Listener
-from .names import holders
-from .reach import Reach
-from .rerun import own_arguments, running_again
-from .session import mode_off
-from .side_run import Enough, is_cache
 
 
-def leaks(
-    host: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    attention: nn.Module,
-    suffix: str,
-    *,
-    strict: bool,
-) -> bool:
-    """Whether the NaNs in the host's weights get past the attention. The arguments are as for `rerun`.
+def nans_leak(layer: LayerReplay, *, strict: bool) -> bool:
+    """Return whether the NaNs that the caller has put in the layer's weights get past its attention.
 
     With ``strict`` a doubt counts too: a stored tensor that is detached, and may be only for the log, and a
     layer that cannot be run to its end.
     """
-    caches = filter(is_cache, tree_leaves((args, kwargs)))  # which this run goes without
-    if strict and any(not type(cache).__module__.startswith("transformers.") for cache in caches):
+    if strict and any(not type(cache).__module__.startswith("transformers.") for cache in layer.kv_caches):
         return True  # a later layer may read these keys there
-    args, kwargs = own_arguments(args, kwargs)
-    known = Reach(*host.modules(), args, kwargs).values
-    weight_shapes = {weight.shape for weight in host.parameters()}  # pruning's hook stores a weight
+    weight_shapes = {weight.shape for weight in layer.host.parameters()}  # pruning's hook stores a weight
     collectives = _LocalCollectives()
-    others: list[bool] = []  # some kernels take a row of NaNs for one that is masked, and return zeros
+    in_other_attention = False
 
-    def observe(layer: str, call: AttentionCall) -> None:
-        if layer != listener.blanked:
-            others.append(_has_nan(x for x in (call.query, call.key, call.scores) if x is not None))
+    def check_other(call: AttentionCall) -> None:
+        # Its output may not show them: some kernels take a row of NaNs for a masked one, and return zeros.
+        nonlocal in_other_attention
+        in_other_attention |= _has_nan(x for x in (call.query, call.key, call.scores) if x is not None)
 
-    names = {id(module): str(id(module)) for module in host.modules()} | {id(attention): "wanted"}
-    listener = Listener(holders(host), names, observe, blanked=f"wanted{suffix}")
     try:
-        with running_again(host, args, kwargs, listener):
-            with DispatchMode(collectives):
-                output = host.forward(*args, **kwargs)
-            with mode_off():
-                tensors = Reach(*host.modules(), args, kwargs).instances(Tensor)
-                stored = [one for one in tensors if id(one) not in known and one.shape not in weight_shapes]
-                kept = [one for one in stored if strict or one.requires_grad]
-                return any(others) or _has_nan([*_tensors_in(output), *kept])
+        result = layer.run_with_zero_logits(check_other, DispatchMode(collectives))
+        if result is None:
+            return strict or in_other_attention or collectives.sent_nan
+        stored = [one for one in result.stored if one.shape not in weight_shapes]
+        kept = [one for one in stored if strict or one.requires_grad]
+        return in_other_attention or _has_nan([*_tensors_in(result.output), *kept])
     except Exception:
-        return strict or any(others)
-    return strict or any(others) or collectives.sent_nan
+        return strict or in_other_attention
 
 
 class _LocalCollectives:
@@ -79,7 +59,7 @@ class _LocalCollectives:
             return args[0]
         self.sent_nan = _has_nan(_tensors_in(args))
         if "functional" not in schema.name or not isinstance(args[0], Tensor):
-            raise Enough  # it returns a handle or a list
+            LayerReplay.stop()  # it returns a handle or a list
         sent = args[0]
         shape = func(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args), **kwargs).shape
         if shape.numel() % sent.numel():
@@ -88,7 +68,7 @@ class _LocalCollectives:
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    """Also the attributes of an object that holds them, such as a dataclass."""
+    """List the tensors in a nested value, and in the attributes of its objects, such as a dataclass."""
     leaves = tree_leaves(value)
     fields = [getattr(leaf, "__dict__", {}) for leaf in leaves if not isinstance(leaf, Tensor | nn.Module)]
     return [leaf for leaf in (*leaves, *tree_leaves(fields)) if isinstance(leaf, Tensor)]
