@@ -18,6 +18,7 @@ from .segments import by_step, union_of_events
 
 _UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
 _EXPORT_ALL = "Export all of the run's columns."
+_AS_IF_REMEDIED = "The trouble ends as if a rescue or a repair had acted, but this log lacks that event."
 _ROUNDING = 0.01  # in a table that has been saved with few digits
 
 
@@ -46,17 +47,27 @@ def find_events(run: RunLog) -> FoundEvents:
 
     complete = _has_every_column(run)
     events = _completed(run, logged, replayed, complete=complete)
-    # Where no column was left out, an alarm that the monitor raised is not ended by a guess.
-    if _alarm_stands(events) and not (complete and _alarm_stands(logged)):
-        remedied = _completed(run, logged, replay(run, guess_remedies=True), complete=complete)
-        if not _alarm_stands(remedied):
-            doubt = "The trouble ends as if a rescue or a repair had acted, but this log lacks that event."
-            return FoundEvents(remedied, notes, doubts=[f"{doubt} {_EXPORT_ALL}"])
+    doubts = []
+    if _alarm_stands(events):
+        guessed = replay(run, guess_remedies=True)
+        if complete and _alarm_stands(logged):
+            # Where no statistic was left out, a guess does not end an alarm that the monitor raised.
+            raised_at = max(event.step for event in logged if event.kind in ALARMS)
+            if any(ending.step > raised_at for ending in guessed.guessed):
+                doubts.append(f"{_AS_IF_REMEDIED} So it cannot tell whether the alarm stands. {_EXPORT_ALL}")
+        elif not _alarm_stands(remedied := _completed(run, logged, guessed, complete=complete)):
+            return FoundEvents(remedied, notes, doubts=[f"{_AS_IF_REMEDIED} {_EXPORT_ALL}"])
     if events != logged:
         notes.append(
             "This log lacks some or all of the monitor's events, so its scalars were judged afterwards."
         )
-    found = FoundEvents(events, notes)
+    found = FoundEvents(events, notes, doubts=doubts)
+    for incident in _unconfirmed_alarms(run, events, replayed):
+        reasons = found.doubts if incident.ended is None else found.gaps
+        reasons.append(
+            f"The scalars suggest “{incident.kind}” at step {incident.step}, but this log has neither that "
+            f"event nor {LOSS_NOISE}, so it cannot tell. {_EXPORT_ALL}"
+        )
     if _alarm_stands(logged) and not _alarm_stands(events):
         found.doubts.append(f"The scalars show that an alarm has passed, but no event says so. {_EXPORT_ALL}")
     if not _has_every_layer(run, complete=complete):
@@ -74,7 +85,7 @@ def _completed(run: RunLog, logged: list[Event], replayed: Replay, *, complete: 
     # The first release logged neither signals nor events as scalars, and later ones log both.
     has_marks = complete and any(run.below(f"{signal}/") for signal in SIGNALS)
     # A remedy changes the monitor's history in a way that a replay can only approximate.
-    remedied = any(event.kind in ("rescued", "repaired") for event in logged)
+    remedied = _has_remedy(logged)
     may_end_logged = not (complete and remedied)
     # A log that seems whole is overruled by an approximate replay only on what attention alone shows.
     approximate = remedied or LOSS_NOISE not in run.series
@@ -95,6 +106,26 @@ def _completed(run: RunLog, logged: list[Event], replayed: Replay, *, complete: 
         if all(may_end_logged and _is_ended_by(other, incident) for other in same) and (new or same):
             added.append(replace(ending, layers=()) if same else ending)
     return union_of_events(logged, added)
+
+
+def _unconfirmed_alarms(run: RunLog, events: list[Event], replayed: Replay) -> list[Incident]:
+    """Return the replay's alarms that were left out of ``events`` only because the loss's noise is unknown.
+
+    Without it, a noisy loss can pass for a diverged one. That is too little for an alarm, but rules out
+    calling the run healthy.
+    """
+    if LOSS_NOISE in run.series or _has_remedy(events):
+        return []
+    known = group_incidents(events)
+    return [
+        incident
+        for incident in group_incidents(replayed.events)
+        if incident.kind in ALARMS and not any(_at_the_same_time(incident, other) for other in known)
+    ]
+
+
+def _has_remedy(events: list[Event]) -> bool:
+    return any(event.kind in ("rescued", "repaired") for event in events)
 
 
 def _at_the_same_time(one: Incident, other: Incident) -> bool:

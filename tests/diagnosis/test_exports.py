@@ -147,6 +147,32 @@ def test_a_repaired_run_has_no_standing_alarm(tmp_path, without, status):
     assert (verdict.incident.kind, verdict.incident.step) == ("collapse", 210)
 
 
+def test_an_alarm_whose_remedy_column_was_dropped_stands_but_is_inconclusive(tmp_path):
+    runs = {"repaired": repaired(), "untreated": collapsed()}
+    found = chart(tmp_path, runs, without=("stabilizer/event/repaired", "event_repaired"))
+    assert [(verdict.alarm, verdict.inconclusive) for verdict in found] == [(True, True), (True, False)]
+    assert "cannot tell" in found[0].notes[0]
+
+
+def diverged(*, until=400):
+    """From step 200 the loss is up and the weights move faster, while attention stays sound."""
+    trouble = values(0.9, 2.0, 3.0) | {"update_ratio/blocks.1": 0.02}
+    return healthy() | dict.fromkeys(range(200, until, 10), trouble)
+
+
+@pytest.mark.parametrize(
+    ("without", "expected"),
+    [
+        (EVENTS, [("diverged", False), ("recovered", False), ("healthy", False)]),
+        (("stabilizer/loss_noise", *EVENTS), [("no alarm", True), ("no alarm", False), ("healthy", False)]),
+    ],
+)
+def test_a_diverged_loss_is_never_healthy_when_the_events_are_lost(tmp_path, without, expected):
+    runs = {"lasting": diverged(), "passing": diverged(until=250), "none": healthy()}
+    found = chart(tmp_path, runs, without=without)
+    assert [(verdict.status, verdict.inconclusive) for verdict in found] == expected
+
+
 def test_a_lower_rate_alone_is_not_taken_for_a_remedy(tmp_path):
     log = collapsed() | {step: values(0.01, 1000.0, 3.0, lr=0.001) for step in STEPS if step > 210}
     assert chart(tmp_path, {"run": log}, without=EVENTS)[0].status == "collapse"
