@@ -8,6 +8,7 @@ left. This file imports nothing from the project, which need not be installed.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import shutil
@@ -16,18 +17,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 DEADLINE = 570  # seconds
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_WORST_FIRST = ("failed", "out of time", "passed")
+
+
+class Status(StrEnum):
+    """How a job ended, the worst first. A step has the worst status of its jobs."""
+
+    FAILED = "failed"
+    OUT_OF_TIME = "out of time"
+    PASSED = "passed"
 
 
 @dataclass(frozen=True)
 class Step:
+    """One part of the check, which can be chosen with ``--only``."""
+
     command: str  # "pytest", or the arguments of ``stabilizer``; {out} is the folder of all results
     full: str = ""  # added to it on a GPU
     reduced: str = ""  # and for a trial on a CPU
@@ -56,7 +69,7 @@ STEPS = {
         model="HuggingFaceTB/SmolLM2-135M",
     ),
 }
-WAVES = [
+WAVES = [  # the steps that run side by side, and the seconds that they get
     (("tests", "gpt", "vit"), 220),
     (("speed",), 180),
     (("triton",), 40),
@@ -64,16 +77,18 @@ WAVES = [
 ]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
+    """One process of a step."""
+
     step: str
     arguments: list[str]  # of `python -m`
     log: Path
     environment: dict[str, str]
-    status: str = "out of time"
 
 
 def main() -> int:
+    """Run the waves, write summary.json after each step, and return the exit status."""
     deadline = time.monotonic() + DEADLINE
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path(time.strftime("logs/gpu-check-%Y%m%d-%H%M%S")))
@@ -83,74 +98,92 @@ def main() -> int:
     out = options.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         parser.error(f"{out} already holds files. Pass a new or empty folder to --out.")
-    if not options.reduced and not _holds("import torch; assert torch.cuda.is_available()"):
+    if not options.reduced and not _succeeds("import torch; assert torch.cuda.is_available()"):
         parser.error("torch finds no CUDA device. To try the steps on a CPU, pass --reduced.")
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, dict[str, object]] = {}
 
-    def record(name: str, status: str, seconds: float) -> None:
-        results[name] = {"status": status, "seconds": round(seconds)}
+    def record(name: str, status: str, began: float) -> None:
+        seconds = round(time.monotonic() - began)
+        results[name] = {"status": status, "seconds": seconds}
         summary = {"format": 1, "reduced": options.reduced, "cores": CORES, "steps": results}
         (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
-        print(f"{name}: {status} ({round(seconds)} s)", flush=True)
+        print(f"{name}: {status} ({seconds} s)", flush=True)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the jobs are stopped too
     with tempfile.TemporaryDirectory() as folder:
-        tree = _lay_out(Path(folder))
-        for names, share in WAVES:
+        tree = _copy_source(Path(folder))
+        for names, allowed in WAVES:
             began, jobs = time.monotonic(), []
             for name in (name for name in names if name in (options.only or STEPS)):
                 if _is_cached(model := STEPS[name].model):
-                    jobs += _jobs(name, tree, out, reduced=options.reduced)
+                    jobs += _jobs_of_step(name, tree, out, reduced=options.reduced)
                 else:
-                    record(name, f"not run: {model} is not in the Hugging Face cache", 0)
-            until = min(deadline, began + (DEADLINE if options.only else share))
-            for name, status in run_wave(jobs, tree, until=float("inf") if options.reduced else until):
-                record(name, status, time.monotonic() - began)
+                    record(name, f"not run: {model} is not in the Hugging Face cache", time.monotonic())
+            until = min(deadline, began + (DEADLINE if options.only else allowed))
+            report = partial(record, began=began)
+            asyncio.run(run_wave(jobs, tree, report, until=None if options.reduced else until))
     print(f"Summaries and logs: {out}")
-    return int(any(result["status"] in _WORST_FIRST[:2] for result in results.values()))
+    return int(any(result["status"] in (Status.FAILED, Status.OUT_OF_TIME) for result in results.values()))
 
 
-def run_wave(jobs: list[Job], tree: Path, *, until: float, cores: int = CORES) -> Iterator[tuple[str, str]]:
-    """Run the jobs in order, ``cores`` at a time. Yields each step and its status, as its last job ends."""
-    waiting, running = list(jobs), dict[subprocess.Popen[bytes], Job]()
-    steps = dict.fromkeys(job.step for job in jobs)
-    threads = str(max(cores // max(len(jobs), 1), 1))
+async def run_wave(
+    jobs: list[Job],
+    tree: Path,
+    report: Callable[[str, Status], object],
+    *,
+    until: float | None,
+    cores: int = CORES,
+) -> None:
+    """Run the jobs in order, ``cores`` at a time, and ``report`` each step's status as its last job ends.
 
-    def status(step: str) -> str:
-        return min((job.status for job in jobs if job.step == step), key=_WORST_FIRST.index)
+    ``until`` is the ``time.monotonic()`` at which running jobs are killed. None sets no limit.
+    """
+    free_cores = asyncio.Semaphore(cores)
+    threads = max(cores // max(len(jobs), 1), 1)
 
-    try:
-        while steps and time.monotonic() < until:
-            while waiting and len(running) < cores:
-                job = waiting.pop(0)
-                running[_start(job, tree, threads)] = job
-            time.sleep(0.1)
-            for process in [process for process in running if process.poll() is not None]:
-                job = running.pop(process)
-                job.status = "failed" if process.returncode else "passed"
-                if all(other.step != job.step for other in [*waiting, *running.values()]):
-                    del steps[job.step]
-                    yield job.step, status(job.step)
-    finally:
-        for process in running:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-    yield from ((step, status(step)) for step in steps)
+    async def run_in_time(job: Job) -> Status:
+        if until is None or time.monotonic() < until:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(until), free_cores:
+                    return await _run_job(job, tree, threads)
+        return Status.OUT_OF_TIME
+
+    async def run_step(step: str) -> None:
+        statuses = await asyncio.gather(*(run_in_time(job) for job in jobs if job.step == step))
+        report(step, min(statuses, key=list(Status).index))
+
+    await asyncio.gather(*map(run_step, dict.fromkeys(job.step for job in jobs)))
 
 
-def _start(job: Job, tree: Path, threads: str) -> "subprocess.Popen[bytes]":
-    fixed = {"PYTHONPATH": str(tree), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    if inherited := os.environ.get("PYTHONPATH"):
-        fixed["PYTHONPATH"] += os.pathsep + inherited
-    environment = os.environ | fixed | {"OMP_NUM_THREADS": threads} | job.environment
+async def _run_job(job: Job, tree: Path, threads: int) -> Status:
+    """Run one process to its end. If the task is cancelled, kill it and the processes that it started."""
+    python_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    environment = {
+        **os.environ,
+        "PYTHONPATH": python_path,
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(threads),
+        **job.environment,
+    }
     job.log.parent.mkdir(exist_ok=True)
     with job.log.open("wb") as log:
         command = [sys.executable, "-m", *job.arguments]
-        return subprocess.Popen(command, cwd=tree, env=environment, stdout=log, stderr=log, process_group=0)
+        process = await asyncio.create_subprocess_exec(
+            *command, cwd=tree, env=environment, stdout=log, stderr=log, process_group=0
+        )
+    try:
+        return Status.FAILED if await process.wait() else Status.PASSED
+    except asyncio.CancelledError:
+        with suppress(ProcessLookupError):  # it has only just ended
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+        raise
 
 
-def _jobs(name: str, tree: Path, out: Path, *, reduced: bool) -> list[Job]:
+def _jobs_of_step(name: str, tree: Path, out: Path, *, reduced: bool) -> list[Job]:
+    """Return the processes that make up a step."""
     step = STEPS[name]
     words = f"{step.command} {step.reduced if reduced else step.full}".split()
     arguments = [word.replace("{out}", str(out)) for word in words]
@@ -166,8 +199,8 @@ def _jobs(name: str, tree: Path, out: Path, *, reduced: bool) -> list[Job]:
     ]
 
 
-def _lay_out(tree: Path) -> Path:
-    """The source as it would be installed, with the tests beside it."""
+def _copy_source(tree: Path) -> Path:
+    """Copy the source into ``tree`` as it would be installed, with the tests beside it."""
     for source, target in [
         ("stabilizer", "stabilizer"),
         ("recipes", "stabilizer/recipes"),
@@ -179,11 +212,13 @@ def _lay_out(tree: Path) -> Path:
 
 
 def _is_cached(model: str | None) -> bool:
+    """Tell whether a model is in the Hugging Face cache. None stands for a step that needs no model."""
     look = f"import huggingface_hub as hub; assert hub.try_to_load_from_cache({model!r}, 'config.json')"
-    return model is None or _holds(look)
+    return model is None or _succeeds(look)
 
 
-def _holds(code: str) -> bool:
+def _succeeds(code: str) -> bool:
+    """Tell whether Python code runs without an error in a new process."""
     return subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 

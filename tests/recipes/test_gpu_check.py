@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -38,17 +39,23 @@ def jobs_in(folder, **programs):
     return [gpu_check.Job(name[0], [name], folder / f"{name}.log", {}) for name in programs]
 
 
+def run_wave(jobs, folder, *, seconds, cores):
+    found, until = {}, time.monotonic() + seconds
+    asyncio.run(gpu_check.run_wave(jobs, folder, found.__setitem__, until=until, cores=cores))
+    return found
+
+
 def test_a_waves_jobs_run_side_by_side(tmp_path):
     """Each of the two ends only once the other has begun."""
     meet = "open({!r}, 'w')\nwhile not os.path.exists({!r}): time.sleep(0.01)".format
     jobs = jobs_in(tmp_path, a=meet("x", "y"), b=meet("y", "x"), c_1="", c_2="exit(1)", c_3="")
-    found = dict(gpu_check.run_wave(jobs, tmp_path, until=time.monotonic() + 100, cores=2))
+    found = run_wave(jobs, tmp_path, seconds=100, cores=2)
     assert found == {"a": "passed", "b": "passed", "c": "failed"}
 
 
 def test_what_overruns_is_stopped_and_what_waits_is_not_begun(tmp_path):
     jobs = jobs_in(tmp_path, a="time.sleep(999)", b="")
-    found = dict(gpu_check.run_wave(jobs, tmp_path, until=time.monotonic() + 0.5, cores=1))
+    found = run_wave(jobs, tmp_path, seconds=0.5, cores=1)
     assert found == {"a": "out of time", "b": "out of time"} and not (tmp_path / "b.log").exists()
     assert not [
         child
