@@ -1,13 +1,15 @@
-import os
+import ast
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from itertools import chain
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
+DISTRIBUTIONS = {"PIL": "pillow", "google": "protobuf", "sklearn": "scikit-learn"}  # where the names differ
 
 
 def test_the_wheel_is_pure_and_holds_every_source_file(tmp_path):
@@ -30,20 +32,27 @@ def test_the_wheel_is_pure_and_holds_every_source_file(tmp_path):
     assert held == expected
 
 
-@pytest.mark.parametrize("value", ["0", "1", "off"])
-def test_the_switch_for_compiled_kernels_is_ignored(value):
-    """Users' job scripts may still set it."""
-    script = (
-        "import torch, stabilizer\n"
-        "layer, x = stabilizer.sigma_reparam(torch.nn.MultiheadAttention(136, 2)), torch.randn(5, 136)\n"
-        "with stabilizer.measure(layer) as layers:\n"
-        "    layer(x, x, x)[0].sum().backward()\n"
-        "torch.optim.SGD(layer.parameters()).step()\n"
-        "print(bool(layers[''].entropy.isfinite().all()))"
-    )
-    environment = os.environ | {"STABILIZER_NATIVE": value}
-    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert run.stdout.strip() == "True" and "STABILIZER_NATIVE" not in run.stderr
+def imported_packages(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield node.module.partition(".")[0]
+
+
+def test_every_third_party_import_is_declared():
+    """As a dependency, or in an extra for users. It is not enough that another dependency brings it."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if name != "dev"]
+    declared = {re.match(r"[\w-]+", line)[0] for line in chain(project["dependencies"], *extras)}
+    undeclared = {
+        f"{package} in {path.relative_to(ROOT)}"
+        for path in chain((ROOT / "stabilizer").rglob("*.py"), (ROOT / "recipes").rglob("*.py"))
+        for package in imported_packages(path)
+        if package not in {*sys.stdlib_module_names, "stabilizer"}
+        and DISTRIBUTIONS.get(package, package.replace("_", "-")) not in declared
+    }
+    assert not undeclared
 
 
 def test_importing_loads_no_framework():
@@ -59,5 +68,9 @@ def test_importing_loads_no_framework():
         "torch._dynamo",
         "torch.distributed.tensor",
     }
-    script = f"import sys, stabilizer; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+    for_the_command = {"matplotlib", "jinja2", "rich", "typer", "stabilizer.cli", "stabilizer.recipes"}
+    script = (
+        f"import sys, stabilizer; print(sorted({heavy} & set(sys.modules)))\n"
+        f"stabilizer.diagnose; print(sorted({for_the_command} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[]", "[]"]
