@@ -1,4 +1,4 @@
-"""stabilizer inspect"""
+"""``stabilizer inspect``: every attention head of Hugging Face checkpoints."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -35,7 +35,13 @@ def inspect(
 
     from ..diagnosis.checkpoints.figures import draw_gallery, draw_heat_maps
     from ..diagnosis.checkpoints.inspection import inspect_all
-    from ..diagnosis.checkpoints.tables import findings, sharpest_heads, summary, summary_table, write_heads
+    from ..diagnosis.checkpoints.tables import (
+        describe_findings,
+        sharpest_heads_tables,
+        summarize,
+        summary_table,
+        write_heads,
+    )
 
     folder = out and new_folder(out, name="inspect")  # refused now, not after the work
     results, failures = inspect_all(
@@ -44,13 +50,17 @@ def inspect(
     folder = folder or new_folder(None, name="inspect")
     write_heads(results, folder / "heads.csv")
     write_summary(
-        folder / "summary.json", {"models": [summary(r) for r in results], "not_measured": failures}
+        folder / "summary.json", {"models": [summarize(r) for r in results], "not_measured": failures}
     )
     draw_heat_maps(results, folder / "heads.png")
 
     console = Console()
-    console.print(summary_table(results), *sharpest_heads(results))
-    lines = [*findings(results), f"Every head: {folder / 'heads.csv'}", f"Heat map:   {folder / 'heads.png'}"]
+    console.print(summary_table(results), *sharpest_heads_tables(results))
+    lines = [
+        *describe_findings(results),
+        f"Every head: {folder / 'heads.csv'}",
+        f"Heat map:   {folder / 'heads.png'}",
+    ]
     if draw_gallery(results, folder / "gallery.png"):
         lines.append(f"Gallery:    {folder / 'gallery.png'}")
     console.print(Text("\n".join(lines)), soft_wrap=True)

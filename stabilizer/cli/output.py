@@ -39,13 +39,13 @@ def _first_free(parent: Path, name: str) -> Path:
 
 
 def as_json(summary: dict[str, Any], *, ascii_only: bool = False) -> str:
-    """Strict JSON with a format number. NaN and infinity become null."""
+    """Serialize a summary as strict JSON with a format number. NaN and infinity become null."""
     plain = json.loads(json.dumps({"format": FORMAT, **summary}), parse_constant=lambda _: None)
     return json.dumps(plain, indent=1, ensure_ascii=ascii_only)
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:
-    """Atomically, so that an interruption leaves the earlier one whole."""
+    """Write a summary as JSON, atomically, so that an interruption leaves the earlier one whole."""
     partial = path.with_name(path.name + ".partial")
     partial.write_text(as_json(summary) + "\n", encoding="utf-8")
     partial.replace(path)

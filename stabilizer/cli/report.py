@@ -1,4 +1,4 @@
-"""stabilizer report"""
+"""``stabilizer report``: verdicts on a user's logs, in the terminal, as JSON and as a page."""
 
 from dataclasses import asdict
 from pathlib import Path

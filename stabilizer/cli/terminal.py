@@ -8,22 +8,26 @@ from rich.text import Text
 from ..diagnosis import Incident, Verdict
 from ..diagnosis.style import status_tone
 
-_INKS = {"bad": "bold red", "good": "green", "doubt": "yellow"}
-_NAMED = 3  # layers of an incident
+_STYLE_OF_TONE = {"bad": "bold red", "good": "green", "doubt": "yellow"}
+_MAX_NAMED_LAYERS = 3  # for each incident; the page lists them all
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
+    """Print each run's status, incidents, advice and notes."""
     console = Console(soft_wrap=True)
     for verdict in verdicts:
-        status = (verdict.status, _INKS[status_tone(verdict.status)])
+        status = (verdict.status, _STYLE_OF_TONE[status_tone(verdict.status)])
         console.print(Text.assemble((verdict.name, "bold"), ": ", status, ". ", verdict.headline))
-        incidents = [f"Incident {i}: {_story(one)}" for i, one in enumerate(verdict.incidents, 1)]
+        incidents = [f"Incident {i}: {_describe_incident(one)}" for i, one in enumerate(verdict.incidents, 1)]
         for line in filter(None, [verdict.onset, *incidents, *verdict.advice, *verdict.notes]):
             console.print(Text(f"  {line}"))
 
 
-def _story(incident: Incident) -> str:
-    events = ", ".join(f"{event.kind} at step {event.step}" for event in incident.events)
-    more = len(incident.layers) - _NAMED
-    layers = ", ".join(incident.layers[:_NAMED]) + f" and {more} more" * (more > 0)
-    return f"{events}{'; not over' * (incident.ended is None)}.{f' In {layers}.' * bool(layers)}"
+def _describe_incident(incident: Incident) -> str:
+    text = ", ".join(f"{event.kind} at step {event.step}" for event in incident.events)
+    text += "; not over." if incident.ended is None else "."
+    if not incident.layers:
+        return text
+    layers = ", ".join(incident.layers[:_MAX_NAMED_LAYERS])
+    more = len(incident.layers) - _MAX_NAMED_LAYERS
+    return f"{text} In {layers} and {more} more." if more > 0 else f"{text} In {layers}."

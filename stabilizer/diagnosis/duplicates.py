@@ -1,4 +1,4 @@
-"""One segment of training that is on record several times: in two loggers, or in each of its checkpoints."""
+"""Merge a segment of training that was logged several times: by two loggers, or in each checkpoint."""
 
 import math
 import re
@@ -8,30 +8,31 @@ from dataclasses import replace
 from ..loggers.scalars import MAX_LOGIT, MEAN_ENTROPY
 from .readers.event_files import is_event_file
 from .readers.files import TRAINER_STATE, run_folder
-from .segments import LAYER_ENTROPY, LogSegment, Series, union_of_events
+from .segments import LAYER_ENTROPY, LogSegment, Series, merge_events
 
-_TRAINERS_OWN = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")  # the Hugging Face Trainer's log
-_TOGETHER = 120  # seconds between the starts of two logs of one run
-_ROUNDING = 1e-5  # of a value; an event file has fp32, and a spreadsheet may keep fewer digits
+# As the Hugging Face Trainer names the folder of its own log
+_TRAINER_LOG_FOLDER = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d_.*")
+_MAX_START_GAP = 120  # seconds between the starts of two logs of one run
+_ROUNDING_TOLERANCE = 1e-5  # an event file has fp32, and a spreadsheet may keep fewer digits
 
 
-def without_copies(segments: list[LogSegment]) -> list[LogSegment]:
+def merge_duplicates(segments: list[LogSegment]) -> list[LogSegment]:
     """Merge the records of each segment into one, and leave out the files that only accompany a run."""
     merged: list[LogSegment] = []
     for segment in sorted(segments, key=lambda one: -len(one.steps)):
-        same = [other for other in merged if _is_same(segment, other)]
+        same = [other for other in merged if _is_duplicate(segment, other)]
         # Equal values may be the beginning of several runs with one seed, which stay apart.
         same = [other for other in same if other.log_ids & segment.log_ids] or same[:1]
         merged = [other for other in merged if other not in same]
         merged.append(_merge([*same, segment]))
     for segment in sorted((one for one in merged if not one.steps), key=_last_step):
-        if any(_accompanies(segment, other) for other in merged if other is not segment):
+        if any(_adds_nothing(segment, other) for other in merged if other is not segment):
             merged.remove(segment)
     return merged
 
 
-def _is_same(segment: LogSegment, longer: LogSegment) -> bool:
-    """Whether they have one monitor's id, or, where one has no id, the same values at every sample."""
+def _is_duplicate(segment: LogSegment, longer: LogSegment) -> bool:
+    """Tell whether two segments share a monitor's id or, where one has no id, every sampled value."""
     if segment.path == longer.path:
         return False
     if segment.log_ids and longer.log_ids:
@@ -47,7 +48,11 @@ def _is_same(segment: LogSegment, longer: LogSegment) -> bool:
 
 
 def _shared_values(one: LogSegment, other: LogSegment) -> list[tuple[float, float]]:
-    """The layers' entropies if both have them, since monitors that share a log overwrite the others."""
+    """Pair up the values that both segments have at the same step.
+
+    These are the layers' entropies if both have them, since monitors that share a log overwrite each other's
+    whole-model values.
+    """
     shared = one.series.keys() & other.series.keys()
     tags = [tag for tag in shared if tag.startswith(LAYER_ENTROPY)]
     if not tags and len(one.log_ids) < 2 and len(other.log_ids) < 2:
@@ -58,11 +63,11 @@ def _shared_values(one: LogSegment, other: LogSegment) -> list[tuple[float, floa
 
 def _equal(value: float, other: float) -> bool:
     both_nan = math.isnan(value) and math.isnan(other)
-    return both_nan or math.isclose(value, other, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+    return both_nan or math.isclose(value, other, rel_tol=_ROUNDING_TOLERANCE, abs_tol=_ROUNDING_TOLERANCE)
 
 
 def _merge(copies: list[LogSegment]) -> LogSegment:
-    """All that any of them has, under the name of the one that the monitor wrote itself."""
+    """Join duplicates into one segment with all of their data, named after the one the monitor wrote."""
     if len(copies) == 1:
         return copies[0]
     best, *others = copies = sorted(
@@ -74,7 +79,7 @@ def _merge(copies: list[LogSegment]) -> LogSegment:
         for tag, values in copy.series.items():
             series[tag] = dict(sorted((values | series[tag]).items()))
     for copy in others:
-        events = union_of_events(events, copy.events)
+        events = merge_events(events, copy.events)
     steps = sorted({step for copy in copies for step in copy.steps})
     end = max(map(_last_step, copies))
     return replace(
@@ -92,8 +97,8 @@ def _merge(copies: list[LogSegment]) -> LogSegment:
     )
 
 
-def _accompanies(side: LogSegment, other: LogSegment) -> bool:
-    """Whether a log without samples adds nothing to ``other``."""
+def _adds_nothing(side: LogSegment, other: LogSegment) -> bool:
+    """Tell whether ``side``, a log without samples, only accompanies the run in ``other``."""
     folder, main = run_folder(side.path), run_folder(other.path)
     damaged = any(part.damaged for part in side.unread)
     if side.path.name == TRAINER_STATE:
@@ -104,8 +109,8 @@ def _accompanies(side: LogSegment, other: LogSegment) -> bool:
         return not adds_events and (not side.series or folder in (main, *main.parents))
     if not other.steps:
         return False
-    if folder.parent == main.parent and _TRAINERS_OWN.fullmatch(folder.name):
-        return main.name.startswith("stabilizer-") and abs(side.started - other.started) < _TOGETHER
+    if folder.parent == main.parent and _TRAINER_LOG_FOLDER.fullmatch(folder.name):
+        return main.name.startswith("stabilizer-") and abs(side.started - other.started) < _MAX_START_GAP
     return main in folder.parents and not side.series and not damaged  # a subfolder as add_hparams makes
 
 

@@ -12,18 +12,22 @@ from ..loggers.scalars import LOSS_NOISE, MAX_LOGIT, MEAN_ENTROPY
 from ..records import ALARMS, ENDINGS, Event
 from ..stats.signals import SIGNALS
 from .incidents import Incident, group_incidents
-from .replay import Replay, replay
+from .redetection import Redetection, redetect
 from .runs import RunLog
-from .segments import by_step, union_of_events
+from .segments import merge_events, values_by_step
 
-_UNTOLD = "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
+_MESSAGE_NOT_LOGGED = (
+    "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
+)
 _EXPORT_ALL = "Export all of the run's columns."
 _AS_IF_REMEDIED = "The trouble ends as if a rescue or a repair had acted, but this log lacks that event."
-_ROUNDING = 0.01  # in a table that has been saved with few digits
+_ROUNDING_TOLERANCE = 0.01  # in a table that has been saved with few digits
 
 
 @dataclass(frozen=True)
 class FoundEvents:
+    """A run's events, and what the reader should know about how complete they are."""
+
     events: list[Event]
     notes: list[str] = field(default_factory=list)  # on those that are not the monitor's own words
     gaps: list[str] = field(default_factory=list)  # why the log cannot show that the run is healthy
@@ -31,13 +35,15 @@ class FoundEvents:
 
 
 def find_events(run: RunLog) -> FoundEvents:
-    """The logged events, completed by a replay unless the monitor itself wrote them all."""
+    """Return the logged events, and where the log may lack some, those that its scalars show too."""
     if run.has_all_events and all(event.message for event in run.events):
         return FoundEvents(run.events)
-    replayed, notes = replay(run), []
-    words = {(event.step, event.kind): event.message for event in replayed.events if event.message}
+    redetected, notes = redetect(run), []
+    messages = {(event.step, event.kind): event.message for event in redetected.events if event.message}
     logged = [
-        replace(e, message=e.message or words.get((e.step, e.kind), f"Step {e.step}: {_UNTOLD}"))
+        replace(
+            e, message=e.message or messages.get((e.step, e.kind), f"Step {e.step}: {_MESSAGE_NOT_LOGGED}")
+        )
         for e in run.events
     ]
     if logged != run.events:
@@ -46,23 +52,23 @@ def find_events(run: RunLog) -> FoundEvents:
         return FoundEvents(logged, notes)
 
     complete = _has_every_column(run)
-    events = _completed(run, logged, replayed, complete=complete)
+    events = _add_missing_events(run, logged, redetected, complete=complete)
     doubts = []
     if _alarm_stands(events):
-        guessed = replay(run, guess_remedies=True)
+        with_guesses = redetect(run, guess_remedies=True)
         if complete and _alarm_stands(logged):
             # Where no statistic was left out, a guess does not end an alarm that the monitor raised.
             raised_at = max(event.step for event in logged if event.kind in ALARMS)
-            if any(ending.step > raised_at for ending in guessed.guessed):
+            if any(ending.step > raised_at for ending in with_guesses.guessed_endings):
                 doubts.append(f"{_AS_IF_REMEDIED} So it cannot tell whether the alarm stands. {_EXPORT_ALL}")
-        elif not _alarm_stands(remedied := _completed(run, logged, guessed, complete=complete)):
+        elif not _alarm_stands(remedied := _add_missing_events(run, logged, with_guesses, complete=complete)):
             return FoundEvents(remedied, notes, doubts=[f"{_AS_IF_REMEDIED} {_EXPORT_ALL}"])
     if events != logged:
         notes.append(
             "This log lacks some or all of the monitor's events, so its scalars were judged afterwards."
         )
     found = FoundEvents(events, notes, doubts=doubts)
-    for incident in _unconfirmed_alarms(run, events, replayed):
+    for incident in _unconfirmed_alarms(run, events, redetected):
         reasons = found.doubts if incident.ended is None else found.gaps
         reasons.append(
             f"The scalars suggest “{incident.kind}” at step {incident.step}, but this log has neither that "
@@ -80,23 +86,30 @@ def find_events(run: RunLog) -> FoundEvents:
     return found
 
 
-def _completed(run: RunLog, logged: list[Event], replayed: Replay, *, complete: bool) -> list[Event]:
-    """Add to the logged events what the replay has found and they do not tell."""
+def _add_missing_events(
+    run: RunLog, logged: list[Event], redetected: Redetection, *, complete: bool
+) -> list[Event]:
+    """Add to the logged events the redetected ones that they lack.
+
+    ``complete`` says that the log seems to have all of the monitor's statistics.
+    """
     # The first release logged neither signals nor events as scalars, and later ones log both.
-    has_marks = complete and any(run.below(f"{signal}/") for signal in SIGNALS)
-    # A remedy changes the monitor's history in a way that a replay can only approximate.
+    logs_event_scalars = complete and any(run.series_with_prefix(f"{signal}/") for signal in SIGNALS)
+    # A remedy changes the monitor's history in a way that the scalars only approximate.
     remedied = _has_remedy(logged)
     may_end_logged = not (complete and remedied)
-    # A log that seems whole is overruled by an approximate replay only on what attention alone shows.
+    # A log that seems whole is overruled by an approximate detection only on what attention alone shows.
     approximate = remedied or LOSS_NOISE not in run.series
-    alarms = {"collapse", "non_finite"} if has_marks and approximate else set(ALARMS)
+    alarms = {"collapse", "non_finite"} if logs_event_scalars and approximate else set(ALARMS)
     logged_endings = {(event.step, event.kind) for event in logged if event.kind in ENDINGS}
-    known, added = group_incidents(logged), list(replayed.guessed)
-    for incident in group_incidents(replayed.events):
-        same = [other for other in known if _at_the_same_time(incident, other)]
-        told = max((ESCALATION.index(other.kind) for other in same if other.kind in ALARMS), default=-1)
-        wanted = alarms.intersection(ESCALATION[told + 1 :])
-        if not same and not has_marks:
+    known, added = group_incidents(logged), list(redetected.guessed_endings)
+    for incident in group_incidents(redetected.events):
+        same = [other for other in known if _overlap_in_time(incident, other)]
+        logged_severity = max(
+            (ESCALATION.index(other.kind) for other in same if other.kind in ALARMS), default=-1
+        )
+        wanted = alarms.intersection(ESCALATION[logged_severity + 1 :])
+        if not same and not logs_event_scalars:
             wanted.add("warning")
         new = [event for event in incident.events if event.kind in wanted]
         added += new
@@ -105,11 +118,11 @@ def _completed(run: RunLog, logged: list[Event], replayed: Replay, *, complete: 
             continue
         if all(may_end_logged and _is_ended_by(other, incident) for other in same) and (new or same):
             added.append(replace(ending, layers=()) if same else ending)
-    return union_of_events(logged, added)
+    return merge_events(logged, added)
 
 
-def _unconfirmed_alarms(run: RunLog, events: list[Event], replayed: Replay) -> list[Incident]:
-    """Return the replay's alarms that were left out of ``events`` only because the loss's noise is unknown.
+def _unconfirmed_alarms(run: RunLog, events: list[Event], redetected: Redetection) -> list[Incident]:
+    """Return the redetected alarms that are not in ``events`` only because the loss's noise is unknown.
 
     Without it, a noisy loss can pass for a diverged one. That is too little for an alarm, but rules out
     calling the run healthy.
@@ -119,8 +132,8 @@ def _unconfirmed_alarms(run: RunLog, events: list[Event], replayed: Replay) -> l
     known = group_incidents(events)
     return [
         incident
-        for incident in group_incidents(replayed.events)
-        if incident.kind in ALARMS and not any(_at_the_same_time(incident, other) for other in known)
+        for incident in group_incidents(redetected.events)
+        if incident.kind in ALARMS and not any(_overlap_in_time(incident, other) for other in known)
     ]
 
 
@@ -128,15 +141,15 @@ def _has_remedy(events: list[Event]) -> bool:
     return any(event.kind in ("rescued", "repaired") for event in events)
 
 
-def _at_the_same_time(one: Incident, other: Incident) -> bool:
+def _overlap_in_time(one: Incident, other: Incident) -> bool:
     ends = [math.inf if incident.ended is None else incident.ended for incident in (one, other)]
     return one.began <= ends[1] and other.began <= ends[0]
 
 
-def _is_ended_by(logged: Incident, replayed: Incident) -> bool:
-    """Whether the replay saw the same trouble end. It cannot see weights that are not finite."""
-    unseen = {event.kind for event in logged.events} - {event.kind for event in replayed.events}
-    said_later = replayed.ended is None or logged.events[-1].step >= replayed.ended
+def _is_ended_by(logged: Incident, redetected: Incident) -> bool:
+    """Tell whether the scalars show the logged incident ending. They cannot show non-finite weights."""
+    unseen = {event.kind for event in logged.events} - {event.kind for event in redetected.events}
+    said_later = redetected.ended is None or logged.events[-1].step >= redetected.ended
     return logged.ended is None and not said_later and unseen.isdisjoint(ALARMS)
 
 
@@ -145,26 +158,31 @@ def _alarm_stands(events: list[Event]) -> bool:
 
 
 def _has_every_layer(run: RunLog, *, complete: bool) -> bool:
-    """Whether each layer has what shows a collapse. The whole model's values give a missing layer away."""
+    """Tell whether every layer's normalised entropy and max logit are in the log.
+
+    The whole model's values give a missing layer away.
+    """
     entropies, logits = run.by_layer("normalized_entropy"), run.by_layer("max_logit")
     if complete:  # Monitors that share a log overwrite each other's mean, so only the maximum tells.
         # A layer whose queries see a single key has no entropy to normalise.
         single = [name for name, series in run.by_layer("entropy").items() if not any(series.values())]
-        found = by_step({name: series for name, series in logits.items() if name in (*entropies, *single)})
+        found = values_by_step(
+            {name: series for name, series in logits.items() if name in (*entropies, *single)}
+        )
         return not any(
-            largest - max(found.get(step, [-math.inf])) > _ROUNDING * abs(largest)
+            largest - max(found.get(step, [-math.inf])) > _ROUNDING_TOLERANCE * abs(largest)
             for step, largest in run.series.get(MAX_LOGIT, {}).items()
         )
     if not entropies or entropies.keys() != logits.keys():
         return False
-    found = by_step(entropies)
+    found = values_by_step(entropies)
     return not any(
-        step not in found or abs(fmean(found[step]) - mean) > _ROUNDING
+        step not in found or abs(fmean(found[step]) - mean) > _ROUNDING_TOLERANCE
         for step, mean in run.series.get(MEAN_ENTROPY, {}).items()
     )
 
 
 def _has_every_column(run: RunLog) -> bool:
-    """Whether it looks as the monitor logged it, down to statistics that nobody would choose for a chart."""
+    """Tell whether the log looks unfiltered: it has even the statistics that nobody would chart."""
     layers = [run.by_layer(name).keys() for name in ("normalized_entropy", "entropy", "effective_span")]
     return bool(layers[0]) and layers[0] <= layers[1] & layers[2] and MEAN_ENTROPY in run.series

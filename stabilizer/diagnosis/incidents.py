@@ -8,7 +8,7 @@ from ..records import ALARMS, ENDINGS, Event
 
 @dataclass(frozen=True)
 class Incident:
-    """One spell of trouble, from its first event to the one that ended it."""
+    """One period of trouble, from its first event to the one that ended it."""
 
     kind: str  # its latest alarm, or "warning" if it had none
     step: int  # of that event
@@ -21,32 +21,40 @@ class Incident:
 
 def group_incidents(events: list[Event]) -> list[Incident]:
     """Group events, which are in the order of their steps, into incidents."""
-    spells: list[list[Event]] = []
+    groups: list[list[Event]] = []
     for event in (event for event in events if event.kind in (*ALARMS, "warning", *ENDINGS)):
-        standing = [spell for spell in spells if spell[-1].kind not in ENDINGS]
-        own = [spell for spell in standing if _overlap(event, spell[-1])]
-        if own := own or [spell for spell in standing if _may_follow(event, spell[-1])]:
+        standing = [group for group in groups if group[-1].kind not in ENDINGS]
+        own = [group for group in standing if _share_a_layer(event, group[-1])]
+        if own := own or [group for group in standing if _may_follow(event, group[-1])]:
             own[-1].append(event)
         elif event.kind not in ENDINGS:  # which comes first if the log begins within an incident
-            spells.append([event])
-    incidents = []
-    for spell in spells:
-        ending = spell[-1] if spell[-1].kind in ENDINGS else None
-        worst = [e for e in spell if e.kind in ALARMS] or [e for e in spell if e is not ending]
-        kind = worst[-1].kind
-        step = next(event.step for event in worst if event.kind == kind)
-        layers = tuple(dict.fromkeys(layer for event in worst for layer in event.layers))
-        ended, outcome = (None, None) if ending is None else (ending.step, ending.kind)
-        incidents.append(Incident(kind, step, spell[0].step, ended, outcome, layers, tuple(spell)))
-    return incidents
+            groups.append([event])
+    return [_incident_of(group) for group in groups]
 
 
-def _overlap(event: Event, other: Event) -> bool:
+def _incident_of(events: list[Event]) -> Incident:
+    """Sum up the events of one incident, of which only the last can be an ending."""
+    ending = events[-1] if events[-1].kind in ENDINGS else None
+    alarms = [event for event in events if event.kind in ALARMS]
+    worst = alarms or [event for event in events if event is not ending]
+    kind = worst[-1].kind
+    return Incident(
+        kind=kind,
+        step=next(event.step for event in worst if event.kind == kind),
+        began=events[0].step,
+        ended=None if ending is None else ending.step,
+        outcome=None if ending is None else ending.kind,
+        layers=tuple(dict.fromkeys(layer for event in worst for layer in event.layers)),
+        events=tuple(events),
+    )
+
+
+def _share_a_layer(event: Event, other: Event) -> bool:
     return not set(event.layers).isdisjoint(other.layers)
 
 
 def _may_follow(event: Event, last: Event) -> bool:
-    """Whether one monitor could have said both. Several may share a log, each with layers of its own."""
+    """Tell whether one monitor could have raised both. Several may share a log, each with its own layers."""
     if not event.layers or not last.layers:
         return True
     if event.kind in ENDINGS or event.step == last.step:

@@ -15,16 +15,16 @@ from statistics import median_high
 
 from ..loggers.scalars import HEADS, LOSS, MEAN_ENTROPY
 from ..records import ALARMS, Event
-from .duplicates import without_copies
-from .readers.files import log_files, read_file, run_folder, run_path
-from .segments import OWN_LOSSES, LogSegment, Series, Unread, by_number, union_of_events
+from .duplicates import merge_duplicates
+from .readers.files import find_log_files, read_file, run_folder, run_path
+from .segments import USER_LOSS_TAGS, LogSegment, Series, UnreadPart, merge_events, natural_sort_key
 
 MAX_FOLDERS = 100
 
 
 @dataclass(eq=False)
 class RunLog:
-    """One line of training. Where a resume went over steps again, the later values stand."""
+    """The log of one run, through all its resumes. Where steps were repeated, the later values stand."""
 
     name: str
     folder: Path  # where it was last written
@@ -33,35 +33,37 @@ class RunLog:
     events: list[Event] = field(default_factory=list)
     abandoned: list["RunLog"] = field(default_factory=list)  # what each resume went back over
     notes: list[str] = field(default_factory=list)
-    holes: list[tuple[int, int]] = field(default_factory=list)  # a part's last step, and the next's first
-    unread: list[Unread] = field(default_factory=list)
+    # Where a resume began much later: the last step before it, and its first
+    unlogged_ranges: list[tuple[int, int]] = field(default_factory=list)
+    unread: list[UnreadPart] = field(default_factory=list)
     has_all_events: bool = True  # as each of its segments has
     resumed: bool = False  # its first segment names an earlier log, which is not among those given
     prefix: str = ""  # of its tags
     ended: float = 0.0  # when the monitor last wrote
-    unwatched_until: int = 0  # the last step of a later part that had no monitor
+    unmonitored_until: int = 0  # the last step of a later part that had no monitor
 
-    def below(self, start: str) -> dict[str, Series]:
-        """The series whose tags start so, by the rest of the tag."""
+    def series_with_prefix(self, start: str) -> dict[str, Series]:
+        """Return the series whose tags begin with ``start``, keyed by the rest of the tag."""
         return {tag.removeprefix(start): s for tag, s in self.series.items() if tag.startswith(start) and s}
 
     def by_layer(self, statistic: str) -> dict[str, Series]:
-        return self.below(f"attention_{statistic}/")
+        """Return one statistic, such as ``max_logit``, for each layer that has it."""
+        return self.series_with_prefix(f"attention_{statistic}/")
 
     def by_head(self, layer: str) -> list[Series]:
-        """Each head's entropy in nats, if the heads were logged."""
+        """Return the entropy in nats of each of a layer's heads, if the heads were logged."""
         heads = (self.series.get(f"{HEADS}{layer}/{head}", {}) for head in count())
         return list(takewhile(bool, heads))
 
     @property
     def loss(self) -> Series:
-        """The monitor's, or else the one that the user logged."""
-        return next((self.series[tag] for tag in (LOSS, *OWN_LOSSES) if self.series.get(tag)), {})
+        """The loss that the monitor logged, or else the one that the user logged."""
+        return next((self.series[tag] for tag in (LOSS, *USER_LOSS_TAGS) if self.series.get(tag)), {})
 
     @property
     def last_loss(self) -> float | None:
-        """The user's own if that is not finite, and came after the monitor's last one."""
-        ends = [max(one.items()) for tag in (LOSS, *OWN_LOSSES) if (one := self.series.get(tag))]
+        """The last value of ``loss``, unless the user logged a NaN or infinite loss after it."""
+        ends = [max(one.items()) for tag in (LOSS, *USER_LOSS_TAGS) if (one := self.series.get(tag))]
         if not ends:
             return None
         (step, loss), *own = ends
@@ -75,17 +77,18 @@ class RunLog:
 
     @property
     def interval(self) -> int:
-        return _interval(self.steps)
+        """The usual number of steps between samples, or 0 if there are fewer than two."""
+        return _sampling_interval(self.steps)
 
 
 def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lambda _: None) -> list[RunLog]:
-    """The runs below these folders, oldest first within each.
+    """Read the runs below these folders, oldest first within each.
 
-    ``progress`` is told each further share of the bytes that has been read.
+    ``progress`` is called with each further share of the bytes that has been read.
     """
     found: dict[Path, tuple[Path, int]] = {}  # by the real path, since the folders may overlap
     for place, logdir in enumerate(logdirs):
-        for path in log_files(logdir):
+        for path in find_log_files(logdir):
             found.setdefault(path.resolve(), (path, place))
     places = dict(found.values())
     folders = {run_folder(path).absolute() for path in places}
@@ -99,9 +102,9 @@ def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lam
 
     def age(segment: LogSegment) -> tuple[int, float, str]:
         """A table has no clock, and copying changes a file's times. There, version_10 follows version_9."""
-        return places[segment.path], segment.started, by_number(str(segment.path))
+        return places[segment.path], segment.started, natural_sort_key(str(segment.path))
 
-    runs = _join(sorted(without_copies(read), key=age), Path(os.path.commonpath(list(folders))))
+    runs = _join_segments(sorted(merge_duplicates(read), key=age), Path(os.path.commonpath(list(folders))))
     if all(run.unread and not run.series and not run.events for run in runs):
         raise ValueError(runs[0].unread[0].note)
     starts = Counter[str]()
@@ -113,29 +116,31 @@ def read_runs(logdirs: Sequence[Path], progress: Callable[[float], object] = lam
     return runs
 
 
-def _join(segments: list[LogSegment], root: Path) -> list[RunLog]:
-    """A run for each segment that none resumes. Two resumes of one segment are two runs with one start."""
-    watched = [segment for segment in segments if segment.steps]
-    origins = _origins(watched)
-    lines = []
-    for last in (segment for segment in watched if segment not in origins.values()):
-        line = [last]
-        while line[0] in origins:
-            line.insert(0, origins[line[0]])
-        lines.append(line)
-    lines.sort(key=lambda line: watched.index(line[0]))
-    # Files without the monitor's tags: a test pass, the user's own writer, or a run that was not watched.
+def _join_segments(segments: list[LogSegment], root: Path) -> list[RunLog]:
+    """Make a run of each segment that none resumes. Two resumes of one segment are two runs."""
+    monitored = [segment for segment in segments if segment.steps]
+    origins = _resumed_segments(monitored)
+    lineages = []
+    for last in (segment for segment in monitored if segment not in origins.values()):
+        lineage = [last]
+        while lineage[0] in origins:
+            lineage.insert(0, origins[lineage[0]])
+        lineages.append(lineage)
+    lineages.sort(key=lambda lineage: monitored.index(lineage[0]))
+    # Files without the monitor's tags: a test pass, the user's own writer, or a run that was not monitored.
     for side in (segment for segment in segments if not segment.steps):
-        beside = [line for line in lines if any(_source(side) == _source(segment) for segment in line)]
+        beside = [
+            lineage for lineage in lineages if any(_source(side) == _source(segment) for segment in lineage)
+        ]
         if beside:
             beside[-1].append(side)
         else:
-            lines.append([side])
-    return [_run_of(line, root) for line in lines]
+            lineages.append([side])
+    return [_run_from_segments(lineage, root) for lineage in lineages]
 
 
-def _origins(segments: list[LogSegment]) -> dict[LogSegment, LogSegment]:
-    """For each segment, the one that it is proven to resume."""
+def _resumed_segments(segments: list[LogSegment]) -> dict[LogSegment, LogSegment]:
+    """Map each segment to the one that its log ids prove it to resume."""
     named = {}
     for segment in segments:
         found = [other for other in segments if other.log_ids & segment.resumed_log_ids]
@@ -152,51 +157,55 @@ def _origins(segments: list[LogSegment]) -> dict[LogSegment, LogSegment]:
 
 
 def _source(segment: LogSegment) -> tuple[Path, str]:
+    """Return what tells a segment's run from others in a report: its path, and its name in the file."""
     return run_path(segment.path), segment.run_name
 
 
-def _run_of(line: list[LogSegment], root: Path) -> RunLog:
-    first = line[0]
-    run = RunLog(_name(first, root), run_folder(first.path), prefix=first.prefix)
+def _run_from_segments(lineage: list[LogSegment], root: Path) -> RunLog:
+    """Join segments, each of which resumes the one before, into a run named relative to ``root``."""
+    first = lineage[0]
+    run = RunLog(_run_name(first, root), run_folder(first.path), prefix=first.prefix)
     run.resumed = bool(first.resumed_log_ids)
-    for segment in line:
+    for segment in lineage:
         if run.steps and segment.steps:
-            _resume(run, segment, root)
-        _extend(run, segment)
+            _rewind_to_resume(run, segment, root)
+        _append_segment(run, segment)
     return run
 
 
-def _name(segment: LogSegment, root: Path) -> str:
+def _run_name(segment: LogSegment, root: Path) -> str:
     path = run_path(segment.path).absolute()
     name = segment.run_name or (path.resolve().name if path == root else str(path.relative_to(root)))
     return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
 
 
-def _interval(steps: list[int]) -> int:
+def _sampling_interval(steps: list[int]) -> int:
     return median_high([later - earlier for earlier, later in pairwise(steps)] or [0])
 
 
-def _resume(run: RunLog, segment: LogSegment, root: Path) -> None:
-    first, last, name = segment.steps[0], run.steps[-1], _name(segment, root)
+def _rewind_to_resume(run: RunLog, segment: LogSegment, root: Path) -> None:
+    """Note a resume, and move the steps that ``segment`` repeats to ``run.abandoned``."""
+    first, last, name = segment.steps[0], run.steps[-1], _run_name(segment, root)
     note = f"Resumed at step {first}."
     if not run.name.endswith(Path(name).name):
         note = f"Resumed at step {first} in {name}."
         run.name, run.folder = f"{run.name} + {Path(name).name}", run_folder(segment.path)
     if first <= last:
         note += f" The earlier values for steps {first} to {last} are replaced, and drawn in grey."
-    elif first > last + 2 * max(run.interval, _interval(segment.steps)) > last:
-        run.holes.append((last, first))
+    elif first > last + 2 * max(run.interval, _sampling_interval(segment.steps)) > last:
+        run.unlogged_ranges.append((last, first))
     run.notes.append(note)
     # What the check at the earlier part's end found may lie after the checkpoint. If it does not, the
     # resumed monitor finds it again.
     cut = min([first, *(event.step for event in run.events if event.step > last and event.kind in ALARMS)])
     if first <= last or cut < first:
-        run.abandoned.append(_part(run, range(cut, sys.maxsize)))
-    kept = _part(run, range(cut))
+        run.abandoned.append(_slice_steps(run, range(cut, sys.maxsize)))
+    kept = _slice_steps(run, range(cut))
     run.steps, run.series, run.events = kept.steps, kept.series, kept.events
 
 
-def _part(run: RunLog, steps: range) -> RunLog:
+def _slice_steps(run: RunLog, steps: range) -> RunLog:
+    """Return the part of a run that lies in a range of steps."""
     return RunLog(
         run.name,
         run.folder,
@@ -206,14 +215,15 @@ def _part(run: RunLog, steps: range) -> RunLog:
     )
 
 
-def _extend(run: RunLog, segment: LogSegment) -> None:
+def _append_segment(run: RunLog, segment: LogSegment) -> None:
+    """Add a segment's values and events to the end of a run."""
     if segment.steps:
-        run.ended, run.unwatched_until = segment.ended, 0
+        run.ended, run.unmonitored_until = segment.ended, 0
         run.has_all_events &= segment.has_all_events
     elif run.steps and segment.started > run.ended:
-        run.unwatched_until = max([run.unwatched_until, *chain(*segment.series.values())])
+        run.unmonitored_until = max([run.unmonitored_until, *chain(*segment.series.values())])
     run.steps += segment.steps
-    run.events = union_of_events(run.events, segment.events)
+    run.events = merge_events(run.events, segment.events)
     for tag, series in segment.series.items():
         run.series[tag] = dict(sorted({**run.series.get(tag, {}), **series}.items()))
     run.unread += segment.unread

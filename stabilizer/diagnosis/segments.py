@@ -33,20 +33,20 @@ from ..stats.signals import SIGNALS
 Series = dict[int, float]
 """Step -> value, in the order of the steps."""
 
-OWN_LOSSES = ("train/loss", "train_loss", "train_loss_step", "loss", "Loss/train")  # what users call theirs
+USER_LOSS_TAGS = ("train/loss", "train_loss", "train_loss_step", "loss", "Loss/train")
 LAYER_ENTROPY = "attention_normalized_entropy/"
-_IDS = (LOG_ID, RESUMED_LOG_ID)
-_WHOLE_MODEL = (MEAN_ENTROPY, MAX_LOGIT, LOSS, LOSS_NOISE, LR)
-_BY_LAYER = (*(f"attention_{statistic}/" for statistic in STATISTICS), HEADS)
-_BY_BLOCK = tuple(f"{signal}/" for signal in SIGNALS)
+_ID_TAGS = (LOG_ID, RESUMED_LOG_ID)
+_WHOLE_MODEL_TAGS = (MEAN_ENTROPY, MAX_LOGIT, LOSS, LOSS_NOISE, LR)
+_LAYER_PREFIXES = (*(f"attention_{statistic}/" for statistic in STATISTICS), HEADS)
+_BLOCK_PREFIXES = tuple(f"{signal}/" for signal in SIGNALS)
 _KINDS = (*ALARMS, "warning", *ENDINGS)  # in the order in which they follow each other within a step
-_MARKS = {EVENT_MARK.format(kind): kind for kind in _KINDS}
-_FLAGGED = tuple(EVENT_LAYERS.format(kind) for kind in _KINDS)
-_SAMPLED = (*_BY_LAYER, *_BY_BLOCK)
+_KIND_OF_EVENT_TAG = {EVENT_MARK.format(kind): kind for kind in _KINDS}
+_EVENT_LAYER_PREFIXES = tuple(EVENT_LAYERS.format(kind) for kind in _KINDS)
+_SAMPLED_PREFIXES = (*_LAYER_PREFIXES, *_BLOCK_PREFIXES)
 
 
 @dataclass(frozen=True)
-class Unread:
+class UnreadPart:
     """The part of a file that could not be read."""
 
     note: str
@@ -68,11 +68,11 @@ class LogSegment:
     log_ids: set[float] = field(default_factory=set)  # several where monitors share a log
     resumed_log_ids: set[float] = field(default_factory=set)
     has_all_events: bool = False  # the monitor wrote them itself, so nobody can have left one out
-    unread: list[Unread] = field(default_factory=list)
+    unread: list[UnreadPart] = field(default_factory=list)
 
 
-class Collector:
-    """Takes a file's values in the order in which they were written."""
+class SegmentCollector:
+    """Splits one file's values into segments. Add them in the order in which they were written."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -83,57 +83,65 @@ class Collector:
         self._latest = LogSegment(path, 0.0)  # text has no prefix, and follows its run's scalars
         self._has_layout = False
 
-    def expect(self, tags: Iterable[str]) -> None:
+    def learn_prefixes(self, tags: Iterable[str]) -> None:
         """Learn the prefixes from a table's columns, among which the whole model's may be missing."""
         tags = list(tags)
-        prefixes = {parts[0] for tag in tags if (parts := _own_name(tag))}
+        prefixes = {parts[0] for tag in tags if (parts := _split_whole_model_tag(tag))}
         self._prefixes |= prefixes or {
             tag.partition(LAYER_ENTROPY)[0] for tag in tags if LAYER_ENTROPY in tag
         }
 
-    def wants(self, tag: str) -> bool:
-        return self.split(tag) is not None
+    def reads_tag(self, tag: str) -> bool:
+        """Tell whether a tag is one that a report reads."""
+        return self.split_prefix(tag) is not None
 
-    def split(self, tag: str) -> tuple[str, str] | None:
-        """(prefix, tag without it), for the tags that a report reads."""
-        if (parts := _own_name(tag)) is not None:
+    def split_prefix(self, tag: str) -> tuple[str, str] | None:
+        """Return (prefix, tag without it), or None for a tag that a report does not read."""
+        if (parts := _split_whole_model_tag(tag)) is not None:
             return parts
         for prefix in sorted(self._prefixes, key=len, reverse=True):
             name = tag.removeprefix(prefix)
-            if tag.startswith(prefix) and (name in OWN_LOSSES or name.startswith((*_SAMPLED, *_FLAGGED))):
+            if tag.startswith(prefix) and (
+                name in USER_LOSS_TAGS or name.startswith((*_SAMPLED_PREFIXES, *_EVENT_LAYER_PREFIXES))
+            ):
                 return prefix, name
         return None
 
     def add_scalar(self, tag: str, step: int, value: float, *, time: float) -> None:
-        if (parts := self.split(tag)) is None:
+        """Add one value, logged at ``time`` in seconds since the epoch. Unknown tags are ignored."""
+        if (parts := self.split_prefix(tag)) is None:
             return
         prefix, tag = parts
-        if tag in _IDS:
+        if tag in _ID_TAGS:
             if not value > 0 or (prefix, tag, value) in self._ids:  # a table may have filled its gaps with 0
                 return
             self._ids.add((prefix, tag, value))
         segment = self._open.get(prefix)
-        if segment is None or _begins_anew(segment, tag, step):
+        if segment is None or _starts_new_segment(segment, tag, step):
             segment = self._open[prefix] = LogSegment(self._path, time, prefix)
             self._segments.append(segment)
             self._prefixes.add(prefix)
         if is_sampled(tag) and (not segment.steps or step > segment.steps[-1]):
             segment.steps.append(step)
-        if tag not in OWN_LOSSES:
+        if tag not in USER_LOSS_TAGS:
             self._latest = segment
-        if tag in _IDS:
+        if tag in _ID_TAGS:
             (segment.log_ids if tag == LOG_ID else segment.resumed_log_ids).add(value)
         else:
             segment.series[tag][step] = value
         segment.ended = time
 
     def add_layout(self) -> None:
+        """Note the monitor's TensorBoard layout, which shows that it wrote every event to this file."""
         self._has_layout = True
 
-    def add_prose(self, step: int, text: str) -> None:
-        """All that the first release logged. Its layers are those that the message names, maybe not all."""
+    def add_event_text(self, step: int, text: str) -> None:
+        """Add an event from its text, which is all that the oldest logs have.
+
+        Its layers are those that the message names, which may not be all.
+        """
         kind, _, message = " ".join(text.split()).partition(": ")
-        tags = (tag for tag in self._latest.series if tag.startswith(_BY_LAYER[:-1]))
+        tags = (tag for tag in self._latest.series if tag.startswith(_LAYER_PREFIXES[:-1]))
         logged = dict.fromkeys(tag.partition("/")[2] for tag in tags)
         # Whole names only, so that blocks.1 is not found in blocks.12 or blocks.1.attn.
         named = [
@@ -141,27 +149,27 @@ class Collector:
         ]
         self._latest.events.append(Event(step, kind, tuple(named), message))
 
-    def add_data(self, text: str) -> None:
-        """It follows the prose of the same event, and replaces it."""
-        self._latest.events[-1:] = [stored_event(json.loads(text))]
+    def add_event_json(self, text: str) -> None:
+        """Replace the latest event, which was read from its text, by the JSON that follows it."""
+        self._latest.events[-1:] = [event_from_json(json.loads(text))]
 
-    def finish(self, unread: Unread | None, *, time: float) -> list[LogSegment]:
+    def finish(self, unread: UnreadPart | None, *, time: float) -> list[LogSegment]:
         """Return the file's segments, of which there is at least one."""
         segments = self._segments or [LogSegment(self._path, time)]
         for segment in segments:
-            segment.events = union_of_events(segment.events, _marked_events(segment))
+            segment.events = merge_events(segment.events, _events_from_scalars(segment))
             segment.has_all_events = self._has_layout
         last = [segment for segment in self._open.values() if segment.steps] or segments[-1:]
         return [replace(one, unread=[unread]) if unread and one in last else one for one in segments]
 
 
-def by_number(name: str) -> str:
-    """A key that sorts blocks.10 after blocks.9."""
+def natural_sort_key(name: str) -> str:
+    """Return a key that sorts blocks.10 after blocks.9."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
-def by_step(layers: dict[str, Series]) -> dict[int, list[float]]:
-    """The values that the layers have at each step."""
+def values_by_step(layers: dict[str, Series]) -> dict[int, list[float]]:
+    """Return the values that the layers have at each step."""
     values: dict[int, list[float]] = {}
     for series in layers.values():
         for step, value in series.items():
@@ -170,51 +178,52 @@ def by_step(layers: dict[str, Series]) -> dict[int, list[float]]:
 
 
 def is_sampled(tag: str) -> bool:
-    """Whether a tag, without its prefix, is one that the monitor logs at every sample."""
-    return tag in _WHOLE_MODEL or tag.startswith(_SAMPLED)
+    """Tell whether a tag, without its prefix, is one that the monitor logs at every sample."""
+    return tag in _WHOLE_MODEL_TAGS or tag.startswith(_SAMPLED_PREFIXES)
 
 
 def is_never_nan(tag: str) -> bool:
-    """Whether a NaN under this tag, without its prefix, can only stand for an empty cell."""
-    return tag in (*_IDS, *_MARKS, LR)
+    """Tell whether a NaN under this tag, without its prefix, can only stand for an empty cell."""
+    return tag in (*_ID_TAGS, *_KIND_OF_EVENT_TAG, LR)
 
 
-def stored_event(data: dict[str, Any]) -> Event:
-    """An event from the JSON that the monitor writes, with its layers named as in the tags."""
+def event_from_json(data: dict[str, Any]) -> Event:
+    """Make an event from the JSON that the monitor writes, with its layers named as in the tags."""
     return Event(data["step"], data["kind"], tuple(map(logged_name, data["layers"])), data["message"])
 
 
-def union_of_events(events: list[Event], others: list[Event]) -> list[Event]:
-    """The events of two records of one run, in order and each once, with its message if either has it."""
+def merge_events(events: list[Event], others: list[Event]) -> list[Event]:
+    """Merge two records of one run's events: in order, each once, with its message if either has it."""
 
     def has(some: list[Event], event: Event) -> bool:
         return any((one.step, one.kind) == (event.step, event.kind) for one in some)
 
-    worded = [event for event in others if event.message]
-    kept = [event for event in events if event.message or not has(worded, event)]
+    with_message = [event for event in others if event.message]
+    kept = [event for event in events if event.message or not has(with_message, event)]
     # Two monitors may each have an event of one kind at one step, which their messages tell apart.
     added = [event for event in others if (event not in kept if event.message else not has(kept, event))]
     # A remedy's answer comes after the alarm of its step.
     return sorted(kept + added, key=lambda event: (event.step, event.kind not in ALARMS))
 
 
-def _begins_anew(segment: LogSegment, tag: str, step: int) -> bool:
-    """Whether the steps go back, or a new monitor begins later than those of the segment."""
-    if not segment.steps or tag in OWN_LOSSES:
+def _starts_new_segment(segment: LogSegment, tag: str, step: int) -> bool:
+    """Tell whether the steps go back, or a new monitor begins later than those of the segment."""
+    if not segment.steps or tag in USER_LOSS_TAGS:
         return False
     return step < segment.steps[-1] or (tag == LOG_ID and step > segment.steps[0])
 
 
 @lru_cache(maxsize=65536)
-def _own_name(tag: str) -> tuple[str, str] | None:
-    names = (name for name in (*_IDS, *_WHOLE_MODEL, *_MARKS) if tag.endswith(name))
+def _split_whole_model_tag(tag: str) -> tuple[str, str] | None:
+    """Return (prefix, tag without it) for a tag that ends in one of the ``stabilizer/`` names."""
+    names = (name for name in (*_ID_TAGS, *_WHOLE_MODEL_TAGS, *_KIND_OF_EVENT_TAG) if tag.endswith(name))
     return next(((tag.removesuffix(name), name) for name in names), None)
 
 
-def _marked_events(segment: LogSegment) -> list[Event]:
-    """The events that the log has as scalars, which hold no message."""
+def _events_from_scalars(segment: LogSegment) -> list[Event]:
+    """Return the events that the log has as scalars, which hold no message."""
     events = []
-    for tag, kind in _MARKS.items():
+    for tag, kind in _KIND_OF_EVENT_TAG.items():
         start = EVENT_LAYERS.format(kind)
         layers = {name.removeprefix(start): s for name, s in segment.series.items() if name.startswith(start)}
         marks = [segment.series.get(tag, {}), *layers.values()]  # an export may have either without the other

@@ -24,7 +24,7 @@ _SCIENTIFIC_FROM = 1e7  # a longer number would widen its column
 
 @contextmanager
 def figure(path: Path, *, width: float, height: float) -> Iterator[Figure]:
-    """A figure of this size in inches, saved to ``path`` when the block ends."""
+    """Yield a figure of this size in inches, and save it to ``path`` when the block ends."""
     with matplotlib.rc_context(
         {
             "axes.prop_cycle": cycler(color=[BLUE, RED, GREEN, ORANGE, PURPLE, GREY]),
@@ -46,7 +46,7 @@ def figure(path: Path, *, width: float, height: float) -> Iterator[Figure]:
 
 
 def layer_colours(layers: int) -> list[tuple[float, ...]]:
-    """Dark for the first layer to light for the last."""
+    """Return an RGBA colour for each layer, from dark for the first to light for the last."""
     return [matplotlib.colormaps["viridis"](0.85 * i / max(layers - 1, 1)) for i in range(layers)]
 
 

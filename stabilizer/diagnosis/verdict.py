@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..records import ALARMS, Event
 from .events import find_events
@@ -9,8 +10,9 @@ from .incidents import Incident, group_incidents
 from .runs import RunLog
 from .segments import Series
 
-SHARP = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
-_FEWEST_SAMPLES = 5
+LOW_ENTROPY = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
+_MIN_SAMPLES = 5  # with fewer, the absence of an alarm proves little
+_CANNOT_VOUCH = ", but this log cannot vouch for the run."
 _HEADLINES = {
     "collapse": "Attention collapsed",
     "uniform": "Attention went uniform",
@@ -27,14 +29,14 @@ _NOT_MEASURED = (
 
 @dataclass(frozen=True)
 class Layer:
-    """None is not measured."""
+    """One attention layer of a run. A value of None was not measured."""
 
     name: str
     flagged: bool  # in the verdict's ``incident``
     at_incident: float | None  # normalised entropy, as are the next two
     lowest: float | None
     last: float | None
-    sharp_since: int | None  # the step from which it stayed below SHARP to the end
+    sharp_since: int | None  # the step from which it stayed below LOW_ENTROPY to the end
     max_logit: float | None  # the last, as are the next two
     q_similarity: float | None
     head_entropies: list[float] | None  # nats
@@ -62,6 +64,7 @@ class Verdict:
 
     @property
     def events(self) -> list[Event]:
+        """The events of all incidents, oldest incident first."""
         return [event for incident in self.incidents for event in incident.events]
 
 
@@ -74,47 +77,51 @@ class Findings(list[Verdict]):
 
 
 def make_verdict(run: RunLog) -> Verdict:
+    """Decide a run's status from its events, and say what its log cannot show."""
     measured, found = run.measured_steps, find_events(run)
-    notes = found.notes + _late_layers(run, measured)
-    lost = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
-    notes += [f"The replaced steps held an alarm. {e.kind}: {e.message or f'Step {e.step}.'}" for e in lost]
+    notes = found.notes + _late_layer_notes(run, measured)
+    abandoned_alarms = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
+    for event in abandoned_alarms:
+        message = event.message or f"Step {event.step}."
+        notes.append(f"The replaced steps held an alarm. {event.kind}: {message}")
     incidents = group_incidents(found.events)
     latest = max(reversed(incidents), key=_urgency, default=None)
     damage = [part.note for part in run.unread if part.damaged]
-    blind = damage + _blind_end(run, measured) + found.doubts
-    weak = _weak_start(run, measured) + found.gaps
-    unseen = blind + [part.note for part in run.unread if not part.damaged]
+    doubts = damage + _unmeasured_end(run, measured) + found.doubts
+    gaps = _coverage_gaps(run, measured) + found.gaps
+    caveats = doubts + [part.note for part in run.unread if not part.damaged]
     advice: list[str] = []
     if latest is not None and latest.ended is None:
         status, headline = latest.kind, f"{_HEADLINES[latest.kind]}: flagged at step {latest.step}."
         # After an alarm, a warning tells how the run was stopped or why a remedy gave up.
-        last_said = [event for event in latest.events if event.kind == latest.kind][-1]
-        advice = [event.message for event in latest.events[latest.events.index(last_said) :]]
+        last_of_kind = [event for event in latest.events if event.kind == latest.kind][-1]
+        advice = [event.message for event in latest.events[latest.events.index(last_of_kind) :]]
     elif not measured:
         status, advice = "not measured", [_NOT_MEASURED]
         headline = "This log holds no normalised attention entropy, so it says nothing about collapse."
     elif latest is not None and latest.outcome is not None:
-        status = "no alarm" if unseen else latest.outcome
+        status = "no alarm" if caveats else latest.outcome
         headline = f"{latest.outcome.capitalize()} at step {latest.ended}, after “{latest.kind}” at step "
-        headline += f"{latest.step}{', but this log cannot vouch for the run' * bool(unseen)}."
+        headline += f"{latest.step}{_CANNOT_VOUCH if caveats else '.'}"
     else:
-        status = "no alarm" if unseen or weak else "healthy"
+        status = "no alarm" if caveats or gaps else "healthy"
         headline = f"No alarm from step {measured[0]} to step {measured[-1]}"
-        headline += ", but this log cannot vouch for the run." if unseen or weak else "."
-        if lost:
-            headline += f" A resume went back to before the “{lost[-1].kind}” of step {lost[-1].step}."
+        headline += _CANNOT_VOUCH if caveats or gaps else "."
+        if abandoned_alarms:
+            alarm = abandoned_alarms[-1]
+            headline += f" A resume went back to before the “{alarm.kind}” of step {alarm.step}."
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
-    layers = _layers(run, incident, measured)
+    layers = _summarize_layers(run, incident, measured)
     return Verdict(
         name=run.name,
         folder=str(run.folder),
         status=status,
         alarm=status in ALARMS,
-        inconclusive=bool(blind),
+        inconclusive=bool(doubts),
         headline=headline,
-        onset=_onset(incident, layers) if incident is latest else "",
+        onset=_describe_onset(incident, layers) if incident is latest else "",
         advice=advice,
-        notes=unseen + weak + run.notes + notes,
+        notes=caveats + gaps + run.notes + notes,
         first_step=run.steps[0] if run.steps else None,
         last_step=run.steps[-1] if run.steps else None,
         last_loss=run.last_loss,
@@ -124,30 +131,35 @@ def make_verdict(run: RunLog) -> Verdict:
     )
 
 
-def last(series: Series | None) -> float | None:
+def last_value(series: Series | None) -> float | None:
+    """Return the value at a series' last step, or None if it is empty or missing."""
     return next(reversed(series.values())) if series else None
 
 
 def _urgency(incident: Incident) -> tuple[bool, bool, int]:
+    """Rank incidents: a standing alarm is highest, then a standing warning, then the latest to end."""
     stands = incident.ended is None
     return stands, stands and incident.kind in ALARMS, incident.ended or incident.step
 
 
-def _onset(incident: Incident | None, layers: list[Layer]) -> str:
+def _describe_onset(incident: Incident | None, layers: list[Layer]) -> str:
+    """Say what came before an incident's alarm, and which layer's entropy fell first."""
     if incident is None:
         return ""
     first = incident.events[0]
-    signs = [f"It began with “{first.kind}” at step {first.step}."] * (first.step != incident.step)
+    sentences = []
+    if first.step != incident.step:
+        sentences.append(f"It began with “{first.kind}” at step {first.step}.")
     fallen = {layer.name: layer.sharp_since for layer in layers if layer.sharp_since is not None}
     if any(event.kind == "collapse" for event in incident.events) and incident.ended is None and fallen:
         name = min(fallen, key=fallen.__getitem__)
-        signs.append(f"The first layer to stay below {SHARP} was {name}, from step {fallen[name]}.")
-    return " ".join(signs)
+        sentences.append(f"The first layer to stay below {LOW_ENTROPY} was {name}, from step {fallen[name]}.")
+    return " ".join(sentences)
 
 
-def _weak_start(run: RunLog, measured: list[int]) -> list[str]:
-    """Why the absence of an alarm so far would prove little."""
-    if 0 < len(measured) < _FEWEST_SAMPLES:
+def _coverage_gaps(run: RunLog, measured: list[int]) -> list[str]:
+    """List why the absence of an alarm would prove little: few samples, a late start, or a gap."""
+    if 0 < len(measured) < _MIN_SAMPLES:
         return [f"Attention was sampled only {len(measured)} time{'s' * (len(measured) > 1)}."]
     if measured and measured[0] > run.interval:
         return [
@@ -158,22 +170,22 @@ def _weak_start(run: RunLog, measured: list[int]) -> list[str]:
                 else "It does not name a log that it resumes, so any earlier part is a run of its own here."
             )
         ]
-    return [f"Nothing was recorded from step {start} to step {end}." for start, end in run.holes]
+    return [f"Nothing was recorded from step {start} to step {end}." for start, end in run.unlogged_ranges]
 
 
-def _late_layers(run: RunLog, measured: list[int]) -> list[str]:
-    """The Trainer's history keeps the layers' values of its latest samples only."""
+def _late_layer_notes(run: RunLog, measured: list[int]) -> list[str]:
+    """Note if the layers' values begin late, as in the Trainer's history, which keeps only the latest."""
     first = min((min(series) for series in run.by_layer("normalized_entropy").values()), default=None)
     if first is None or first == measured[0]:
         return []
     return [f"Each layer's values begin at step {first}. Before that, this log has only the whole model's."]
 
 
-def _blind_end(run: RunLog, measured: list[int]) -> list[str]:
-    """Why the run's last state may not be the last that was measured."""
+def _unmeasured_end(run: RunLog, measured: list[int]) -> list[str]:
+    """List why the run's last state may not be the last that was measured."""
     if not measured:
         return []
-    gaps, end = [], max([run.steps[-1], run.unwatched_until, *run.loss])
+    gaps, end = [], max([run.steps[-1], run.unmonitored_until, *run.loss])
     if end > measured[-1] + 2 * max(run.interval, 1):
         gaps.append(
             f"Attention was last measured at step {measured[-1]}, and the loss goes on to step {end}."
@@ -183,15 +195,20 @@ def _blind_end(run: RunLog, measured: list[int]) -> list[str]:
     return gaps
 
 
-def _layers(run: RunLog, incident: Incident | None, measured: list[int]) -> list[Layer]:
+def _low_since(entropy: Series) -> int | None:
+    """Return the step from which every finite value is below ``LOW_ENTROPY``, if there is one."""
+    finite = [(step, value) for step, value in entropy.items() if math.isfinite(value)]
+    low_to_the_end = takewhile(lambda point: point[1] < LOW_ENTROPY, reversed(finite))
+    return min((step for step, _ in low_to_the_end), default=None)
+
+
+def _summarize_layers(run: RunLog, incident: Incident | None, measured: list[int]) -> list[Layer]:
+    """Return each layer's last and lowest values, and its part in ``incident``."""
     entropy, logits, similarity = map(run.by_layer, ("normalized_entropy", "max_logit", "q_similarity"))
     layers = []
     for name in {**entropy, **logits}:
         series = entropy.get(name, {})
-        since = None
-        for step, value in series.items():
-            if math.isfinite(value):
-                since = None if value >= SHARP else step if since is None else since
+        since = _low_since(series)
         if since is not None and measured[0] < since == min(series):
             since = None  # it fell at some time before its values begin
         layers.append(
@@ -200,10 +217,10 @@ def _layers(run: RunLog, incident: Incident | None, measured: list[int]) -> list
                 flagged=incident is not None and name in incident.layers,
                 at_incident=None if incident is None else series.get(incident.step),
                 lowest=min(filter(math.isfinite, series.values()), default=None),
-                last=last(series),
+                last=last_value(series),
                 sharp_since=since,
-                max_logit=last(logits.get(name)),
-                q_similarity=last(similarity.get(name)),
+                max_logit=last_value(logits.get(name)),
+                q_similarity=last_value(similarity.get(name)),
                 head_entropies=[next(reversed(head.values())) for head in run.by_head(name)] or None,
             )
         )

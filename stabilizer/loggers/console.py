@@ -23,6 +23,7 @@ if _log.level == logging.NOTSET:
 
 
 def log_message(message: str, level: int = logging.WARNING) -> None:
+    """Log a message to the "stabilizer" logger, without ever raising."""
     with suppress(Exception):  # the application's own handlers can fail too
         _log.log(level, "%s", message)
 
@@ -34,11 +35,13 @@ class Warnings:
         self._said: set[str] = set()
 
     def first_time(self, key: str) -> bool:
+        """Tell whether ``key`` is new, and remember it."""
         new = key not in self._said
         self._said.add(key)
         return new
 
     def warn(self, message: str, *, key: str | None = None) -> None:
+        """Warn, unless this ``key`` has been used. The default key is the start of the message."""
         if self.first_time(key or message[:80]):
             try:
                 warnings.warn(message, stacklevel=2)
@@ -47,7 +50,7 @@ class Warnings:
 
     @contextmanager
     def guard(self, action: str) -> Iterator[None]:
-        """A failure in the block must not end the run, nor pass unnoticed."""
+        """Turn an exception in the block into a warning that stabilizer "could not ``action``"."""
         try:
             yield
         except Exception as error:

@@ -6,25 +6,32 @@ from statistics import fmean
 from ..records import Event, Sample
 
 STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
-LOSS, LOSS_NOISE, LR = "stabilizer/loss", "stabilizer/loss_noise", "stabilizer/lr"
-EVENTS, EVENT_DATA = "stabilizer/events", "stabilizer/event_data"  # TensorBoard's text: prose, and JSON
-EVENT_MARK, EVENT_LAYERS = "stabilizer/event/{}", "event_{}/"  # with the kind, and then a layer
-HEADS = "attention_head_entropy/"
-MEAN_ENTROPY, MAX_LOGIT = "stabilizer/normalized_entropy", "stabilizer/max_logit"
-LOG_ID, RESUMED_LOG_ID = "stabilizer/log_id", "stabilizer/resumed_log_id"
+LOSS = "stabilizer/loss"
+LOSS_NOISE = "stabilizer/loss_noise"
+LR = "stabilizer/lr"
+EVENTS = "stabilizer/events"  # TensorBoard text, for people
+EVENT_DATA = "stabilizer/event_data"  # TensorBoard text, as JSON
+EVENT_MARK = "stabilizer/event/{}"  # takes the kind of event
+EVENT_LAYERS = "event_{}/"  # takes the kind, and is followed by a layer
+HEADS = "attention_head_entropy/"  # followed by a layer and a head
+MEAN_ENTROPY = "stabilizer/normalized_entropy"
+MAX_LOGIT = "stabilizer/max_logit"
+LOG_ID = "stabilizer/log_id"
+RESUMED_LOG_ID = "stabilizer/resumed_log_id"
 
 
 def logged_name(layer: str) -> str:
-    """A layer's name in logs, where the model itself cannot go by the empty string."""
+    """Return a layer's name in logs, where the model itself cannot go by the empty string."""
     return f"model{layer}" if layer[:1] in ("", "/") else layer
 
 
 def is_by_layer(tag: str) -> bool:
+    """Tell whether a tag belongs to one layer or block, and not to the whole model."""
     return "/" in tag and not tag.startswith("stabilizer/")
 
 
 def event_marks(events: Sequence[Event]) -> dict[str, float]:
-    """Events and their layers as scalars, which every logger takes."""
+    """Return events and their layers as scalars of 1, which every logger takes."""
     kinds = [EVENT_MARK.format(event.kind) for event in events]
     layers = [
         EVENT_LAYERS.format(event.kind) + logged_name(layer) for event in events for layer in event.layers
@@ -33,13 +40,13 @@ def event_marks(events: Sequence[Event]) -> dict[str, float]:
 
 
 def log_ids(sample: Sample) -> dict[str, float]:
-    """The ids that a monitor's first sample has. Log them first: a reader begins a new part at a new id."""
+    """Return the ids in a monitor's first sample. Log them first: a new id starts a new part of a log."""
     ids = {LOG_ID: sample.log_id, RESUMED_LOG_ID: sample.resumed_log_id}
     return {tag: float(value) for tag, value in ids.items() if value is not None}
 
 
 def whole_model_scalars(sample: Sample) -> dict[str, float]:
-    """The whole model in two numbers, where they were measured."""
+    """Return the mean normalised entropy and the max logit over all layers, where measured."""
     values = {}
     if entropy := sample.layer_means("normalized_entropy"):
         values[MEAN_ENTROPY] = fmean(entropy.values())
@@ -49,7 +56,7 @@ def whole_model_scalars(sample: Sample) -> dict[str, float]:
 
 
 def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
-    """Everything measured in the sample. What was not measured is absent."""
+    """Return everything measured in the sample, by tag. What was not measured is absent."""
     values = log_ids(sample) | whole_model_scalars(sample)
     known = {
         LOSS: sample.loss,

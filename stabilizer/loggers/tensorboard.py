@@ -21,8 +21,8 @@ _CHARTS = {
 }
 # Lightning joins a logger's prefix to each tag with a hyphen.
 _LAYOUT = {"Overview": {title: ["Multiline", [f"^(.*-)?{tag}"]] for title, tag in _CHARTS.items()}}
-_STEPS_BETWEEN_MAPS = 100
-_LONGEST_PAUSE = 255  # samples
+_STEPS_BETWEEN_MAPS = 100  # a picture costs far more time and space than the scalars
+_MAX_PAUSE = 255  # samples to skip after a failed write
 
 
 class TensorBoardWriter:
@@ -31,14 +31,15 @@ class TensorBoardWriter:
     def __init__(self, target: Any) -> None:
         self._logger = None if hasattr(target, "add_scalar") else target
         self._target = target
-        self._laid_out = False
+        self._wrote_layout = False
         self._ids: dict[str, float] = {}
-        self._mapped: int | None = None
+        self._last_map_step: int | None = None
         self._pause = self._next_pause = 0
 
     def write(
         self, step: int, values: dict[str, float], events: Sequence[Event], sample: Sample | None
     ) -> None:
+        """Write a step's scalars and events, and the sample's heat map if one is due."""
         # A writer that was closed, or has failed, goes on in a new file, which must name its run too.
         self._ids |= {tag: values[tag] for tag in (LOG_ID, RESUMED_LOG_ID) if tag in values}
         values = self._ids | values
@@ -53,9 +54,9 @@ class TensorBoardWriter:
                     writer.add_scalar(tag, value, step)
             if not hasattr(writer, "add_custom_scalars"):  # a stand-in that takes only scalars
                 return
-            if not self._laid_out:
+            if not self._wrote_layout:
                 writer.add_custom_scalars(_LAYOUT)
-                self._laid_out = True
+                self._wrote_layout = True
             for event in events:
                 text = f"{event.kind}: {event.message}"
                 lines = textwrap.wrap(text, 100, break_long_words=False, break_on_hyphens=False)
@@ -63,23 +64,23 @@ class TensorBoardWriter:
                 writer.add_text(EVENTS, "\n".join(f"    {line}" for line in lines), step)
                 writer.add_text(EVENT_DATA, f"    {json.dumps(asdict(event))}", step)
                 writer.flush()  # the run may be about to die
-        due = self._mapped is None or abs(step - self._mapped) >= _STEPS_BETWEEN_MAPS
+        due = self._last_map_step is None or abs(step - self._last_map_step) >= _STEPS_BETWEEN_MAPS
         if sample is not None and sample.layers and (due or events):
-            picture, self._mapped = heat_map(sample), step
+            picture, self._last_map_step = heat_map(sample), step
             with self._writer() as writer:
                 writer.add_image("stabilizer/heads", picture, step, dataformats="HWC")
 
     def flush(self) -> None:
-        if self._laid_out:
+        if self._wrote_layout:
             with self._writer() as writer:
                 writer.flush()
 
     @contextmanager
     def _writer(self) -> Iterator[Any]:
-        """After one failed write, a ``SummaryWriter`` fails for good, also in the user's own calls.
+        """Yield the ``SummaryWriter``, and close it if the block fails.
 
-        So it is left as ``close`` leaves it, and its next use starts a new file. We wait ever longer
-        before that, or a full disk would fill with empty files.
+        After one failed write it would fail for good, also in the user's own calls. Once closed, its next use
+        starts a new file. We wait ever longer before that, or a full disk would fill with empty files.
         """
         writer = self._target if self._logger is None else self._logger.experiment
         try:
@@ -88,6 +89,6 @@ class TensorBoardWriter:
             with suppress(Exception):
                 writer.close()
             writer.file_writer = writer.all_writers = None
-            self._laid_out = False
-            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+            self._wrote_layout = False
+            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, _MAX_PAUSE)
             raise

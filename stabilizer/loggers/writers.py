@@ -11,18 +11,19 @@ from .scalars import event_marks, log_ids, scalars
 
 
 class Writers:
-    """``writer`` is the argument of ``AttentionMonitor``."""
+    """Sends samples and events to every logger in ``writer``, the argument of ``AttentionMonitor``."""
 
     def __init__(self, writer: Any, warnings: Warnings, *, per_head: bool) -> None:
         self._warnings, self._per_head = warnings, per_head
         self._functions: list[Any] = []
-        self._boards: list[Any] = []
+        self._tensorboards: list[Any] = []
         for one in writer if isinstance(writer, list | tuple) else [writer]:
             if one is not None:
                 self._add(one)
 
     def write(self, step: int, events: Sequence[Event], sample: Sample | None = None) -> None:
-        if not self._functions and not self._boards:
+        """Log a step's events, and its sample if it has one. A logger that fails only gives a warning."""
+        if not self._functions and not self._tensorboards:
             return
         values = event_marks(events)
         if sample is not None:
@@ -30,12 +31,13 @@ class Writers:
         for function in self._functions if values else ():
             with self._warnings.guard("log its scalars"):
                 function(dict(values), step=step)
-        for board in self._boards:
+        for board in self._tensorboards:
             with self._warnings.guard("write to TensorBoard"):
                 board.write(step, values, events, sample)
 
     def flush(self) -> None:
-        for board in self._boards:
+        """Write TensorBoard's pending records to disk."""
+        for board in self._tensorboards:
             with self._warnings.guard("write to TensorBoard"):
                 board.flush()
 
@@ -51,7 +53,7 @@ class Writers:
         if summary_writer or any(cls.__name__ == "TensorBoardLogger" for cls in type(writer).__mro__):
             from .tensorboard import TensorBoardWriter  # brings in Pillow
 
-            self._boards.append(TensorBoardWriter(writer))
+            self._tensorboards.append(TensorBoardWriter(writer))
         else:
             self._functions.append(
                 partial(_log_metrics, writer) if hasattr(writer, "log_metrics") else writer

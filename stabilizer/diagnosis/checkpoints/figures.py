@@ -14,23 +14,23 @@ from ...heads.labels import LABELS
 from .. import style
 from ..style import format_number
 from .inspection import Head, Inspection
-from .tables import sharpest
+from .tables import sorted_by_entropy
 
 _LETTERS = dict(zip(LABELS, "RSPZU", strict=True))
-_ACROSS = 4  # heat maps
-_CELL = 0.22  # inches
+_MAPS_PER_ROW = 4
+_CELL_INCHES = 0.22
 
 
 def draw_heat_maps(results: Sequence[Inspection], path: Path) -> None:
-    """Normalised entropy on one scale for all models, with each head's label as a letter."""
-    across, down = min(len(results), _ACROSS), math.ceil(len(results) / _ACROSS)
+    """Draw normalised entropy by layer and head, on one scale for all models, with labels as letters."""
+    across, down = min(len(results), _MAPS_PER_ROW), math.ceil(len(results) / _MAPS_PER_ROW)
     heads = max(len(heads) for result in results for heads in result.layers.values())
     layers = max(len(result.layers) for result in results)
     one_family = len({tuple(result.layers) for result in results}) == 1
     margin = 0.07 * max(len(layer) for result in results for layer in result.short_names.values())
-    width = across * max(heads * _CELL + 0.4, 2.4) + margin * (1 if one_family else across) + 1.2
+    width = across * max(heads * _CELL_INCHES + 0.4, 2.4) + margin * (1 if one_family else across) + 1.2
     with style.figure(
-        path, width=max(width, 7), height=down * (max(layers * _CELL, 1.8) + 0.8) + 0.4
+        path, width=max(width, 7), height=down * (max(layers * _CELL_INCHES, 1.8) + 0.8) + 0.4
     ) as figure:
         grid = figure.subplots(down, across, squeeze=False)
         for axes in grid.flat[len(results) :]:
@@ -58,12 +58,15 @@ def _heat_map(axes: Axes, result: Inspection, *, named: bool) -> None:
     axes.imshow(values, cmap=style.ENTROPY_COLOURS, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     axes.set_yticks(range(len(values)), [name * named for name in result.short_names.values()], size=8)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(title=_short(result.name), xlabel="Head", ylabel="Layer" * named)
+    axes.set(title=_truncated(result.name), xlabel="Head", ylabel="Layer" * named)
     axes.grid(False)
 
 
 def draw_gallery(results: Sequence[Inspection], path: Path) -> bool:
-    """For each model, the clearest head of every label and the sharpest of all. False if none has a label."""
+    """Draw the attention maps of each model's sharpest head, and of the clearest head of each label.
+
+    Returns False, and writes nothing, if no head has a label.
+    """
     rows = [(result, examples) for result in results if (examples := _examples(result))]
     if not rows:
         return False
@@ -71,7 +74,7 @@ def draw_gallery(results: Sequence[Inspection], path: Path) -> bool:
     with style.figure(path, width=max(2.7 * across, 7), height=3.4 * len(rows) + 0.3) as figure:
         strips = figure.subfigures(len(rows), squeeze=False)[:, 0]
         for strip, (result, examples) in zip(strips, rows, strict=True):
-            strip.suptitle(_short(result.name, 70), x=0.01, ha="left", weight="bold")
+            strip.suptitle(_truncated(result.name, 70), x=0.01, ha="left", weight="bold")
             panels = strip.subplots(1, across, squeeze=False)[0]
             for axes in panels[len(examples) :]:
                 axes.axis("off")
@@ -85,7 +88,7 @@ def draw_gallery(results: Sequence[Inspection], path: Path) -> bool:
                     format_number(head.normalized_entropy, ".2f"),
                     format_number(head.max_logit, ",.0f"),
                 )
-                place = f"layer {_short(result.short_names[head.layer], 40)}, head {head.head}"
+                place = f"layer {_truncated(result.short_names[head.layer], 40)}, head {head.head}"
                 axes.set_title(f"{title}\n{fill(place, 36)}\nentropy {entropy}, max logit {logit}", size=9)
                 axes.tick_params(labelsize=8)
                 axes.grid(False)
@@ -93,7 +96,8 @@ def draw_gallery(results: Sequence[Inspection], path: Path) -> bool:
 
 
 def _examples(result: Inspection) -> dict[str, Head]:
-    ranked = sharpest(head for head in result.heads if head.label is not None)
+    """Choose a model's heads for the gallery, keyed by their titles."""
+    ranked = sorted_by_entropy(head for head in result.heads if head.label is not None)
     examples = {f"sharpest ({ranked[0].label})": ranked[0]} if ranked else {}
     for label in LABELS:
         if heads := [head for head in ranked[1:] if head.label == label]:
@@ -102,5 +106,5 @@ def _examples(result: Inspection) -> dict[str, Head]:
     return examples
 
 
-def _short(name: str, length: int = 30) -> str:
+def _truncated(name: str, length: int = 30) -> str:
     return name if len(name) <= length else "…" + name[1 - length :]

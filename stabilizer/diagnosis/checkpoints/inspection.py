@@ -53,6 +53,8 @@ class Head:
 
 @dataclass(frozen=True)
 class Inspection:
+    """What one model's attention did on the text."""
+
     name: str
     tokens: int
     loss: float | None  # of a causal language model, on the text
@@ -68,28 +70,35 @@ class Inspection:
     def short_names(self) -> dict[str, str]:
         """Each layer's name without the parts that all share: "3" for model.layers.3.self_attn."""
         parts = [layer.split(".") for layer in self.layers]
-        start, end = _shared(parts), _shared([part[::-1] for part in parts])
+        start = _common_prefix_length(parts)
+        end = _common_prefix_length([part[::-1] for part in parts])
         return {".".join(part): ".".join(part[start : len(part) - end] or part) for part in parts}
 
 
-def _shared(lists: list[list[str]]) -> int:
-    """How many leading items all the lists have in common."""
+def _common_prefix_length(lists: list[list[str]]) -> int:
+    """Count the leading items that all the lists have in common."""
     return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*lists, strict=False))))
 
 
 def inspect_all(
     sources: Sequence[str], path: Path, *, tokens: int, tokenizer: str | None, device: str, dtype: str
 ) -> tuple[list[Inspection], dict[str, str]]:
-    """The models that could be measured, and why each other could not: a killed run may leave half a one."""
-    text = _read(path, tokens * _CHARACTERS_PER_TOKEN)
+    """Measure each model on the first ``tokens`` tokens of the text at ``path``.
+
+    Returns the inspections, and by name why each other model could not be measured: a killed run may leave
+    half a checkpoint. Raises ``InputError`` if none could.
+    """
+    text = _read_text(path, tokens * _CHARACTERS_PER_TOKEN)
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"There is no device {device!r} here. Pass --device cpu.") from error
-    sources = _in_order(list(dict.fromkeys(sources)))
+    sources = _in_step_order(list(dict.fromkeys(sources)))
     results, failures = [], {}
     console = Console(stderr=True)
-    for source, name, own in zip(sources, _names(sources), _tokenizers(sources, tokenizer), strict=True):
+    for source, name, own in zip(
+        sources, _display_names(sources), _load_tokenizers(sources, tokenizer), strict=True
+    ):
         console.print(Text(f"Measuring {name}", "dim"), soft_wrap=True)
         try:
             with warnings.catch_warnings(record=True) as caught:
@@ -107,7 +116,7 @@ def inspect_all(
     return results, failures
 
 
-def _read(path: Path, characters: int) -> str:
+def _read_text(path: Path, characters: int) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(characters).strip()
@@ -122,23 +131,26 @@ def _read(path: Path, characters: int) -> str:
     return text
 
 
-def _in_order(sources: list[str]) -> list[str]:
-    """A shell expands checkpoint-* with 1000 before 500."""
+def _in_step_order(sources: list[str]) -> list[str]:
+    """Sort the checkpoints of one run by step, since a shell expands checkpoint-* with 1000 before 500."""
     matches = [re.fullmatch(r"(.*checkpoint-)(\d+)/?", source) for source in sources]
     steps = {match.string: int(match[2]) for match in matches if match}
     one_run = len(steps) == len(sources) and len({match[1] for match in matches if match}) == 1
     return sorted(sources, key=steps.__getitem__) if one_run else sources
 
 
-def _names(sources: list[str]) -> list[str]:
-    """Folders go by what tells them apart."""
+def _display_names(sources: list[str]) -> list[str]:
+    """Name each folder by its path below the folders' common parent. Hub names stay as they are."""
     folders = {source: Path(os.path.abspath(source)) for source in sources if Path(source).is_dir()}
     root = os.path.commonpath([folder.parent for folder in folders.values()]) if folders else ""
     return [str(folders[source].relative_to(root)) if source in folders else source for source in sources]
 
 
-def _tokenizers(sources: list[str], chosen: str | None) -> list[Any]:
-    """A Trainer's checkpoints often have none, and then borrow that of a like model that was given."""
+def _load_tokenizers(sources: list[str], chosen: str | None) -> list[Any]:
+    """Load a tokenizer for each source, or None where there is none.
+
+    A Trainer's checkpoints often have none, and then borrow that of a like model among the sources.
+    """
     own: dict[str, Any] = {}
     for source in sources:
         if not Path(source).is_dir():
@@ -148,12 +160,12 @@ def _tokenizers(sources: list[str], chosen: str | None) -> list[Any]:
                 own[source] = load_tokenizer(source)
     if chosen is not None:
         return [load_tokenizer(chosen)] * len(sources)
-    spares = {_vocabulary(source): tokenizer for source, tokenizer in reversed(own.items())}
-    return [own[source] if source in own else spares.get(_vocabulary(source)) for source in sources]
+    spares = {_vocabulary_key(source): tokenizer for source, tokenizer in reversed(own.items())}
+    return [own[source] if source in own else spares.get(_vocabulary_key(source)) for source in sources]
 
 
-def _vocabulary(source: str) -> tuple[str, int | None] | str:
-    """What two models share if one's tokenizer suits the other: their type and their vocabulary's size."""
+def _vocabulary_key(source: str) -> tuple[str, int | None] | str:
+    """Return what two models share if one's tokenizer suits the other: type and vocabulary size."""
     import transformers
 
     with suppress(OSError, ValueError):  # loading the model will say what is wrong
@@ -165,6 +177,7 @@ def _vocabulary(source: str) -> tuple[str, int | None] | str:
 
 
 def _encode(text: str, path: Path, tokenizer: Any, model: Any, source: str, tokens: int) -> Tensor:
+    """Tokenize the text to [1, tokens] on the model's device, or fewer if it has fewer positions."""
     if model.main_input_name != "input_ids":
         raise InputError(
             f"{source} does not read text. Run it on its own data inside stabilizer.measure(model)."
@@ -184,6 +197,7 @@ def _encode(text: str, path: Path, tokenizer: Any, model: Any, source: str, toke
 
 
 def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
+    """Run the model once on ``ids`` [1, tokens], and collect every head's statistics and label."""
     inputs: dict[str, Any] = {"input_ids": ids}
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = F.pad(ids, (1, -1), value=model.config.decoder_start_token_id or 0)
@@ -192,7 +206,7 @@ def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
     with torch.no_grad(), describe(model) as kinds, measure(model) as stats:
         output = model(**inputs, return_dict=True)
     notes = []
-    layers = {layer: _heads(layer, stats[layer], kinds.get(layer, LayerHeads())) for layer in stats}
+    layers = {layer: _heads_of_layer(layer, stats[layer], kinds.get(layer, LayerHeads())) for layer in stats}
     if not any(layers.values()):
         raise InputError(f"{name} has no softmax attention that can be measured.")
     if ids.shape[1] < MIN_TOKENS:
@@ -204,7 +218,8 @@ def _inspect(name: str, model: Any, ids: Tensor) -> Inspection:
     return Inspection(name, ids.shape[1], loss, layers, maps, notes)
 
 
-def _heads(layer: str, stats: LayerStats, kinds: LayerHeads) -> list[Head]:
+def _heads_of_layer(layer: str, stats: LayerStats, kinds: LayerHeads) -> list[Head]:
+    """Join a layer's statistics and labels into one record for each head."""
     if stats.entropy is None:
         return []
     count = len(stats.entropy)

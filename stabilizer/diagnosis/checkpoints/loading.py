@@ -18,18 +18,18 @@ import torch
 from ...errors import InputError
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to the names in a state dict.
-_OUTER = re.compile(r"(module\.|_orig_mod\.)+")
-_INNER = re.compile(r"(\._orig_mod|\._(fsdp|checkpoint)_wrapped_module)+\.")
+_WRAPPER_PREFIX = re.compile(r"(module\.|_orig_mod\.)+")
+_WRAPPER_INFIX = re.compile(r"(\._orig_mod|\._(fsdp|checkpoint)_wrapped_module)+\.")
 _BUFFERS = re.compile(r"(att(n|ention)\.bias|masked_bias|causal_mask|inv_freq)$")  # as older versions saved
 
 
 def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = torch.float32) -> Any:
-    """The model in eval mode on the CPU, as the class it was saved from, or as a language model.
+    """Load a model in eval mode on the CPU, as the class it was saved from, or as a language model.
 
     Every weight comes from the checkpoint, and every weight of its blocks is used. Other weights that are
     left over get a warning. ``dtype="auto"`` keeps the checkpoint's precision.
     """
-    with _loading(source, "model") as transformers:
+    with _quiet_transformers(source, "model") as transformers:
         folder = Path(source)
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
             return _load_adapter(folder, causal=causal, dtype=dtype)
@@ -51,7 +51,7 @@ def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = 
             output_loading_info=True,
         )
         model, found = load()
-        if renames := _without_wrappers(found["unexpected_keys"]):
+        if renames := _wrapper_renames(found["unexpected_keys"]):
             del model
             model, found = load(key_mapping=renames)
     _require_every_weight(source, type(model).__name__, found)
@@ -60,8 +60,8 @@ def load_model(source: str, *, causal: bool = False, dtype: torch.dtype | str = 
 
 
 def load_tokenizer(source: str) -> Any:
-    """The tokenizer saved with a model."""
-    with _loading(source, "tokenizer") as transformers:
+    """Load the tokenizer that was saved with a model."""
+    with _quiet_transformers(source, "tokenizer") as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # From a folder with only a config, transformers builds a tokenizer that knows no word.
     if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens) - {"▁"}:
@@ -69,10 +69,13 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def _without_wrappers(keys: Collection[str]) -> dict[str, str]:
-    """Not whole names: transformers renames some keys before it lists them, and hides others."""
-    outer = {f"^{re.escape(match[0])}": "" for key in keys if (match := _OUTER.match(key))}
-    return outer | {re.escape(match[0]): "." for key in keys for match in _INNER.finditer(key)}
+def _wrapper_renames(keys: Collection[str]) -> dict[str, str]:
+    """Return the ``key_mapping`` that takes the names of DDP and other wrappers out of these keys.
+
+    It maps parts, not whole names: transformers renames some keys before it lists them, and hides others.
+    """
+    outer = {f"^{re.escape(match[0])}": "" for key in keys if (match := _WRAPPER_PREFIX.match(key))}
+    return outer | {re.escape(match[0]): "." for key in keys for match in _WRAPPER_INFIX.finditer(key)}
 
 
 def _model_class(transformers: Any, config: Any, source: str, *, causal: bool) -> Any:
@@ -92,7 +95,7 @@ def _model_class(transformers: Any, config: Any, source: str, *, causal: bool) -
 
 
 def _load_adapter(folder: Path, *, causal: bool, dtype: torch.dtype | str) -> Any:
-    """A PEFT checkpoint, merged into the base model that it names."""
+    """Load a PEFT checkpoint, and merge it into the base model that it names."""
     if importlib.util.find_spec("peft") is None:
         raise InputError(f"{folder} holds a PEFT adapter, which needs peft: pip install peft")
     import peft
@@ -109,6 +112,7 @@ def _load_adapter(folder: Path, *, causal: bool, dtype: torch.dtype | str) -> An
 
 
 def _require_every_weight(source: str, kind: str, found: dict[str, Any]) -> None:
+    """Raise ``InputError`` if the checkpoint lacks a weight, or has it in another shape."""
     random = sorted({*found["missing_keys"], *(entry[0] for entry in found.get("mismatched_keys", ()))})
     if not random:
         return
@@ -125,15 +129,20 @@ def _require_every_weight(source: str, kind: str, found: dict[str, Any]) -> None
 
 
 def _require_all_used(source: str, model: Any, keys: Collection[str], *, config: str = "config.json") -> None:
-    """A spare head, such as BERT's pooler, changes no attention. A spare part of a block does."""
+    """Raise ``InputError`` if an unused weight belongs to a block, and warn of the other unused ones.
+
+    A spare head, such as BERT's pooler, changes no attention. A spare part of a block does.
+    """
     parts = tuple(
         key.removesuffix("raw") for key in keys if key.endswith("weight_raw")
     )  # σReparam's, beside Ŵ
     spare = sorted(key for key in keys if not _BUFFERS.search(key) and not key.startswith(parts))
     # A checkpoint's names may have the base model's prefix where the model's lack it, or the other way round.
-    stacks = {_stack(name) for name, _ in model.named_parameters()} - {""}
+    stacks = {_block_list_name(name) for name, _ in model.named_parameters()} - {""}
     inside = [
-        k for k in spare if (its := _stack(k)) and any(its.endswith(s) or s.endswith(its) for s in stacks)
+        k
+        for k in spare
+        if (its := _block_list_name(k)) and any(its.endswith(s) or s.endswith(its) for s in stacks)
     ]
     if inside:
         raise InputError(
@@ -147,14 +156,14 @@ def _require_all_used(source: str, model: Any, keys: Collection[str], *, config:
         )
 
 
-def _stack(name: str) -> str:
-    """The list of blocks that a weight is in: ".encoder.layer" for encoder.layer.3.dense.weight."""
+def _block_list_name(name: str) -> str:
+    """Name the list of blocks that a weight is in: ".encoder.layer" for encoder.layer.3.dense.weight."""
     match = re.match(r"(.*?)\.\d+\.", f".{name}")
     return match[1] if match else ""
 
 
 @contextmanager
-def _loading(source: str, what: str) -> Iterator[Any]:
+def _quiet_transformers(source: str, what: str) -> Iterator[Any]:
     """Yield transformers with its reports and bars off, and turn whatever it raises into one line."""
     if importlib.util.find_spec("transformers") is None:
         raise InputError("This command needs transformers: pip install transformers")

@@ -18,18 +18,18 @@ from ...heads.labels import LABELS
 from ..style import format_number
 from .inspection import Head, Inspection
 
-_ROWS = 16  # of heads in the terminal
-_NOTABLE = 0.1  # change in a layer's normalised entropy between checkpoints
+_MAX_ROWS = 16  # of heads in the terminal
+_NOTABLE_CHANGE = 0.1  # of a layer's normalised entropy between checkpoints
 
 
-def sharpest(heads: Iterable[Head]) -> list[Head]:
-    """Those with a finite normalised entropy, lowest first."""
+def sorted_by_entropy(heads: Iterable[Head]) -> list[Head]:
+    """Return the heads with a finite normalised entropy, lowest first."""
     known = [h for h in heads if h.normalized_entropy is not None and math.isfinite(h.normalized_entropy)]
     return sorted(known, key=lambda head: head.normalized_entropy or 0.0)
 
 
 def layer_entropy(result: Inspection) -> dict[str, float]:
-    """The mean normalised entropy of each measured layer."""
+    """Return the mean normalised entropy of each measured layer."""
     values = {
         layer: [head.normalized_entropy for head in heads if head.normalized_entropy is not None]
         for layer, heads in result.layers.items()
@@ -37,7 +37,8 @@ def layer_entropy(result: Inspection) -> dict[str, float]:
     return {layer: fmean(heads) for layer, heads in values.items() if heads}
 
 
-def summary(result: Inspection) -> dict[str, Any]:
+def summarize(result: Inspection) -> dict[str, Any]:
+    """Return a model's entry in summary.json."""
     entropy = layer_entropy(result)
     logits = [head.max_logit for head in result.heads if head.max_logit is not None]
     counts = Counter(head.label for head in result.heads)
@@ -53,6 +54,7 @@ def summary(result: Inspection) -> dict[str, Any]:
 
 
 def write_heads(results: Sequence[Inspection], path: Path) -> None:
+    """Write heads.csv, with one row for each head of each model."""
     with path.open("x", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
         writer.writerow(["model", *(field.name for field in fields(Head))])
@@ -64,9 +66,10 @@ def write_heads(results: Sequence[Inspection], path: Path) -> None:
 
 
 def summary_table(results: Sequence[Inspection]) -> Table:
+    """Make the terminal's table, with one row for each model."""
     table = _table("Models", ["Model"], ["Tokens", "Loss", "Norm. entropy", "Max logit"])
     table.add_column("Heads")
-    for row in map(summary, results):
+    for row in map(summarize, results):
         labels = [f"{count} {label}" for label, count in (row["labels"] or {}).items() if count]
         table.add_row(
             Text(row["model"]),
@@ -79,22 +82,24 @@ def summary_table(results: Sequence[Inspection]) -> Table:
     return table
 
 
-def sharpest_heads(results: Sequence[Inspection]) -> list[Table]:
-    """A table for each architecture: the heads that are sharpest in any of its models, in all of them."""
+def sharpest_heads_tables(results: Sequence[Inspection]) -> list[Table]:
+    """Make a table for each architecture, which follows its sharpest heads through all of its models."""
     families: dict[object, list[Inspection]] = {}
     for result in results:
         shape = tuple((layer, len(heads)) for layer, heads in result.layers.items())
         families.setdefault(shape, []).append(result)
-    return [_sharpest_heads(family, _ROWS // len(families)) for family in families.values()]
+    return [_sharpest_heads_table(family, _MAX_ROWS // len(families)) for family in families.values()]
 
 
-def _sharpest_heads(family: Sequence[Inspection], rows: int) -> Table:
+def _sharpest_heads_table(family: Sequence[Inspection], rows: int) -> Table:
     several, short = len(family) > 1, family[0].short_names
     title = "Sharpest heads" if several else f"Sharpest heads of {family[0].name}"
     table = _table(
         title, ["Layer", "Head", *["Model"] * several, "Label"], ["Norm. entropy", "Max logit", "q-sim."]
     )
-    ranked = dict.fromkeys((h.layer, h.head) for h in sharpest(h for result in family for h in result.heads))
+    ranked = dict.fromkeys(
+        (h.layer, h.head) for h in sorted_by_entropy(h for result in family for h in result.heads)
+    )
     for layer, index in list(ranked)[: max(rows // len(family), 3)]:
         for result in family:
             head = result.layers[layer][index]
@@ -109,8 +114,11 @@ def _sharpest_heads(family: Sequence[Inspection], rows: int) -> Table:
     return table
 
 
-def findings(results: Sequence[Inspection]) -> list[str]:
-    """Where to look. One text cannot give a verdict, since healthy models have sharp heads too."""
+def describe_findings(results: Sequence[Inspection]) -> list[str]:
+    """Say where to look: NaN attention, and the layers whose entropy moved between checkpoints.
+
+    One text cannot give a verdict, since healthy models have sharp heads too.
+    """
     lines = [f"{result.name}: {note}" for result in results for note in result.notes]
     means = [(result.name, layer_entropy(result)) for result in results]
     for name, layers in means:
@@ -119,11 +127,11 @@ def findings(results: Sequence[Inspection]) -> list[str]:
     for (earlier, before), (later, after) in pairwise(means):
         if before.keys() != after.keys():
             continue
-        moved = [layer for layer in before if abs(after[layer] - before[layer]) >= _NOTABLE]
+        moved = [layer for layer in before if abs(after[layer] - before[layer]) >= _NOTABLE_CHANGE]
         if moved:
             most = max(moved, key=lambda layer: abs(after[layer] - before[layer]))
             lines.append(
-                f"From {earlier} to {later}, normalised entropy moved by {_NOTABLE} or more "
+                f"From {earlier} to {later}, normalised entropy moved by {_NOTABLE_CHANGE} or more "
                 f"in {len(moved)} of {len(before)} layers, "
                 f"most in {most}: {before[most]:.2f} to {after[most]:.2f}."
             )

@@ -19,11 +19,12 @@ from ..runs import RunLog
 from ..segments import Series
 from ..verdict import Verdict
 
-_ENTROPY = "Normalised entropy (1 = uniform, 0 = one key)"
+_ENTROPY_TITLE = "Normalised entropy (1 = uniform, 0 = one key)"
 _EVENT_COLOURS = {**dict.fromkeys(ALARMS, style.RED), "warning": style.ORANGE}
 
 
 def run_colours(count: int) -> list[str]:
+    """Return a colour for each of ``count`` runs."""
     palette = [style.BLUE, style.RED, style.GREEN, style.ORANGE, style.PURPLE, style.GREY]
     if count <= len(palette):
         return palette[:count]
@@ -31,57 +32,57 @@ def run_colours(count: int) -> list[str]:
 
 
 def draw_comparison(runs: Sequence[RunLog], verdicts: Sequence[Verdict], path: Path) -> None:
-    """Whole-model curves of every run, with a cross at each alarm."""
+    """Draw the whole-model curves of every run, with a cross at each alarm."""
     with style.figure(path, width=11, height=3.3) as figure:
         loss, entropy, logit = figure.subplots(1, 3, sharex=True)
         for run, verdict, colour in zip(runs, verdicts, run_colours(len(runs)), strict=True):
             alarms = [event.step for event in verdict.events if event.kind in ALARMS]
             curves = (run.loss, run.series.get(MEAN_ENTROPY, {}), run.series.get(MAX_LOGIT, {}))
             for axes, series in zip((loss, entropy, logit), curves, strict=True):
-                _line(axes, series, colour)
+                _plot_series(axes, series, colour)
                 marked = {step: series[step] for step in alarms if step in series}
                 axes.plot(list(marked), list(marked.values()), "X", color=colour, ms=10, mec="white")
-        _finish(loss, "Loss")
-        _finish(entropy, "Mean normalised entropy", ylim=(0, 1.03))
-        _finish(logit, "Max logit", log=True)
+        _label_axes(loss, "Loss")
+        _label_axes(entropy, "Mean normalised entropy", ylim=(0, 1.03))
+        _label_axes(logit, "Max logit", log=True)
 
 
 def draw_run(run: RunLog, verdict: Verdict, path: Path) -> None:
-    """Loss, rate and each layer's statistics, with the events marked."""
+    """Draw a run's loss, learning rate and each layer's statistics, with the events marked."""
     names = [layer.name for layer in verdict.layers]
     colours = dict(zip(names, style.layer_colours(len(names)), strict=True))
     with style.figure(path, width=11, height=7.5 if names else 2.8) as figure:
         grid = figure.subplots(3 if names else 1, 2, sharex=True, squeeze=False)
-        loss, rate, *by_layer = grid.flat
+        loss, learning_rate, *by_layer = grid.flat
         for part in [*run.abandoned, run]:
             grey = None if part is run else "#cccccc"
-            _line(loss, part.loss, grey or style.BLUE)
-            _line(rate, part.series.get(LR, {}), grey or style.BLUE)
+            _plot_series(loss, part.loss, grey or style.BLUE)
+            _plot_series(learning_rate, part.series.get(LR, {}), grey or style.BLUE)
             for axes, statistic in zip(
                 by_layer, ("normalized_entropy", "max_logit", "q_similarity"), strict=False
             ):
                 for name, series in part.by_layer(statistic).items():
-                    _line(axes, series, grey or colours.get(name, style.GREY))
-        _finish(loss, "Loss")
-        _finish(rate, "Learning rate")
+                    _plot_series(axes, series, grey or colours.get(name, style.GREY))
+        _label_axes(loss, "Loss")
+        _label_axes(learning_rate, "Learning rate")
         if names:
-            _finish(by_layer[0], _ENTROPY, ylim=(0, 1.03))
-            _finish(by_layer[1], "Max logit", log=True)
-            _finish(by_layer[2], "q-similarity (1 = all queries alike)")
+            _label_axes(by_layer[0], _ENTROPY_TITLE, ylim=(0, 1.03))
+            _label_axes(by_layer[1], "Max logit", log=True)
+            _label_axes(by_layer[2], "q-similarity (1 = all queries alike)")
             entropy = run.by_layer("normalized_entropy")
-            mesh = _map(by_layer[3], run, [entropy.get(name, {}) for name in names], top=1)
+            mesh = _draw_heat_map(by_layer[3], run, [entropy.get(name, {}) for name in names], top=1)
             by_layer[3].set(title="Normalised entropy by layer", ylabel="Layer")
             figure.colorbar(mesh, ax=by_layer[3], pad=0.01)
             key = ScalarMappable(Normalize(-0.5, len(names) - 0.5), ListedColormap(list(colours.values())))
-            bar = figure.colorbar(key, ax=by_layer[1], pad=0.01, ticks=_whole_numbers(), label="Layer")
+            bar = figure.colorbar(key, ax=by_layer[1], pad=0.01, ticks=_integer_ticks(), label="Layer")
             bar.ax.invert_yaxis()  # as in the map below it
         for axes in grid.flat:
             axes.set_xlabel("Step" if axes in grid[-1] else "")
-            _mark(axes, verdict)
+            _mark_events(axes, verdict)
 
 
 def draw_heads(run: RunLog, verdict: Verdict, layers: Sequence[int], path: Path) -> None:
-    """A map of heads and steps for each of these layers, which go by their numbers."""
+    """Draw a heat map of heads and steps for each of ``layers``, which index ``verdict.layers``."""
     heads = [run.by_head(verdict.layers[layer].name) for layer in layers]
     top = max((x for one in heads for head in one for x in head.values() if math.isfinite(x)), default=1)
     columns = min(len(layers), 4)
@@ -89,39 +90,41 @@ def draw_heads(run: RunLog, verdict: Verdict, layers: Sequence[int], path: Path)
     with style.figure(path, width=11, height=0.4 + 2.2 * rows) as figure:
         panels = [figure.add_subplot(rows, columns, place + 1) for place in range(len(layers))]
         for axes, layer, series in zip(panels, layers, heads, strict=True):
-            mesh = _map(axes, run, series, top=top)
+            mesh = _draw_heat_map(axes, run, series, top=top)
             axes.set(title=f"Layer {layer}", xlabel="Step", ylabel="Head")
-            _mark(axes, verdict, "black")
+            _mark_events(axes, verdict, "black")
         figure.colorbar(mesh, ax=panels, pad=0.01, label="Entropy in nats")
 
 
-def _map(axes: Axes, run: RunLog, rows: list[Series], *, top: float) -> ScalarMappable:
+def _draw_heat_map(axes: Axes, run: RunLog, rows: list[Series], *, top: float) -> ScalarMappable:
+    """Draw one row for each series, coloured from 0 to ``top``."""
     values = [[series.get(step, math.nan) for step in run.steps] for series in rows]
     edges = [*run.steps, run.steps[-1] + max(run.interval, 1)]
     mesh = axes.pcolormesh(
         edges, np.arange(len(rows) + 1) - 0.5, values, cmap=style.ENTROPY_COLOURS, vmin=0, vmax=top
     )
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.yaxis.set_major_locator(_whole_numbers())
+    axes.yaxis.set_major_locator(_integer_ticks())
     axes.grid(False)
     return mesh
 
 
-def _whole_numbers() -> MaxNLocator:
+def _integer_ticks() -> MaxNLocator:
     return MaxNLocator(integer=True, min_n_ticks=1)
 
 
-def _mark(axes: Axes, verdict: Verdict, ink: str | None = None) -> None:
+def _mark_events(axes: Axes, verdict: Verdict, ink: str | None = None) -> None:
     for event in reversed(verdict.events):  # so that an alarm lies over the answer at its step
         axes.axvline(event.step, color=ink or _EVENT_COLOURS.get(event.kind, style.GREEN), ls="--", lw=1.2)
 
 
-def _line(axes: Axes, series: Series, colour: Any) -> None:
+def _plot_series(axes: Axes, series: Series, colour: Any) -> None:
     if series:
         axes.plot(list(series), list(series.values()), color=colour, lw=1.4, marker="." * (len(series) < 3))
 
 
-def _finish(axes: Axes, title: str, *, log: bool = False, **settings: Any) -> None:
+def _label_axes(axes: Axes, title: str, *, log: bool = False, **settings: Any) -> None:
+    """Set the title and scale, and write "not measured" on empty axes."""
     axes.set(title=title, xlabel="Step", **settings)
     if not any(np.size(line.get_xydata()) for line in axes.lines):
         axes.text(0.5, 0.5, "not measured", color=style.GREY, ha="center", transform=axes.transAxes)

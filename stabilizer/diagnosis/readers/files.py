@@ -16,8 +16,8 @@ _READERS = {".csv": read_table, ".tsv": read_table, ".json": read_json, ".jsonl"
 _CHECKPOINT = re.compile(r"checkpoint-\d+|.*-step=\d+\.ckpt")  # the Trainer's, and that of a stop
 
 
-def log_files(logdir: Path) -> list[Path]:
-    """The logs below a folder, or the file itself. Raises ``ValueError`` if there is none."""
+def find_log_files(logdir: Path) -> list[Path]:
+    """Return the logs below a folder, or the file itself. Raises ``ValueError`` if there is none."""
     if not logdir.exists():
         raise ValueError(f"There is no folder {logdir}. Pass the one that your logger writes to.")
     if logdir.is_file():
@@ -39,7 +39,10 @@ def log_files(logdir: Path) -> list[Path]:
 
 
 def read_file(path: Path, advance: Callable[[int], object]) -> list[LogSegment]:
-    """``advance`` is told how many bytes have been read, for a progress bar."""
+    """Read a log with the reader for its format.
+
+    ``advance`` is called with each further number of bytes that has been read.
+    """
     try:
         return (read_event_file if is_event_file(path) else _READERS[path.suffix.lower()])(path, advance)
     except OSError as error:
@@ -47,7 +50,7 @@ def read_file(path: Path, advance: Callable[[int], object]) -> list[LogSegment]:
 
 
 def run_folder(path: Path) -> Path:
-    """The folder of the run that wrote a log. For a checkpoint, it is the Trainer's output folder."""
+    """Return the folder of the run that wrote a log: for a checkpoint, the Trainer's output folder."""
     folder = path.parent
     while path.name == TRAINER_STATE and _CHECKPOINT.fullmatch(folder.name):
         folder = folder.parent
@@ -55,7 +58,7 @@ def run_folder(path: Path) -> Path:
 
 
 def run_path(path: Path) -> Path:
-    """What a run is named after: its folder, or the file if the user has chosen that file's name."""
+    """Return what a run is named after: its folder, or the file if the user chose that file's name."""
     return run_folder(path) if _has_usual_name(path) else path
 
 
@@ -64,7 +67,7 @@ def _has_usual_name(path: Path) -> bool:
 
 
 def _files_below(logdir: Path) -> Iterator[Path]:
-    """Links are followed, as people gather runs that way, but a folder reached twice is read once."""
+    """Yield every file below a folder, once. Links are followed, as people gather runs that way."""
     seen = set()
     for folder, subfolders, files in os.walk(logdir, followlinks=True):
         subfolders.sort(key=lambda name: Path(folder, name).is_symlink())

@@ -14,20 +14,20 @@ from typing import Any
 from ...loggers.scalars import LOG_ID
 from ..segments import (
     LAYER_ENTROPY,
-    OWN_LOSSES,
-    Collector,
+    USER_LOSS_TAGS,
     LogSegment,
-    Unread,
-    by_number,
+    SegmentCollector,
+    UnreadPart,
     is_never_nan,
     is_sampled,
+    natural_sort_key,
 )
 
 # Best first. Under Lightning and the Trainer, wandb's own "Step" and "_step" count the calls of wandb.log.
 STEP_COLUMNS = ("trainer/global_step", "train/global_step", "step", "_step", "global_step")
-_BOUNDS = ("__min", "__max")
-_MISSING = ("", "na", "n/a", "#n/a", "null", "none", "-")
-_OWN_LOSSES = {name.lower(): name for name in OWN_LOSSES}
+_BOUND_SUFFIXES = ("__min", "__max")
+_EMPTY_CELLS = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_USER_LOSS_TAGS = {name.lower(): name for name in USER_LOSS_TAGS}
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class _Row:
     values: dict[str, float]  # by tag
 
 
-class Rows:
-    """Takes a file's rows. A cell that cannot be read is left out, and reported."""
+class RowCollector:
+    """Turns a file's rows into segments. A cell that cannot be read is left out, and reported."""
 
     def __init__(self, path: Path, columns: Iterable[str], to_number: Callable[[Any], float] = float) -> None:
         self.faults: list[str] = []
@@ -58,6 +58,7 @@ class Rows:
         }
 
     def add(self, place: str, cells: Mapping[str, Any]) -> None:
+        """Add a row. ``place``, such as "line 4", names it in the report of a fault."""
         for run, columns in self._runs.items():
             if not (values := self._numbers(place, cells, columns.tags)):
                 continue
@@ -66,13 +67,13 @@ class Rows:
             if low != high:
                 self._averaged.add(run)
 
-    def finish(self, unread: Unread | None = None) -> list[LogSegment]:
-        """``unread`` is what to report if no row had a fault."""
+    def finish(self, unread: UnreadPart | None = None) -> list[LogSegment]:
+        """Return the segments of every run. ``unread`` is what to report if no row had a fault."""
         for columns in self._runs.values():
             self.faults += columns.collect()
         if self.faults:
             rest = f", and there are {len(self.faults) - 1:,} more faults" * (len(self.faults) > 1)
-            unread = Unread(f"Part of {self._path.name} could not be read: {self.faults[0]}{rest}.", True)
+            unread = UnreadPart(f"Part of {self._path.name} could not be read: {self.faults[0]}{rest}.", True)
         segments = []
         for run, columns in self._runs.items():
             for segment in columns.collector.finish(unread, time=math.inf):
@@ -80,15 +81,16 @@ class Rows:
                 if run in self._averaged:
                     note = f"{self._path.name} holds means over several runs or steps, as its MIN and MAX "
                     note += "columns differ. Export the chart without grouping, or the run's whole history."
-                    segment.unread.append(Unread(note, damaged=True))
+                    segment.unread.append(UnreadPart(note, damaged=True))
                 segments.append(segment)
         return segments
 
     def _numbers(self, place: str, cells: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, float]:
+        """Parse the non-empty cells of the columns in ``names``, which maps each to its key in the result."""
         numbers = {}
         for column, name in names.items():
             cell = cells.get(column)
-            if cell is None or (isinstance(cell, str) and cell.lower() in _MISSING):
+            if cell is None or (isinstance(cell, str) and cell.lower() in _EMPTY_CELLS):
                 continue
             try:
                 numbers[name] = self._to_number(cell)
@@ -101,26 +103,32 @@ class _RunColumns:
     """The columns of one run, and their rows."""
 
     def __init__(self, path: Path, headings: Mapping[str, str], steps: dict[str, str]) -> None:
-        self.collector, self.steps = Collector(path), steps
+        self.collector, self.steps = SegmentCollector(path), steps
         self.rows: list[_Row] = []
-        own = {column: name for column, name in headings.items() if not name.lower().endswith(_BOUNDS)}
-        self.collector.expect(own.values())
-        if not any(self.collector.wants(name) and name not in OWN_LOSSES for name in own.values()):
-            self.collector.expect(name.lower() for name in own.values())
+        own = {
+            column: name for column, name in headings.items() if not name.lower().endswith(_BOUND_SUFFIXES)
+        }
+        self.collector.learn_prefixes(own.values())
+        if not any(self.collector.reads_tag(name) and name not in USER_LOSS_TAGS for name in own.values()):
+            self.collector.learn_prefixes(name.lower() for name in own.values())
         tags = {column: tag for column, name in own.items() if (tag := self._tag(name))}
         # The id comes first, as it begins a new segment. Layers come in the order of their numbers.
-        order = sorted(tags, key=lambda column: (not tags[column].endswith(LOG_ID), by_number(tags[column])))
+        order = sorted(
+            tags, key=lambda column: (not tags[column].endswith(LOG_ID), natural_sort_key(tags[column]))
+        )
         self.tags = {column: tags[column] for column in order}
-        self._names = {tag: parts[1] for tag in tags.values() if (parts := self.collector.split(tag))}
+        self._names = {tag: parts[1] for tag in tags.values() if (parts := self.collector.split_prefix(tag))}
         by_case = {column.lower(): column for column in headings}
         bounded = [c.lower() for c in tags if is_sampled(self._names[tags[c]])]
-        bounded = [column for column in bounded if all(column + bound in by_case for bound in _BOUNDS)]
-        self.bounds = [[by_case[column + bound] for column in bounded] for bound in _BOUNDS]
+        bounded = [
+            column for column in bounded if all(column + bound in by_case for bound in _BOUND_SUFFIXES)
+        ]
+        self.bounds = [[by_case[column + bound] for column in bounded] for bound in _BOUND_SUFFIXES]
 
     def collect(self) -> list[str]:
         """Hand the rows to the collector, and return their faults."""
-        rows, faults = self._without_filling(), []
-        monitored = [row for row in rows if any(self._names[tag] not in OWN_LOSSES for tag in row.values)]
+        rows, faults = self._rows_without_filler(), []
+        monitored = [row for row in rows if any(self._names[tag] not in USER_LOSS_TAGS for tag in row.values)]
         axis = max(STEP_COLUMNS, key=lambda name: sum(name in row.steps for row in monitored or rows))
         for row in monitored:
             if not row.steps.get(axis, math.nan).is_integer():
@@ -138,16 +146,16 @@ class _RunColumns:
         for row in rows:
             for tag, value in row.values.items():
                 self.collector.add_scalar(tag, int(row.steps[axis]), value, time=math.inf)
-        return faults + _interleaved(rows, axis)
+        return faults + _interleaving_faults(rows, axis)
 
     def _tag(self, heading: str) -> str | None:
-        """A heading as it was logged. Where its case has been changed, that of the layer's name is lost."""
+        """Return the tag that a heading stands for, if any. A changed case loses that of the layer's name."""
         lower = heading.lower()
-        spellings = (heading, _OWN_LOSSES.get(lower, lower))
-        return next((tag for tag in spellings if self.collector.wants(tag)), None)
+        spellings = (heading, _USER_LOSS_TAGS.get(lower, lower))
+        return next((tag for tag in spellings if self.collector.reads_tag(tag)), None)
 
-    def _without_filling(self) -> list[_Row]:
-        """The rows without the NaN or 0 that a data frame may have put into its empty cells."""
+    def _rows_without_filler(self) -> list[_Row]:
+        """Return the rows without the NaN or 0 that a data frame may have put into its empty cells."""
         never_nan = [tag for tag, name in self._names.items() if is_never_nan(name)]
         filled = any(math.isnan(row.values.get(tag, 0)) for row in self.rows for tag in never_nan)
         rows = []
@@ -160,8 +168,8 @@ class _RunColumns:
         return rows
 
 
-def _interleaved(rows: list[_Row], axis: str) -> list[str]:
-    """The faults of rows that give a layer a second value at one step, and so overwrite another run's."""
+def _interleaving_faults(rows: list[_Row], axis: str) -> list[str]:
+    """List the rows that give a layer a second value at one step, and so overwrite another run's."""
     return [
         f"{row.place} has other values for the step of the row before, as if of another run"
         for before, row in pairwise(rows)
@@ -173,4 +181,5 @@ def _interleaved(rows: list[_Row], axis: str) -> list[str]:
 
 
 def _step_columns(headings: Mapping[str, str]) -> dict[str, str]:
+    """Map the columns that hold a step to their names in ``STEP_COLUMNS``."""
     return {column: name.lower() for column, name in headings.items() if name.lower() in STEP_COLUMNS}

@@ -1,4 +1,4 @@
-"""A log's scalars through the detector again, with each layer's logged mean standing for its heads."""
+"""Run the detector again on a log's scalars, with each layer's logged mean standing for its heads."""
 
 import math
 from collections.abc import Iterator
@@ -12,42 +12,44 @@ from ..loggers.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STA
 from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
 from ..stats.signals import SIGNALS
 from .runs import RunLog
-from .segments import Series, by_step
+from .segments import Series, values_by_step
 
 _WHOLE_MODEL = "the model"  # the one layer of a log that lacks the layers' own values
-_REMEDY_LR = 0.5  # a rescue or a repair goes on at no more than this share of the highest learning rate
+_MAX_LR_AFTER_REMEDY = 0.5  # of the peak learning rate: a rescue or a repair goes on at no more than this
 _LOGIT_DROP = 0.5  # times the max logit, from one sample to the next: what a remedy does to a collapse
 _ENTROPY_JUMP = 0.2  # likewise, in normalised entropy
 
 
 @dataclass
-class Replay:
+class Redetection:
+    """The events that the detector raises on a log's scalars."""
+
     events: list[Event] = field(default_factory=list)  # with the logged endings at which it began anew
-    guessed: list[Event] = field(default_factory=list)  # the endings among them that stand for a remedy
+    guessed_endings: list[Event] = field(default_factory=list)  # those among them that stand for a remedy
 
 
-def replay(run: RunLog, *, guess_remedies: bool = False) -> Replay:
-    """Judge a run's samples again. The detector begins anew after a remedy, as the monitor's does.
+def redetect(run: RunLog, *, guess_remedies: bool = False) -> Redetection:
+    """Pass a run's samples through a new detector, which restarts after a remedy as the monitor's does.
 
-    With ``guess_remedies``, it also does so where trouble ends in the way in which a remedy ends it.
+    With ``guess_remedies``, it also restarts where trouble ends in the way in which a remedy ends it.
     """
-    result, detector, pending = Replay(), Detector(), list(run.events)
+    result, detector, pending = Redetection(), Detector(), list(run.events)
     first = previous = None
-    in_trouble, peak_lr = False, 0.0  # in trouble: by the replay's own events
+    in_trouble, peak_lr = False, 0.0  # in trouble: by the events found here
     logged_alarm = False  # whether one stands
-    for sample in _samples(run):
+    for sample in _samples_of(run):
         first = first or sample
         while previous and pending and pending[0].step < sample.step:
             logged = pending.pop(0)
             logged_alarm = logged.kind in ALARMS or (logged_alarm and logged.kind not in ENDINGS)
             if logged.kind in ENDINGS and (in_trouble or logged.kind != "recovered"):
                 result.events.append(replace(logged, layers=()))
-                detector, in_trouble = _restarted(first, previous, sample), False
+                detector, in_trouble = _restarted_detector(first, previous, sample), False
         may_guess = guess_remedies and (in_trouble or logged_alarm)
         if may_guess and previous and _looks_remedied(first, previous, sample, peak_lr):
-            result.guessed.append(_guessed_ending(previous, sample))
-            result.events.append(result.guessed[-1])
-            detector, in_trouble, logged_alarm = _restarted(first, previous, sample), False, False
+            result.guessed_endings.append(_guessed_ending(previous, sample))
+            result.events.append(result.guessed_endings[-1])
+            detector, in_trouble, logged_alarm = _restarted_detector(first, previous, sample), False, False
         for event in detector.update(sample):
             result.events.append(replace(event, layers=tuple(n for n in event.layers if n != _WHOLE_MODEL)))
             in_trouble = event.kind not in ENDINGS
@@ -55,9 +57,10 @@ def replay(run: RunLog, *, guess_remedies: bool = False) -> Replay:
     return result
 
 
-def _samples(run: RunLog) -> Iterator[Sample]:
-    tables = _statistics(run)
-    blocks = {signal: run.below(f"{signal}/") for signal in SIGNALS}
+def _samples_of(run: RunLog) -> Iterator[Sample]:
+    """Rebuild the monitor's samples from the logged scalars, with one head in each layer."""
+    tables = _layer_statistics(run)
+    blocks = {signal: run.series_with_prefix(f"{signal}/") for signal in SIGNALS}
     for step in run.steps:
         fields: dict[str, dict[str, torch.Tensor]] = {}
         for statistic, layers in tables.items():
@@ -70,20 +73,23 @@ def _samples(run: RunLog) -> Iterator[Sample]:
         yield Sample(step, stats, loss, lr, signals=signals, loss_noise=noise)
 
 
-def _statistics(run: RunLog) -> dict[str, dict[str, Series]]:
-    """By statistic and layer. The whole model stands in where the layers lack an entropy or a max logit."""
+def _layer_statistics(run: RunLog) -> dict[str, dict[str, Series]]:
+    """Return the series by statistic and layer.
+
+    The whole model stands in as one layer where the layers lack an entropy or a max logit.
+    """
     tables = {statistic: run.by_layer(statistic) for statistic in STATISTICS}
     entropies, logits = tables["normalized_entropy"], tables["max_logit"]
     entropy, logit = run.series.get(MEAN_ENTROPY, {}), run.series.get(MAX_LOGIT, {})
     if entropies.keys() & logits.keys() or (entropies and not logit) or not (entropies or entropy):
         return tables
-    entropy = entropy or {step: fmean(values) for step, values in by_step(entropies).items()}
-    logit = {step: median_low(values) for step, values in by_step(logits).items()} or logit
+    entropy = entropy or {step: fmean(values) for step, values in values_by_step(entropies).items()}
+    logit = {step: median_low(values) for step, values in values_by_step(logits).items()} or logit
     return {"normalized_entropy": {_WHOLE_MODEL: entropy}, "max_logit": {_WHOLE_MODEL: logit}}
 
 
-def _restarted(first: Sample, previous: Sample, sample: Sample) -> Detector:
-    """A detector for ``sample`` that knows only how the run began.
+def _restarted_detector(first: Sample, previous: Sample, sample: Sample) -> Detector:
+    """Return a detector for ``sample`` that knows only how the run began.
 
     So a layer that is still saturated counts as such, and a loss that a remedy has set back is no rise.
     """
@@ -94,8 +100,8 @@ def _restarted(first: Sample, previous: Sample, sample: Sample) -> Detector:
 
 
 def _looks_remedied(first: Sample, previous: Sample, sample: Sample, peak_lr: float) -> bool:
-    """Whether attention is sound again after a jump, at a learning rate that a remedy could have set."""
-    if sample.lr is not None and sample.lr > _REMEDY_LR * peak_lr:
+    """Tell whether attention is healthy after a jump, at a learning rate that a remedy could have set."""
+    if sample.lr is not None and sample.lr > _MAX_LR_AFTER_REMEDY * peak_lr:
         return False
     before, after = whole_model_scalars(previous), whole_model_scalars(sample)
     logits = [values.get(MAX_LOGIT, math.nan) for values in (before, after)]
@@ -104,11 +110,12 @@ def _looks_remedied(first: Sample, previous: Sample, sample: Sample, peak_lr: fl
         logits[1] < _LOGIT_DROP * logits[0]
         or abs(entropies[1] - entropies[0]) > _ENTROPY_JUMP
         or not all(map(math.isfinite, before.values()))
-        or (sample.lr is not None and sample.lr <= _REMEDY_LR * (previous.lr or 0))
+        or (sample.lr is not None and sample.lr <= _MAX_LR_AFTER_REMEDY * (previous.lr or 0))
     )
-    return jumped and not _restarted(first, previous, sample).update(sample)
+    return jumped and not _restarted_detector(first, previous, sample).update(sample)
 
 
 def _guessed_ending(previous: Sample, sample: Sample) -> Event:
+    """Make the "recovered" event that stands in for a remedy whose own event is missing."""
     message = f"Step {sample.step}: the values have jumped since step {previous.step}, as after a remedy."
     return Event(sample.step, "recovered", (), message)
