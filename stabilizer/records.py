@@ -143,12 +143,28 @@ class Event:
     message: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """What the detector makes of a run, as of its latest sample. Remedies need no threshold of their own."""
+
+    is_safe: bool  # there is no sign of an onset, so this is a state to roll back to
+    is_collapsed: bool  # attention is saturated, even if that has raised no alarm yet
+    is_in_trouble: bool  # it is collapsed, or a warning or an alarm stands
+    began_new: bool  # the run has been watched from initialisation
+    acceptable_loss: float | None  # the highest at which the run is as good as at its last safe sample
+    # From the latest sample alone, for a run that has no history to go by
+    looks_new: bool  # attention is as at initialisation
+    is_near_collapse: bool  # the whole model is so saturated that it may be harmed already
+    has_lost_selectivity: bool  # attention is sharper or flatter than any healthy pretrained model's
+    clearly_lower_loss: float  # an earlier state with a loss below this was clearly better
+
+
 class Condition(Enum):
     """Whether a run's weights are worth saving."""
 
     HEALTHY = "healthy"
-    DRIFTING = "drifting"  # attention changes fast, as at an onset, but also while a fine run learns
-    UNHEALTHY = "unhealthy"  # or nothing was measured
+    UNCERTAIN = "uncertain"  # no fault is known, but nothing was measured, or attention changes fast
+    UNHEALTHY = "unhealthy"
 
 
 class CollapseError(RuntimeError):

@@ -1,5 +1,6 @@
-"""Statistics to events. rule.py holds the rule, and docs/detection.md explains it."""
+"""Samples to events, and to a record of the run's health. docs/detection.md explains the rule."""
 
-from .detector import Detector
+from .detector import ESCALATION, Detector
+from .thresholds import NAN_STREAK_STEPS
 
-__all__ = ["Detector"]
+__all__ = ["ESCALATION", "NAN_STREAK_STEPS", "Detector"]

@@ -4,109 +4,111 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from ..records import Event, Sample, non_finite_heads
-from .history import History, Level
-from .rule import NAMED_ENTROPY, STUCK, Sign, is_fresh
+from . import thresholds
+from .history import History, RunStats
+from .symptoms import NO_PROGRESS_CAUSES, Symptom
 
-_NAMED = 4  # layers, or heads of a layer, before "and 3 more"
-_LOWER = 8  # the suggested rate is this many times lower
-_REPAIRABLE = 0.3  # below this mean entropy, a repair can start afresh without any healthy state
-_EARLIER = "Use an earlier checkpoint in place of the final weights."
+_MAX_NAMED = 4  # layers, or heads of a layer, before "and 3 more"
+_SUGGESTED_LR_CUT = 8  # the suggested rate is this many times lower
+_USE_EARLIER = "Use an earlier checkpoint in place of the final weights."
 
 
-def describe(kind: str, sign: Sign, sample: Sample, history: History, *, alone: bool) -> Event:
-    """``alone`` is whether attention shows no sign beside this one."""
-    now, before, alarm = history.now, history.before, kind != "warning"
-    loss = _change("loss", before.loss, now.loss)
-    logit = _change("the median layer's max logit", before.logit, now.logit)
-    overall = _change("mean normalised entropy", before.entropy, now.entropy)
-    where = _list([_name(name) for name in sign.layers])
+def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, alone: bool) -> Event:
+    """Word a warning or an alarm. ``alone`` is whether attention shows no symptom beside this one."""
+    now, baseline, alarm = history.now, history.baseline, kind != "warning"
+    loss = _change("loss", baseline.loss, now.loss)
+    logit = _change("the median layer's max logit", baseline.logit, now.logit)
+    overall = _change("mean normalised entropy", baseline.entropy, now.entropy)
+    where = _list([_name(name) for name in symptom.layers])
 
     def there(name: str, earlier: Mapping[str, float], latest: Mapping[str, float]) -> str:
-        return _change(name, _mean(earlier, sign.layers), _mean(latest, sign.layers))
+        return _change(name, _mean(earlier, symptom.layers), _mean(latest, symptom.layers))
 
-    def signal(name: str, key: str, earlier: Level) -> str:
+    def signal(name: str, key: str, earlier: RunStats) -> str:
         return there(name, earlier.signals.get(key, {}), now.signals.get(key, {}))
 
-    entropy = there("normalised entropy there", before.entropies, now.entropies)
-    updates = signal("the update ratio there", "update_ratio", before)
+    entropy = there("normalised entropy there", baseline.entropies, now.entropies)
+    updates = signal("the update ratio there", "update_ratio", baseline)
     if alarm:
-        advice = _advice(sample, history, stuck=sign.cause in STUCK)
+        advice = _advice(sample, history, stuck=symptom.cause in NO_PROGRESS_CAUSES)
     elif history.safe_age is None:
         advice = "It was so at the first sample."
     else:
         advice = "Keep a checkpoint from before now, in case an alarm follows."
-    if sign.cause == "saturation":
-        where = _list([_name(name) + _sharp_heads(sample, name) for name in sign.layers])
+    if symptom.cause == "saturation":
+        where = _list([_name(name) + _sharp_heads(sample, name) for name in symptom.layers])
         what = f"attention {'has collapsed' if alarm else 'is saturating'} in {where}"
-        facts = [entropy, there("max logit there", before.logits, now.logits), loss]
-    elif sign.cause == "alike":
+        facts = [entropy, there("max logit there", baseline.logits, now.logits), loss]
+    elif symptom.cause == "alike":
         verb = "have become" if alarm else "are becoming"
         what = f"all tokens {verb} alike in {where}, so every query there attends in the same way"
-        facts = [there("query similarity", before.similarities, now.similarities), entropy, loss]
-    elif sign.cause == "growth":
+        facts = [there("query similarity", baseline.similarities, now.similarities), entropy, loss]
+    elif symptom.cause == "growth":
         what = f"the weights keep growing while the loss does not fall, most of all in {where}"
         facts = [signal("the weight RMS there", "weight_rms", history.first), loss]
-    elif sign.cause == "stall":
+    elif symptom.cause == "stall":
         what = f"training has stalled: the loss is level, and the updates have vanished in {where}"
-        facts = [signal("the update ratio there", "update_ratio", history.usual), loss]
-    elif sign.cause == "loss" and history.rise_cause == "updates":
+        facts = [signal("the update ratio there", "update_ratio", history.recent), loss]
+    elif symptom.cause == "loss" and history.rise_cause == "updates":
         what = "the loss has risen since the weights began to move faster"
         what, facts = what + f", most of all in {where}" * bool(where), [loss, updates, overall]
-    elif sign.cause == "loss" and history.rise_cause == "start":
+    elif symptom.cause == "loss" and history.rise_cause == "start":
         what = "the first steps have made the model worse than it was"
         what, facts = (
             what + f", and the weights move fastest in {where}" * bool(where),
             [loss, updates, overall],
         )
     else:
-        what = "the loss is diverging" if sign.cause == "loss" else "the loss keeps being NaN or infinite"
+        what = "the loss is diverging" if symptom.cause == "loss" else "the loss keeps being NaN or infinite"
         what += (
             ", but attention looks healthy" * alone if now.entropies else ", and attention was not measured"
         )
-        facts = [loss] * (sign.cause == "loss") + [overall, logit]
+        facts = [loss] * (symptom.cause == "loss") + [overall, logit]
         advice = (
             "Check the latest batches and the gradient norm, and keep a checkpoint from before now."
-            if sign.cause == "loss"
+            if symptom.cause == "loss"
             else "Check the targets, the loss function and the precision: bf16 overflows less than fp16."
         )
-    return Event(sample.step, kind, sign.layers, _sentences(what, sample, facts, advice))
+    return Event(sample.step, kind, symptom.layers, _sentences(what, sample, facts, advice))
 
 
-def standing(kind: str, since: int, layers: Sequence[str], sample: Sample, history: History) -> Event:
-    now, before = history.now, history.before
+def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample, history: History) -> Event:
+    """Word an alarm that a resumed run has brought with it."""
+    now, baseline = history.now, history.baseline
     what = f'this run has resumed with its "{kind}" alarm still standing. The trouble began at step {since}'
     what += f" in {_list([_name(name) for name in layers])}" * bool(layers)
     facts = [
-        _change("mean normalised entropy", before.entropy, now.entropy),
-        _change("loss", before.loss, now.loss),
+        _change("mean normalised entropy", baseline.entropy, now.entropy),
+        _change("loss", baseline.loss, now.loss),
     ]
     advice = _advice(sample, history, stuck=history.stuck_loss is not None)
     return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, advice))
 
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
-    """The best remedy begins with earlier weights. A run that is stuck was so long before it showed."""
-    repairable = history.now.entropy is not None and history.now.entropy < _REPAIRABLE
+    """Say which weights to go back to. A run that is ``stuck`` was so long before it showed."""
+    # With attention so sharp, a repair can start afresh without any healthy state.
+    repairable = history.now.entropy is not None and history.now.entropy < thresholds.SHARP_ENTROPY
     repair = ' Or resume with on_collapse="repair".' * repairable
     if history.safe_age is None or history.first_step is None:
         back = "Go back to an earlier checkpoint, and resume at a lower rate."
         return f"It was so at the first sample. {back}{repair}"
-    lower = f"with max_lr={sample.lr / _LOWER:.2g}" if sample.lr else "at a much lower rate"
+    lower = f"with max_lr={sample.lr / _SUGGESTED_LR_CUT:.2g}" if sample.lr else "at a much lower rate"
     safe = history.first_step + history.safe_age
     back = "Start again" if stuck or not safe else f"Go back to step {safe} or earlier, and resume"
     advice = f"{back} {lower}. A lower rate alone will not undo this.{repair * back.startswith('Go')}"
-    if is_fresh(history) and not sample.reparametrized:
+    if history.began_new and not sample.reparametrized:
         advice += " Or start again with stabilizer.sigma_reparam(model, gamma=1.0)."
     return advice
 
 
-def non_finite(layers: Sequence[str], sample: Sample, history: History) -> Event:
+def nan_attention(layers: Sequence[str], sample: Sample, history: History) -> Event:
     first, stats = layers[0], sample.layers[layers[0]]
     total = next(len(x) for x in (stats.entropy, stats.normalized_entropy, stats.max_logit) if x is not None)
     what = f"attention is NaN or infinite, first in {_name(first)}{_heads(non_finite_heads(stats), total)}"
     if len(layers) > 1:
         what += f", and in {len(layers) - 1} later layer{'s' * (len(layers) > 2)}"
-    earlier = history.usual.logits.get(first)
+    earlier = history.recent.logits.get(first)
     facts = [] if earlier is None else [f"its max logit had been {_number(earlier)}"]
     advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
     return Event(sample.step, "non_finite", tuple(layers), _sentences(what, sample, facts, advice))
@@ -125,8 +127,8 @@ def nan_weights(sample: Sample) -> Event:
 def ended_diverged(kind: str, layers: Sequence[str], sample: Sample, history: History) -> Event:
     what = "the run's last steps have made the model much worse"
     what += f", and attention has collapsed in {_list(list(map(_name, layers)))}" * (kind == "collapse")
-    facts = [_change("loss", history.before.loss, history.now.loss)]
-    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _EARLIER))
+    facts = [_change("loss", history.baseline.loss, history.now.loss)]
+    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _USE_EARLIER))
 
 
 def ended_on_lr_jump(factor: float, sample: Sample) -> Event:
@@ -175,7 +177,7 @@ def _name(layer: str) -> str:
 def _sharp_heads(sample: Sample, layer: str) -> str:
     entropy = sample.layers[layer].normalized_entropy
     assert entropy is not None
-    sharp = entropy <= max(NAMED_ENTROPY, float(entropy.mean()))
+    sharp = entropy <= max(thresholds.NAMED_ENTROPY, float(entropy.mean()))
     return _heads(sharp.nonzero().flatten().tolist(), len(entropy))
 
 
@@ -188,6 +190,6 @@ def _heads(heads: Sequence[int], total: int) -> str:
 
 
 def _list(names: Sequence[str]) -> str:
-    if len(names) > _NAMED + 1:
-        return f"{', '.join(names[:_NAMED])} and {len(names) - _NAMED} more"
+    if len(names) > _MAX_NAMED + 1:
+        return f"{', '.join(names[:_MAX_NAMED])} and {len(names) - _MAX_NAMED} more"
     return ", ".join(names)

@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from ..detect.detector import ESCALATION
+from ..detect import ESCALATION
 from ..loggers.scalars import LOSS_NOISE, MAX_LOGIT, MEAN_ENTROPY
 from ..records import ALARMS, ENDINGS, Event
-from ..stats.signals import SIGNALS
+from ..signals import signal_names
 from .incidents import Incident, group_incidents
 from .redetection import Redetection, redetect
 from .runs import RunLog
@@ -94,7 +94,7 @@ def _add_missing_events(
     ``complete`` says that the log seems to have all of the monitor's statistics.
     """
     # The first release logged neither signals nor events as scalars, and later ones log both.
-    logs_event_scalars = complete and any(run.series_with_prefix(f"{signal}/") for signal in SIGNALS)
+    logs_event_scalars = complete and any(run.series_with_prefix(f"{signal}/") for signal in signal_names())
     # A remedy changes the monitor's history in a way that the scalars only approximate.
     remedied = _has_remedy(logged)
     may_end_logged = not (complete and remedied)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..detect.detector import ESCALATION
+from ..detect import ESCALATION
 from ..records import ALARMS, ENDINGS, Event
 
 

@@ -10,7 +10,7 @@ import torch
 from ..detect import Detector
 from ..loggers.scalars import LOSS, LOSS_NOISE, LR, MAX_LOGIT, MEAN_ENTROPY, STATISTICS, whole_model_scalars
 from ..records import ALARMS, ENDINGS, Event, LayerStats, Sample
-from ..stats.signals import SIGNALS
+from ..signals import signal_names
 from .runs import RunLog
 from .segments import Series, values_by_step
 
@@ -60,7 +60,7 @@ def redetect(run: RunLog, *, guess_remedies: bool = False) -> Redetection:
 def _samples_of(run: RunLog) -> Iterator[Sample]:
     """Rebuild the monitor's samples from the logged scalars, with one head in each layer."""
     tables = _layer_statistics(run)
-    blocks = {signal: run.series_with_prefix(f"{signal}/") for signal in SIGNALS}
+    blocks = {signal: run.series_with_prefix(f"{signal}/") for signal in signal_names()}
     for step in run.steps:
         fields: dict[str, dict[str, torch.Tensor]] = {}
         for statistic, layers in tables.items():

@@ -28,7 +28,7 @@ from ..loggers.scalars import (
     logged_name,
 )
 from ..records import ALARMS, ENDINGS, Event
-from ..stats.signals import SIGNALS
+from ..signals import signal_names
 
 Series = dict[int, float]
 """Step -> value, in the order of the steps."""
@@ -38,7 +38,7 @@ LAYER_ENTROPY = "attention_normalized_entropy/"
 _ID_TAGS = (LOG_ID, RESUMED_LOG_ID)
 _WHOLE_MODEL_TAGS = (MEAN_ENTROPY, MAX_LOGIT, LOSS, LOSS_NOISE, LR)
 _LAYER_PREFIXES = (*(f"attention_{statistic}/" for statistic in STATISTICS), HEADS)
-_BLOCK_PREFIXES = tuple(f"{signal}/" for signal in SIGNALS)
+_BLOCK_PREFIXES = tuple(f"{signal}/" for signal in signal_names())
 _KINDS = (*ALARMS, "warning", *ENDINGS)  # in the order in which they follow each other within a step
 _KIND_OF_EVENT_TAG = {EVENT_MARK.format(kind): kind for kind in _KINDS}
 _EVENT_LAYER_PREFIXES = tuple(EVENT_LAYERS.format(kind) for kind in _KINDS)

@@ -27,7 +27,7 @@ class Share(NamedTuple):
 
 
 class Placement:
-    """``model`` is a module, or this rank's one or several ``PipelineStage``."""
+    """Where this rank's layers and heads lie. ``model`` is a module, or its ``PipelineStage`` objects."""
 
     def __init__(self, model: Any, tensor_parallel: Any) -> None:
         stages = list(model) if isinstance(model, list | tuple) else [model]
@@ -48,7 +48,7 @@ class Placement:
         self._near: dict[str, list[tuple[Share, Tensor | None]]] = {}
 
     def own_patterns(self, include: Patterns, exclude: Patterns) -> tuple[Patterns, Patterns]:
-        """Without those that are meant for other ranks' stages. A mistyped one fails now, on every rank."""
+        """Drop the patterns that are meant for other ranks' stages. A mistyped one fails now, on every rank."""
         names, aliases = all_names(self.model)
         if not self._stages or (include is None and exclude is None):
             select(names.values(), include, exclude, aliases=aliases)
@@ -61,8 +61,8 @@ class Placement:
 
         return own(include), own(exclude)
 
-    def survey(self) -> None:
-        """Once, outside a forward pass: FSDP hides its own dimensions of the mesh during one."""
+    def inspect_sharding(self) -> None:
+        """Note how each matrix is split. Call it outside a forward pass, in which FSDP hides its mesh."""
         if self._matrices is None:
             reshard(self.model)
             names = all_names(self.model)[0]
@@ -79,13 +79,13 @@ class Placement:
     def share(self, layer: str) -> Share:
         return self._given or next((share for share, _ in self._around(layer) if share.of > 1), Share())
 
-    def witness(self, layer: str) -> Tensor | None:
-        """A few of its weights, which every rank with the same share should have alike."""
+    def weight_checksum(self, layer: str) -> Tensor | None:
+        """Return a few of a layer's weights, which every rank with the same share should have alike."""
         weight = next((weight for _, weight in self._around(layer)), None)
         return None if weight is None else weight.detach()[0, :8].float()
 
     def _around(self, layer: str) -> list[tuple[Share, Tensor | None]]:
-        """The matrices of the nearest module that has any."""
+        """Return the matrices of the nearest module that has any."""
         name = layer.partition("/")[0]
         if name not in self._near:
             inside = [
@@ -96,7 +96,7 @@ class Placement:
 
 
 def _joined(stages: Sequence[Any]) -> Stages:
-    """Stages that each number their layers from 0 are told apart by a prefix."""
+    """Make one module of the stages. Those that each number their layers from 0 get a prefix."""
     model = Stages({f"stage{stage.stage_index}": stage.submod for stage in stages})
     own = [
         (name, stage.stage_index)

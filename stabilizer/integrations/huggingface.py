@@ -31,7 +31,7 @@ from .last_good import LastGoodCheckpoint
 from .wrapping import wrapped_method
 
 # Every checkpoint holds the whole log_history, so only this many of our entries keep their layers' values.
-_DETAILED = 100
+_MAX_DETAILED_ENTRIES = 100
 _STOP_FOLDER = "_stabilizer"  # The Trainer uploads no folder whose name begins with an underscore.
 
 
@@ -86,13 +86,15 @@ class EntropyTrainerCallback(TrainerCallback):
         place = [c for c in self._trainer.callback_handler.callbacks if isinstance(c, EntropyTrainerCallback)]
         self._key = "stabilizer" + (f"-{place.index(self) + 1}" if place[0] is not self else "")
         self._losses: list[Tensor] = []
-        self._detailed = deque([entry for entry in state.log_history if MAX_LOGIT in entry][-_DETAILED:])
+        self._detailed = deque(
+            [entry for entry in state.log_history if MAX_LOGIT in entry][-_MAX_DETAILED_ENTRIES:]
+        )
         self._monitor = AttentionMonitor(
             kwargs["model"],
             optimizer=kwargs["optimizer"],
             scaler=self._trainer.accelerator.scaler,
             weight_average=Callbacks(self._trainer.callback_handler.callbacks),
-            writer=self._open_board(args.output_dir) if state.is_world_process_zero else None,
+            writer=self._open_tensorboard(args.output_dir) if state.is_world_process_zero else None,
             save_checkpoint=self._save_checkpoint,
             **self._options.arguments(lambda: os.path.join(args.output_dir, _STOP_FOLDER)),
         )
@@ -109,13 +111,13 @@ class EntropyTrainerCallback(TrainerCallback):
         loss = finite_mean(torch.stack(losses)) * len(losses) if losses else None
         with self._logging(args, state, control, **kwargs) as monitor:
             monitor.update(state.global_step, loss=loss, is_last=control.should_training_stop)
-        self._obey(control)
+        self._stop_if_asked(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._obey(control)
+        self._stop_if_asked(control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The Trainer keeps callbacks' state as JSON, which cannot hold a rescue's snapshot."""
+        """Add the whole state to the checkpoint. The Trainer's own JSON cannot hold a rescue's snapshot."""
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         with self._warnings.guard("add its state to the checkpoint"):
             if self._monitor is not None and args.should_save and folder.is_dir():
@@ -128,7 +130,7 @@ class EntropyTrainerCallback(TrainerCallback):
         finally:
             self._finish(failed=False)
 
-    def _obey(self, control: Any) -> None:
+    def _stop_if_asked(self, control: Any) -> None:
         if self._monitor is not None and self._monitor.should_stop:
             # One more checkpoint, which an evaluation can bring too, is what a restarted job would resume.
             # So there is one only if a rescue has gone back to good weights before it gave up.
@@ -171,7 +173,7 @@ class EntropyTrainerCallback(TrainerCallback):
         self._attached.enter_context(wrapped_method(self._trainer, "training_step", training_step))
 
     def _keep_last_good(self, monitor: AttentionMonitor, resumed: str | None) -> None:
-        """``save_total_limit`` would remove it for checkpoints of a ruined run."""
+        """Keep ``save_total_limit`` from removing the last good checkpoint for those of a ruined run."""
         trainer, last_good = self._trainer, LastGoodCheckpoint()
 
         def on_disk(act: Callable[..., None], *arguments: Any) -> None:
@@ -193,7 +195,7 @@ class EntropyTrainerCallback(TrainerCallback):
         self._attached.callback(on_disk, last_good.close)
         self._attached.enter_context(wrapped_method(trainer, "_save_checkpoint", save))
 
-    def _open_board(self, output_dir: str) -> SummaryWriter | None:
+    def _open_tensorboard(self, output_dir: str) -> SummaryWriter | None:
         with self._warnings.guard("write to TensorBoard"):
             folder = os.path.join(output_dir, "runs", time.strftime("stabilizer-%Y%m%d-%H%M%S"))
             return self._attached.enter_context(SummaryWriter(folder))
@@ -202,13 +204,13 @@ class EntropyTrainerCallback(TrainerCallback):
     def _log(
         self, sample: Sample | None, events: list[Event], args: Any, state: Any, control: Any, **kwargs: Any
     ) -> None:
-        """``Trainer.log`` would print every value, and cancel the Trainer's own entry for this step."""
+        """Log without ``Trainer.log``, which would print every value and cancel the step's own entry."""
         values = {} if sample is None else scalars(sample, per_head=self._options.log_heads)
         logs = values | event_marks(events) | {"epoch": state.epoch}
         said = {"stabilizer/message": " ".join(event.message for event in events)} if events else {}
         state.log_history.append(entry := {**logs, **said, "step": state.global_step})
         self._detailed.append(entry)
-        if len(self._detailed) > _DETAILED:
+        if len(self._detailed) > _MAX_DETAILED_ENTRIES:
             oldest = self._detailed.popleft()
             for tag in list(filter(is_by_layer, oldest)):
                 del oldest[tag]
@@ -225,7 +227,7 @@ class EntropyTrainerCallback(TrainerCallback):
         return saved
 
     def _save_checkpoint(self, path: str) -> str:
-        """The Trainer's own kind, but apart from the user's: it replaces none, and is not uploaded."""
+        """Write a Trainer checkpoint apart from the user's, so that it replaces none and is not uploaded."""
         assert self._monitor is not None
         trainer, args = self._trainer, self._trainer.args
         trainer.state.stateful_callbacks[self._key] = self._monitor.state_dict()
@@ -246,7 +248,7 @@ class EntropyTrainerCallback(TrainerCallback):
 
 
 def _find_trainer(state: Any) -> tuple[Any, str | None]:
-    """The Trainer that is calling, and the checkpoint that it resumes from."""
+    """Return the Trainer that is calling, and the checkpoint that it resumes from."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         trainer = frame.f_locals.get("self")
         if isinstance(trainer, Trainer) and trainer.state is state:

@@ -29,14 +29,14 @@ class LastGoodCheckpoint:
         self._original: str | None = None  # of the copy, until the trainer writes over it
 
     def is_good(self, monitor: AttentionMonitor) -> bool:
-        """Whether a checkpoint of the present weights may take the last good one's place.
+        """Return whether a checkpoint of the present weights may take the last good one's place.
 
         Until one is healthy, the best that there is will do. After a rescue has given up, the weights are
         healthy, but may be older than a checkpoint.
         """
         condition = Condition.UNHEALTHY if monitor.should_stop else monitor.condition()
         self._has_seen_healthy |= condition is Condition.HEALTHY
-        return condition is (Condition.HEALTHY if self._has_seen_healthy else Condition.DRIFTING)
+        return condition is (Condition.HEALTHY if self._has_seen_healthy else Condition.UNCERTAIN)
 
     def after_good_save(self, path: str, step: int) -> None:
         self._steps = {other: at for other, at in self._steps.items() if _exists(other)}
@@ -76,7 +76,7 @@ class LastGoodCheckpoint:
 
 
 def _free_name(path: str, step: int) -> str:
-    """One that shows the step. What an earlier run has kept is not this one's to replace."""
+    """Return a name for the copy that shows the step, and replaces nothing that an earlier run has kept."""
     parent, name = os.path.split(path)
     name = name if str(step) in name else f"step={step}-{name}"
     while _exists(copy := os.path.join(parent, _FOLDER, name)):
@@ -85,7 +85,7 @@ def _free_name(path: str, step: int) -> str:
 
 
 def _duplicate(path: str, copy: str, *, may_link: bool) -> None:
-    """Hard links take no time or space. The copy has its name only once it is whole."""
+    """Copy a file or folder, or link it, which is free. The copy has its name only once it is whole."""
     (storage, source), target = fsspec.core.url_to_fs(path), fsspec.core.url_to_fs(copy)[1]
     partial, copy_file = f"{target}.partial", _link if may_link else shutil.copy
     storage.makedirs(os.path.dirname(target), exist_ok=True)

@@ -22,7 +22,7 @@ from ..monitor.resuming import check_format, events_from, limits_lr
 from ..patterns import Patterns
 from ..records import Event, Sample
 from ..remedies.averages import Callbacks
-from ..remedies.comeback import refuse
+from ..remedies.remedy import refuse_unreachable_weights
 from .lightning_base import Callback
 from .lightning_checkpoints import keeping_last_good, save_checkpoint, skip_next_checkpoint
 
@@ -58,11 +58,14 @@ class EntropyCallback(Callback):
         self._state: dict[str, Any] = {}  # of the last run, once it has ended
         self._loaded: dict[str, Any] = {}  # from a checkpoint, for the next run
         self._warnings, self._watching, self._attached = Warnings(), ExitStack(), ExitStack()
-        self._alone = (every_n_steps, include, exclude) == (10, None, None)  # a guess, until `setup`
+        self._is_only_one = (every_n_steps, include, exclude) == (10, None, None)  # a guess, until `setup`
         self._step = 0
         self._losses: list[Tensor] = []
         # ddp_spawn trains copies of this object in other processes. The first leaves its state here.
-        self._pid, self._mailbox = os.getpid(), Path(tempfile.gettempdir(), f"stabilizer-{uuid.uuid4().hex}")
+        self._pid, self._spawned_state_file = (
+            os.getpid(),
+            Path(tempfile.gettempdir(), f"stabilizer-{uuid.uuid4().hex}"),
+        )
 
     @property
     def events(self) -> list[Event]:
@@ -79,24 +82,24 @@ class EntropyCallback(Callback):
         """Several callbacks need a key each. A lone one finds its state whatever its options were."""
         options = self._options
         watched = [options.every_n_steps, options.include, options.exclude]
-        return type(self).__qualname__ + ("" if self._alone else repr(watched))
+        return type(self).__qualname__ + ("" if self._is_only_one else repr(watched))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._loaded = {}
-            if self._options.on_collapse in ("rescue", "repair"):
-                refuse(self._options.on_collapse, _obstacle(trainer.strategy))
-        self._alone = sum(type(callback) is type(self) for callback in trainer.callbacks) < 2
+            if self._options.remedy.edits_weights:
+                refuse_unreachable_weights(self._options.on_collapse, _unsupported_reason(trainer.strategy))
+        self._is_only_one = sum(type(callback) is type(self) for callback in trainer.callbacks) < 2
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """The parent of ddp_spawn has had no ``setup``, and so may have used the wrong key."""
+        """Correct the state's key, which the parent of ddp_spawn may have got wrong without a ``setup``."""
         stored, key = checkpoint.get("callbacks", {}), self.state_key
         self.setup(trainer, pl_module, "save")
         if key in stored:
             stored[self.state_key] = stored.pop(key)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """A run with several callbacks has other keys if their options change. It keeps its lowered rate."""
+        """Find a lowered learning rate under another key, as when the callbacks' options have changed."""
         stored, claimed = checkpoint.get("callbacks", {}), {one.state_key for one in trainer.callbacks}
         unclaimed = [
             stored[key] for key in stored.keys() - claimed if key.startswith(type(self).__qualname__)
@@ -120,7 +123,7 @@ class EntropyCallback(Callback):
             self._monitor.load_state_dict(state)
         self._monitor.start(_step(trainer, pl_module))
         self._attached.enter_context(keeping_last_good(trainer, self._monitor, self._warnings))
-        _show(trainer, state.get("summary", {}))
+        _publish_metrics(trainer, state.get("summary", {}))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self._monitor is not None
@@ -143,10 +146,10 @@ class EntropyCallback(Callback):
         try:
             self._monitor.update(self._step, loss=loss, is_last=_is_last_step(trainer))
         finally:
-            self._obey(trainer)
+            self._stop_if_asked(trainer)
         if self._monitor.latest is not self.latest:
             self.latest = self._monitor.latest
-            _show(trainer, self._summary())
+            _publish_metrics(trainer, self._summary())
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._watching.close()
@@ -156,7 +159,7 @@ class EntropyCallback(Callback):
             try:
                 self._monitor.check_last_step()
             finally:
-                self._obey(trainer)
+                self._stop_if_asked(trainer)
         self._finish(trainer, failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -167,16 +170,16 @@ class EntropyCallback(Callback):
             own = {"summary": self._summary(), "checkpoint_path": self._monitor.checkpoint_path}
             return self._monitor.state_dict() | own
         with self._warnings.guard("fetch its state from the process that trained"):
-            if self._mailbox.exists():
-                self._state = torch.load(self._mailbox, weights_only=True)
-                self._mailbox.unlink()
+            if self._spawned_state_file.exists():
+                self._state = torch.load(self._spawned_state_file, weights_only=True)
+                self._spawned_state_file.unlink()
         return self._state or self._loaded
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_format(state_dict)
         self._loaded = state_dict
 
-    def _obey(self, trainer: Any) -> None:
+    def _stop_if_asked(self, trainer: Any) -> None:
         """End training at once if the monitor wants that, with no checkpoint of ruined weights."""
         if self._monitor is None or not self._monitor.should_stop:
             return
@@ -199,30 +202,31 @@ class EntropyCallback(Callback):
             self._state = self.state_dict()
             parent = multiprocessing.parent_process()
             if trainer.is_global_zero and parent is not None and parent.pid == self._pid:
-                self._mailbox.touch(0o600)
-                torch.save(self._state, self._mailbox)
+                self._spawned_state_file.touch(0o600)
+                torch.save(self._state, self._spawned_state_file)
         self._monitor.close(failed=failed)
         self.latest, self._monitor = self._monitor.latest, None
 
 
 def _step(trainer: Any, pl_module: Any) -> int:
-    """The step at which ``self.log`` records this batch. ``global_step`` counts each manual optimizer."""
+    """Return the step at which ``self.log`` records this batch. ``global_step`` counts each optimizer."""
     batches = trainer.fit_loop.epoch_loop.batch_progress.total.completed
     return int(trainer.global_step if pl_module.automatic_optimization else batches)
 
 
 def _is_last_step(trainer: Any) -> bool:
-    """As far as can be known now. Early stopping decides later."""
+    """Return whether training ends with this step, as far as is known. Early stopping decides later."""
     is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
     return bool(0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch))
 
 
-def _show(trainer: Any, values: dict[str, float]) -> None:
-    """For EarlyStopping and ModelCheckpoint. ``self.log`` would repeat stale values in the loggers."""
+def _publish_metrics(trainer: Any, values: dict[str, float]) -> None:
+    """Offer values to EarlyStopping and ModelCheckpoint. ``self.log`` would repeat them in the loggers."""
     trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in values.items()})
 
 
-def _obstacle(strategy: Any) -> str | None:
+def _unsupported_reason(strategy: Any) -> str | None:
+    """Return why no remedy can edit the weights under this strategy, or None."""
     kinds = {cls.__name__ for cls in type(strategy).__mro__}
     known = kinds & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
     if known and not kinds & {"DeepSpeedStrategy", "XLAStrategy"}:

@@ -14,7 +14,7 @@ _KEEP = "keep the last good checkpoint"
 
 
 def save_checkpoint(trainer: Any, path: str) -> None:
-    """Write one for "stop". It is none of the user's, so it goes past `keeping_last_good`."""
+    """Write a checkpoint for "stop". It is none of the user's, so it goes past `keeping_last_good`."""
     try:
         type(trainer).save_checkpoint(trainer, path)
     except Exception:
@@ -24,7 +24,7 @@ def save_checkpoint(trainer: Any, path: str) -> None:
 
 
 def skip_next_checkpoint(trainer: Any) -> None:
-    """A ``ModelCheckpoint`` saves as a run ends, unless it believes that it has saved at this step."""
+    """Keep each ``ModelCheckpoint`` from saving as the run ends, by telling it that it has just saved."""
     for callback in trainer.checkpoint_callbacks:
         if hasattr(callback, "_last_global_step_saved"):
             callback._last_global_step_saved = trainer.global_step
@@ -34,39 +34,44 @@ def skip_next_checkpoint(trainer: Any) -> None:
 @contextmanager
 def keeping_last_good(trainer: Any, monitor: AttentionMonitor, warnings: Warnings) -> Iterator[None]:
     """Watch the trainer's saves until training ends. Every rank must enter it."""
-    last_good = LastGoodCheckpoint()
+    # By `weights_only`, since a checkpoint without the optimizer is no substitute for one with it.
+    keepers = {False: LastGoodCheckpoint(), True: LastGoodCheckpoint()}
 
-    def protect_from(path: str) -> None:
+    def protect_from(path: str, *, weights_only: bool) -> None:
         if trainer.is_global_zero:
             with warnings.guard(_KEEP):
                 _finish_writing(trainer)
-                last_good.before_bad_save(path)
+                keepers[weights_only].before_bad_save(path)
 
-    def note(path: str) -> None:
+    def note(path: str, *, weights_only: bool) -> None:
         if trainer.is_global_zero:
             with warnings.guard(_KEEP):
-                last_good.after_good_save(path, trainer.global_step)
+                keepers[weights_only].after_good_save(path, trainer.global_step)
 
-    def save(original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        if not (good := last_good.is_good(monitor)):
-            protect_from(os.fspath(filepath))
+    def save(
+        original: Callable[..., None], filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if not (is_good := keepers[bool(weights_only)].is_good(monitor)):
+            protect_from(os.fspath(filepath), weights_only=bool(weights_only))
             trainer.strategy.barrier()  # other ranks may write shards into the same folder
-        original(filepath, *args, **kwargs)
-        if good:
-            note(os.fspath(filepath))
+        original(filepath, weights_only, *args, **kwargs)
+        if is_good:
+            note(os.fspath(filepath), weights_only=bool(weights_only))
 
-    if trainer.ckpt_path is not None and last_good.is_good(monitor):
-        note(os.fspath(trainer.ckpt_path))
+    if trainer.ckpt_path is not None and keepers[False].is_good(monitor):
+        note(os.fspath(trainer.ckpt_path), weights_only=False)
     with wrapped_method(trainer, "save_checkpoint", save):
         yield
-    # Checkpoint callbacks come last, so they may yet write last.ckpt.
-    ending = "save_on_exception" if trainer.interrupted else "save_last"
-    late = [one for one in trainer.checkpoint_callbacks if getattr(one, ending, False)]
-    if late and not last_good.is_good(monitor):
-        for path in filter(None, (callback.last_model_path for callback in late)):
-            protect_from(path)
+    # Checkpoint callbacks come last, so they may yet write over one of their files.
+    option = "save_on_exception" if trainer.interrupted else "save_last"
+    for callback in (one for one in trainer.checkpoint_callbacks if getattr(one, option, False)):
+        if not keepers[callback.save_weights_only].is_good(monitor):
+            paths = [callback.last_model_path, callback.best_model_path if trainer.interrupted else ""]
+            for path in filter(None, paths):
+                protect_from(path, weights_only=callback.save_weights_only)
     with warnings.guard(_KEEP):
-        last_good.close()
+        for keeper in keepers.values():
+            keeper.close()
 
 
 def _finish_writing(trainer: Any) -> None:

@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..detect import NAN_STREAK_STEPS
 from ..distributed import is_dtensor
-
-# A batch with every label masked has a NaN loss, and a GradScaler skips one that overflows. Neither does any
-# harm. So NaN counts against a run whose weights are finite only once it has lasted this many steps.
-NAN_STREAK = 10
 
 
 def finite_mean(losses: Tensor) -> Tensor:
-    """The mean of the finite entries, or NaN if there are none, in a tensor of its own."""
+    """Return the mean of the finite entries, or NaN if there are none, in a tensor of its own."""
     losses = losses.detach()
     if losses.numel() == 1:  # with a copy, since a CUDA graph reuses its output's memory
         return losses.reshape(()).to(torch.float32, copy=True)
@@ -36,7 +33,7 @@ class Losses:
         self.new += 1
 
     def mark_sampled(self) -> None:
-        self.values, self.new = self.values[-NAN_STREAK:], 0
+        self.values, self.new = self.values[-NAN_STREAK_STEPS:], 0
 
     def clear(self) -> None:
         self.values, self.new = [], 0
@@ -46,7 +43,7 @@ class Losses:
         return {"loss": [sum(values[len(values) - self.new :]), self.new], "losses": values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Earlier releases stored only the sum of the new losses, or that and the last 64."""
+        """Take a stored state. Earlier releases had only the sum of the new losses, or that and the last 64."""
         total, self.new = state["loss"]
         known = list(state.get("losses", []))
         missing = max(self.new - len(known), 0)

@@ -9,16 +9,15 @@ from typing import Any
 
 from ..patterns import Patterns
 from ..records import Event
+from ..remedies import Remedy, remedy_named
 
 OnEvent = Callable[[Event], object] | None
 Folder = str | os.PathLike[str] | None
 
-_ACTIONS = ("warn", "stop", "raise", "rescue", "repair")
-
 
 @dataclass(frozen=True)
 class Options:
-    """Checked when they are given, and not in the middle of a run."""
+    """The options, checked when they are given and not in the middle of a run."""
 
     every_n_steps: int
     on_collapse: str
@@ -35,8 +34,7 @@ class Options:
         every, max_lr = self.every_n_steps, self.max_lr
         if isinstance(every, bool) or not isinstance(every, int) or every < 1:
             raise ValueError(f"every_n_steps must be a whole number of at least 1, got {every!r}.")
-        if self.on_collapse not in _ACTIONS:
-            raise ValueError(f"on_collapse must be one of {_ACTIONS}, got {self.on_collapse!r}.")
+        remedy_named(self.on_collapse)
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError(f"on_event must be a function that takes an Event, got {self.on_event!r}.")
         if not isinstance(self.snapshot_dir, str | os.PathLike | None):
@@ -49,12 +47,13 @@ class Options:
             )
 
     @property
-    def stops(self) -> bool:
-        return self.on_collapse in ("stop", "raise")
+    def remedy(self) -> type[Remedy]:
+        return remedy_named(self.on_collapse)
 
     def arguments(self, log_dir: Callable[[], Folder]) -> dict[str, Any]:
-        """For the monitor of a trainer, whose own folder takes the checkpoints unless another is given."""
-        return vars(self) | ({"snapshot_dir": log_dir()} if self.stops and not self.snapshot_dir else {})
+        """Return them for a trainer's monitor. Its folder takes the checkpoints, unless another is given."""
+        needs_folder = self.remedy.writes_checkpoints and not self.snapshot_dir
+        return vars(self) | ({"snapshot_dir": log_dir()} if needs_folder else {})
 
 
 def _is_positive(value: float) -> bool:

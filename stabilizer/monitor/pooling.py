@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..detect import NAN_STREAK_STEPS
 from ..distributed import Entry, Placement
 from ..measuring import StatsAccumulator
 from ..records import Sample, loss_noise
-from ..stats.signals import by_block
+from ..signals import Key
 from ..stats.totals import MAX_LOGIT
 from .finite import non_finite_names, total_norm
-from .losses import NAN_STREAK, Losses
+from .losses import Losses
 
 _MAX_LOSSES = 64  # of single steps, from which the loss's noise is read
 _NAMED_WEIGHTS = 5  # of those that are not finite, on each rank
@@ -28,19 +29,22 @@ _NAMED_WEIGHTS = 5  # of those that are not finite, on each rank
 class Readings:
     """What one rank has for a sample, still on the device."""
 
-    tally: StatsAccumulator = field(default_factory=StatsAccumulator)
+    attention: StatsAccumulator = field(default_factory=StatsAccumulator)
     losses: Losses = field(default_factory=Losses)
     lr: Tensor | float | None = None
     weights: dict[str, Tensor] | None = None  # to check for NaN and infinity; None if that has failed
     norms: dict[str, Tensor] = field(default_factory=dict)
-    signals: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # sums, by module and parameter
-    witnesses: dict[str, Tensor] = field(default_factory=dict)  # by layer
+    signals: dict[tuple[int, Key], Tensor] = field(default_factory=dict)  # sums, by signal and its own key
+    checksums: dict[str, Tensor] = field(default_factory=dict)  # by layer
 
 
 class Pooled(NamedTuple):
-    sample: Sample
-    tally: StatsAccumulator
-    unlike: list[str]  # the layers whose witnesses differ between ranks
+    """The readings of all ranks, on the host."""
+
+    sample: Sample  # without its signals
+    signal_sums: dict[tuple[int, Key], list[float]]
+    attention: StatsAccumulator
+    differing_layers: list[str]  # the layers whose checksums differ between ranks
 
 
 UNREAD: dict[Any, Entry] = {("unchecked",): Entry()}
@@ -49,25 +53,25 @@ UNREAD: dict[Any, Entry] = {("unchecked",): Entry()}
 
 def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
     """Bring one rank's readings to the host. It waits for the device once, unless a weight is not finite."""
-    totals = {name: t for name, t in readings.tally.totals.items() if t is not None}
+    totals = {name: t for name, t in readings.attention.totals.items() if t is not None}
     weights = readings.weights or {}
     numbers: list[Any] = [total_norm(weights) if weights else 0.0, readings.lr, *readings.losses.values]
-    named: list[dict[Any, Tensor]] = [totals, readings.norms, readings.signals, readings.witnesses]
+    named: list[dict[Any, Tensor]] = [totals, readings.norms, readings.signals, readings.checksums]
     tensors = [*(t for one in named for t in one.values()), *(n for n in numbers if isinstance(n, Tensor))]
     fetched = iter(_fetch(tensors))
-    found, norms, signals, witnesses = ({name: next(fetched) for name in one} for one in named)
+    found, norms, signals, checksums = ({name: next(fetched) for name in one} for one in named)
     weight_norm, lr, *losses = (next(fetched)[0] if isinstance(n, Tensor) else n for n in numbers)
     readings.losses.values = losses  # so that none is fetched twice
 
     entries: dict[Any, Entry] = dict(UNREAD) if readings.weights is None else {}
-    for layer in readings.tally.totals:
+    for layer in readings.attention.totals:
         if layer in found:
             cut = MAX_LOGIT * totals[layer].shape[1]
             sums, peaks = found[layer][:cut], found[layer][cut:]
             key = "layer", placement.stage(layer), layer, *placement.share(layer), len(peaks)
             entries[key] = _with_nans(sums, peaks)
         else:
-            entries["miss", placement.stage(layer), layer, readings.tally.misses[layer]] = Entry()
+            entries["miss", placement.stage(layer), layer, readings.attention.misses[layer]] = Entry()
     entries["loss",] = _loss_entry(losses, readings.losses.new)
     if lr is not None:
         entries["lr",] = _with_nans([], [float(lr)])
@@ -75,14 +79,14 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
         entries |= {("non_finite", name): Entry() for name in non_finite_names(weights)[:_NAMED_WEIGHTS]}
     entries |= {("norm", name): _with_nans([], norm) for name, norm in norms.items()}
     entries |= {("signal", *name): Entry(sums) for name, sums in signals.items()}
-    for layer, values in witnesses.items():
-        entries["witness", layer, placement.share(layer)] = _with_nans([], [sum(values), -sum(values)])
+    for layer, values in checksums.items():
+        entries["checksum", layer, placement.share(layer)] = _with_nans([], [sum(values), -sum(values)])
     return entries
 
 
 def pooled(step: int, entries: dict[Any, Entry]) -> Pooled:
     """Make the sample from entries that the ranks have pooled, or from one rank's own."""
-    sample, unlike, non_finite = Sample(step, {}), [], []
+    sample, differing_layers, non_finite = Sample(step, {}), [], []
     shares, misses, stages = defaultdict(list), dict[str, str](), dict[str, int]()
     norms, signals = {}, {}
     for (kind, *key), entry in entries.items():
@@ -103,23 +107,27 @@ def pooled(step: int, entries: dict[Any, Entry]) -> Pooled:
         elif kind == "norm":
             norms[key[0]] = peaks[0]
         elif kind == "signal":
-            signals[key[0], key[1]] = torch.tensor(sums, device="cpu").view(-1, 2)
-        elif kind == "witness" and peaks[0] > -peaks[1]:
-            unlike.append(key[0])
-    tally = StatsAccumulator()
+            signals[key[0], key[1]] = sums
+        elif kind == "checksum" and peaks[0] > -peaks[1]:
+            differing_layers.append(key[0])
+    attention = StatsAccumulator()
     for layer in sorted(stages, key=stages.__getitem__):
         whole = misses.get(layer) or _side_by_side(sorted(shares[layer], key=lambda share: share[0]))
-        tally.miss(layer, whole) if isinstance(whole, str) else tally.add(layer, whole)
-    sample = replace(sample, layers=tally.stats(), spectral_norms=norms, signals=by_block(signals))
+        attention.miss(layer, whole) if isinstance(whole, str) else attention.add(layer, whole)
+    sample = replace(sample, layers=attention.stats(), spectral_norms=norms)
     if non_finite or UNREAD.keys().isdisjoint(entries):
         sample = replace(sample, non_finite_weights=tuple(non_finite))
-    return Pooled(sample, tally, unlike)
+    return Pooled(sample, signals, attention, differing_layers)
 
 
 def _loss_entry(losses: list[float], new: int) -> Entry:
-    """The sum and the count of the ``new`` finite losses, the ranks with a streak of NaN, and each step's."""
+    """Pack the sum and count of the ``new`` finite losses, a flag for a streak of NaN, and each step's."""
     finite = [loss for loss in losses[len(losses) - new :] if math.isfinite(loss)]
-    streak = new > 0 and len(losses) >= NAN_STREAK and not any(map(math.isfinite, losses[-NAN_STREAK:]))
+    streak = (
+        new > 0
+        and len(losses) >= NAN_STREAK_STEPS
+        and not any(map(math.isfinite, losses[-NAN_STREAK_STEPS:]))
+    )
     steps = ([math.nan] * _MAX_LOSSES + losses[-new - 1 :])[-_MAX_LOSSES:]  # from the last sampled step on
     values = [loss if math.isfinite(loss) else 0.0 for loss in steps]
     return Entry([sum(finite), len(finite), float(streak), *values, *map(float, map(math.isfinite, steps))])
@@ -133,7 +141,7 @@ def _with_loss(sample: Sample, sums: list[float]) -> Sample:
 
 
 def _side_by_side(shares: list[tuple[int, int, Tensor]]) -> Tensor | str:
-    """A layer's totals, or why there are none."""
+    """Join the ranks' shares of a layer's heads. Returns its totals, or why there are none."""
     if [share[:2] for share in shares] != [(i, len(shares)) for i in range(len(shares))]:
         return "the ranks disagree about its heads, or those that hold some of them could not measure it"
     one, *others = parts = [totals for _, _, totals in shares]
@@ -143,7 +151,7 @@ def _side_by_side(shares: list[tuple[int, int, Tensor]]) -> Tensor | str:
 
 
 def _with_nans(sums: list[float], peaks: list[float]) -> Entry:
-    """An all-reduce's maximum may lose a NaN, so they are counted."""
+    """Make an entry that also counts the NaNs among the peaks, which an all-reduce's maximum may lose."""
     nans = list(map(math.isnan, peaks))
     return Entry([*sums, *nans], [-math.inf if nan else x for x, nan in zip(peaks, nans, strict=True)])
 

@@ -8,7 +8,7 @@ from ..loggers.console import Warnings
 from ..optimizers import innermost
 from ..records import Event
 from ..remedies.lr_limit import scheduled_lr
-from ..remedies.runs import State
+from ..remedies.training_state import State
 from ..reparam import has_unused_state
 from .options import Options
 
@@ -23,16 +23,17 @@ def check_format(state: State) -> None:
         )
 
 
-def comeback_from(state: State) -> State | None:
-    """What a rescue or a repair has done to the run. Earlier formats had it in that remedy's own state."""
+def recovery_from(state: State) -> State | None:
+    """Return what remedies have done to the run. Earlier formats had it in the remedy's own state."""
     found: State | None = (
-        state.get("comeback") if state["format"] == FORMAT else state.get("rescue") or state.get("repair")
+        state.get("recovery") if state["format"] == FORMAT else state.get("rescue") or state.get("repair")
     )
     return found
 
 
 def limits_lr(state: State) -> bool:
-    return "max_lr" in state or bool((comeback_from(state) or {}).get("lr_ceiling"))
+    """Return whether a stored state holds a limit on the learning rate."""
+    return "max_lr" in state or bool((recovery_from(state) or {}).get("lr_ceiling"))
 
 
 def events_from(state: State) -> list[Event]:
@@ -40,14 +41,15 @@ def events_from(state: State) -> list[Event]:
 
 
 class ResumeWarnings:
+    """Warns of a resume that has lost its σReparam, or has the learning rate again at which it stopped."""
+
     def __init__(self, options: Options, optimizers: Sequence[Optimizer], warnings: Warnings) -> None:
         self._options, self._optimizers, self._warnings = options, optimizers, warnings
         self._stopped_lr: float | None = None  # that of the "stop" checkpoint which was just resumed
 
     def after_load(self, state: State) -> None:
         if self._options.max_lr is None and "max_lr" not in state:
-            is_treated = self._options.on_collapse in ("rescue", "repair")
-            self._stopped_lr = None if is_treated else state.get("stop", {}).get("lr")
+            self._stopped_lr = None if self._options.remedy.lowers_lr else state.get("stop", {}).get("lr")
 
     def at_start(self) -> None:
         if any(has_unused_state(innermost(optimizer)) for optimizer in self._optimizers):
@@ -57,7 +59,7 @@ class ResumeWarnings:
             )
 
     def before_step(self) -> None:
-        """A framework's resume puts the old rate back. A schedule may have moved it a little since."""
+        """Compare the learning rate with the stopped run's. A schedule may have moved it a little since."""
         stopped, self._stopped_lr = self._stopped_lr, None
         if stopped is not None and float(scheduled_lr(self._optimizers) or 0) >= 0.9 * stopped:
             self._warnings.warn(

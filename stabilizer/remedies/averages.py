@@ -34,7 +34,8 @@ class WeightAverages:
         self._model, self._optimizers, self._was_asked = model, optimizers, given is not None
         self._callbacks = given.callbacks if isinstance(given, Callbacks) else ()
         listed = given if isinstance(given, list | tuple) else [given]
-        self._given = [one for one in listed if one is not None and not isinstance(one, Callbacks)]
+        holders = [one for one in listed if one is not None and not isinstance(one, Callbacks)]
+        self._given = [average for holder in holders for average in _unpacked(holder)]
         for average in self._given:
             if not self._pairs(average):
                 raise ValueError(
@@ -70,24 +71,27 @@ class WeightAverages:
         return ["The weight average starts again from these weights."] * bool(found)
 
     def _find(self) -> Iterator[tuple[Any, Any]]:
-        """Each average, after what it is an attribute of. Callbacks may make theirs late."""
+        """Yield each average, after what it is an attribute of. Callbacks may make theirs late."""
         yield from ((None, average) for average in self._given)
         for owner in (*self._callbacks, *self._model.modules()):
             children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
             for name, value in (vars(owner) | children).items():
-                if _NAME.search(f"{name}_{type(value).__name__}") and self._is_average(value):
-                    yield owner, value
+                if _NAME.search(f"{name}_{type(value).__name__}"):
+                    yield from ((owner, one) for one in _unpacked(value) if self._is_average(one))
 
     def _other(self, *, collect_garbage: bool) -> str | None:
+        """Return the class of an average of this model that is not among those found, or None."""
         known = {id(copy) for _, average in self._find() for copy in _copies(average)}
-        for module in live_instances(nn.Module, collect_garbage=collect_garbage):
-            named = _NAME.search(type(module).__name__)
-            if named and self._is_average(module) and known.isdisjoint(map(id, _copies(module))):
-                return type(module).__name__
+        everything = live_instances(object, collect_garbage=collect_garbage)
+        kinds = {kind for kind in set(map(type, everything)) if _NAME.search(kind.__name__)}
+        for holder in (one for one in everything if type(one) in kinds):
+            for average in _unpacked(holder):
+                if self._is_average(average) and known.isdisjoint(map(id, _copies(average))):
+                    return type(holder).__name__
         return None
 
     def _is_average(self, value: Any) -> bool:
-        """For what has no more than the name of one, which sliding-window attention has too."""
+        """Return whether something with the name of an average is one. Sliding-window attention is "swa" too."""
         copies = _copies(value)
         if _count(copies) <= _LEAST_SHARE * _count(list(self._model.parameters())):
             return False
@@ -96,8 +100,8 @@ class WeightAverages:
         return (isinstance(value, AveragedModel) or not is_trained) and bool(self._pairs(value))
 
     def _pairs(self, average: Any) -> list[tuple[Tensor, Tensor]]:
-        """Each copy with its original, in the outermost module that has the same shapes in the same order."""
-        copies, statistics = _copies(average), _running_statistics(getattr(average, "ema_model", average))
+        """Pair each copy with its original, in the outermost module that has the same shapes in the same order."""
+        copies, statistics = _copies(average), _running_statistics(average)
         own = {id(tensor) for tensor in (*copies, *statistics)}
         for name, module in self._model.named_modules():
             weights = [weight for weight in module.parameters() if id(weight) not in own]
@@ -111,8 +115,17 @@ class WeightAverages:
         return []
 
 
+def _unpacked(holder: Any) -> list[Any]:
+    """Return the averages in a holder. timm's and ema-pytorch's have them as attributes, beside the model."""
+    if isinstance(holder, AveragedModel):
+        return [holder]
+    if isinstance(several := getattr(holder, "ema_models", None), nn.ModuleList | list):
+        return [average for one in several for average in _unpacked(one)]
+    inner = (getattr(holder, name, None) for name in ("ema_model", "ema"))
+    return [next((one for one in inner if isinstance(one, nn.Module)), holder)]
+
+
 def _copies(average: Any) -> list[Tensor]:
-    average = getattr(average, "ema_model", average)  # beside which ema-pytorch keeps the trained model
     tensors = (
         average.parameters() if isinstance(average, nn.Module) else getattr(average, "shadow_params", ())
     )

@@ -57,7 +57,7 @@ class LrLimit:
         return min(highest, share * scheduled)
 
     def bounds(self) -> tuple[float, float]:
-        """The highest rate for this step, and the highest share of the scheduled one."""
+        """Return the highest learning rate for this step, and the highest share of the scheduled one."""
         if not self.ceiling:
             return self.max_lr, 1.0
         lr = self.ceiling * min(1.0, max(self.step - self.began, 1) / self.warmup)
@@ -65,7 +65,7 @@ class LrLimit:
 
 
 def scheduled_lr(optimizers: Sequence[Optimizer]) -> Tensor | float | None:
-    """The first optimizer's highest rate, without waiting for the device."""
+    """Return the first optimizer's highest learning rate, without waiting for the device."""
     return _highest(optimizers[0].param_groups if optimizers else [])
 
 
@@ -75,7 +75,7 @@ def _highest(groups: Sequence[dict[str, Any]]) -> Tensor | float | None:
     return torch.stack(tensors).max() if tensors else max(rates, default=None)
 
 
-def require_rates(optimizers: Sequence[Optimizer], option: str) -> None:
+def require_lr(optimizers: Sequence[Optimizer], option: str) -> None:
     """Raise unless a lower ``lr`` in these optimizers' groups makes their steps smaller."""
     if not optimizers:
         raise ValueError(f"{option} lowers the learning rate, so it needs the optimizer. Pass optimizer=.")
@@ -84,10 +84,10 @@ def require_rates(optimizers: Sequence[Optimizer], option: str) -> None:
             raise ValueError(f"{option} lowers the learning rate, and {type(optimizer).__name__} {reason}.")
 
 
-def require_absolute_rates(optimizers: Sequence[Optimizer]) -> None:
-    """Under Prodigy and D-Adaptation, ``lr`` is a factor. A remedy can cut it, but no limit fits it."""
+def require_absolute_lr(optimizers: Sequence[Optimizer]) -> None:
+    """Raise for Prodigy and D-Adaptation, whose ``lr`` is a factor. A remedy can cut it; no limit fits it."""
     for optimizer in map(innermost, optimizers):
-        if any("d" in group and "k" in group for group in optimizer.param_groups):
+        if any("d" in group or "d0" in group for group in optimizer.param_groups):
             raise ValueError(
                 f"max_lr cannot hold, as {type(optimizer).__name__} chooses its own learning rate, and its "
                 "lr is only a factor on that. Lower its lr in place of max_lr."
@@ -124,9 +124,9 @@ class LrLimiter:
         self._unseen_moves = 0
         self._began_without_state = False
 
-    def require_reach(self, option: str) -> None:
+    def require_control(self, option: str) -> None:
         """Raise if the limit cannot hold. For another package's optimizer, its steps may yet show that."""
-        require_rates(self._outer, option)
+        require_lr(self._outer, option)
         if not all(type(optimizer).__module__.startswith("torch.") for optimizer in self._optimizers):
             self._needed_by = option
             for hooks in self._hooks:
@@ -177,7 +177,7 @@ class LrLimiter:
 
 
 def _attach(optimizer: Optimizer, limit: LrLimit, first: Optimizer | None) -> "_Hooks":
-    """``first`` is the optimizer that the limit is about, if it is another."""
+    """Put the limit on an optimizer. ``first`` is the one that the limit is about, if that is another."""
     if _ATTRIBUTE not in vars(optimizer):
         vars(optimizer)[_ATTRIBUTE] = _Hooks(optimizer)
     hooks: _Hooks = vars(optimizer)[_ATTRIBUTE]
@@ -212,7 +212,7 @@ class _Hooks:
         self._is_on = on
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A closure may set the rate."""
+        """Lower the learning rate, and again after a closure, which may set it."""
         self._lower()
         return around_closure(args, kwargs, before=self._lowered.close, after=self._lower)
 
@@ -257,6 +257,6 @@ class _Hooks:
 
 
 def _other_step_methods(optimizer: Optimizer) -> list[str]:
-    """Such as the ``second_step`` of a sharpness-aware optimizer, for which torch runs no hook."""
+    """Return the methods that step without torch's hooks, such as a sharpness-aware ``second_step``."""
     names = (name for name in dir(type(optimizer)) if name.endswith("_step") and not name.startswith("_"))
     return [name for name in names if not hasattr(Optimizer, name) and callable(getattr(optimizer, name))]

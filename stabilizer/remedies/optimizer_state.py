@@ -19,8 +19,15 @@ State = dict[str, Any]
 _SETTINGS = {"lr", "betas", "momentum", "weight_decay", "eps", "differentiable"}  # which may come as **kwargs
 
 
+def standard_layer(optimizer: Any) -> Any:
+    """Return the outermost of the nested optimizers whose ``state_dict`` is of torch's kind, or None."""
+    return next(
+        (one for one in unwrapped(optimizer) if {"state", "param_groups"} <= one.state_dict().keys()), None
+    )
+
+
 def hidden_state(optimizer: Any, saved: State, in_model: Collection[int]) -> State:
-    """``saved`` is what its ``state_dict`` gave, and ``in_model`` has the ids of the model's weights."""
+    """Return what is not in ``saved``, its per-weight state, nor among the weights with ids ``in_model``."""
     weights, layers, shown = _weights(optimizer), _layers(optimizer), set(map(id, saved.values()))
     names = {name for one in layers for name in _group_state_names(one)}
     return {
@@ -43,11 +50,12 @@ def hidden_state(optimizer: Any, saved: State, in_model: Collection[int]) -> Sta
 def load_optimizer(optimizer: Any, loaded: State, hidden: State | None) -> None:
     """Load a state dict and a `hidden_state`. The groups stay the same objects, since wrappers share them."""
     weights, layers = _weights(optimizer), _layers(optimizer)
-    groups = [one.param_groups for one in layers]
+    holders = [one for one in layers if "param_groups" in vars(one)]
+    groups = [one.param_groups for one in holders]
     for one in layers if hidden and hidden["layers"] else ():
         one.state.clear()
-    optimizer.load_state_dict(loaded)
-    for one, kept in zip(layers, groups, strict=True):
+    standard_layer(optimizer).load_state_dict(loaded)
+    for one, kept in zip(holders, groups, strict=True):
         for old, new in zip(kept, one.param_groups, strict=True):
             old.update(new)
         one.param_groups = kept
@@ -79,18 +87,18 @@ def _weights(optimizer: Any) -> list[Tensor]:
 
 
 def _layers(optimizer: Any) -> list[Any]:
-    """Those with a state of their own. The wrappers of Lightning and Accelerate only pass it on."""
-    return [one for one in unwrapped(optimizer) if {"state", "param_groups", "defaults"} <= vars(one).keys()]
+    """Return the nested optimizers with a state of their own. Trainers' wrappers only pass it on."""
+    return [one for one in unwrapped(optimizer) if {"state", "defaults"} <= vars(one).keys()]
 
 
 def _group_state_names(optimizer: Any) -> set[str]:
-    """The entries of a group that are no argument of the optimizer, such as Prodigy's ``d``."""
+    """Return the entries of a group that are no argument of the optimizer, such as Prodigy's ``d``."""
     inits = [vars(kind)["__init__"] for kind in type(optimizer).__mro__[:-1] if "__init__" in vars(kind)]
     arguments = {name for init in inits for name in inspect.signature(init).parameters}
     return {*getattr(optimizer, "defaults", ()), "step"} - arguments - _SETTINGS
 
 
 def _beside(weight: Tensor, state: State) -> State:
-    """On the weight's device. Counters stay on the host, where optimizers keep them."""
+    """Move a state to the weight's device. Counters stay on the host, where optimizers keep them."""
     moved: State = tree_map_only(Tensor, lambda x: x.to(weight.device) if x.ndim else x, state)
     return moved

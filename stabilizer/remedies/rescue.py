@@ -1,55 +1,60 @@
 """Rescue: roll the run back to before the alarm, and go on at a lower learning rate.
 
 Two snapshots are kept from safe samples. An alarm restores the older, since an onset begins before it shows.
-Steps, data and schedulers keep going forward, under a ceiling on the rate that warms up from zero. A new
-model that had learned little goes on under σReparam, which makes a higher rate safe.
+Steps, data and schedulers keep going forward, under a limit on the learning rate that warms up from zero. A
+new model that had learned little goes on under σReparam, which makes a higher learning rate safe.
 """
 
 from contextlib import suppress
 
 from ..distributed import raise_on_all_ranks
-from ..records import Event, Sample
-from .comeback import MAX_TRIES, WARMUP, Comeback
-from .remedy import Remedy
-from .runs import Run, State
-from .snapshots import Snapshots, brief, is_due
+from ..records import Event, Health, Sample
+from .recovery import FRESH_OPTIMIZER_WARMUP, MAX_ATTEMPTS, REPARAM_LR_CUT
+from .remedy import Remedy, RemedyContext, answer_to, one_line
+from .snapshots import Snapshots, is_snapshot_due
+from .training_state import State
 
-_LOWER = 8  # times, than the rate that failed
-_WARMUP = (30, 1000)  # a third of the steps that were lost, within these
+_LR_CUT = 8  # times lower than the learning rate that failed, where none is known to be safe
+_MIN_WARMUP = 30  # steps. The warm-up takes a third of those that were lost.
+_MAX_WARMUP = 1000  # steps
 
 
 class Rescue(Remedy):
-    name, lowers_lr = "rescue", True
+    """Keeps snapshots while the run is healthy, and restores one at an alarm."""
 
-    def __init__(self, run: Run, comeback: Comeback, folder: str | None) -> None:
-        comeback.require_reach(self.name)
-        self.comeback, self._run, self._snapshots = comeback, run, Snapshots(folder)
-        self.has_snapshot = not (run.is_split or run.is_sharded)  # one rank's shards are no use to a resume
+    name = "rescue"
+    lowers_lr = edits_weights = True
+
+    def __init__(self, context: RemedyContext) -> None:
+        super().__init__(context)
+        self._training, self._recovery = context.training, context.recovery
+        self._snapshots = Snapshots(context.folder)
+        # One rank's shards are no use to a resume.
+        self.has_snapshot = not (self._training.is_split or self._training.is_sharded)
 
     def start(self, step: int, *, is_good: bool) -> None:
-        self.comeback.inspect_first_weights()
+        self._recovery.inspect_first_weights()
         if is_good and not self._snapshots.kept:
-            self._snapshots.add(step, self._run.state)
+            self._snapshots.add(step, self._training.state)
 
-    def forget(self) -> None:
+    def discard_start(self) -> None:
         self._snapshots.keep_only(None)
 
-    def after_sample(self, sample: Sample, alarm: Event | None, *, safe: bool) -> Event | None:
-        self.comeback.note(sample, safe=safe)
-        if alarm is not None:
-            return self._rescue(alarm, has_ended=False)
-        if safe and is_due(sample.step + 1, self._snapshots.kept):
-            self._snapshots.add(sample.step + 1, self._run.state)
-        return None
+    def on_sample(self, sample: Sample, health: Health) -> None:
+        self._recovery.learn_from(sample, health)
+        if health.is_safe and is_snapshot_due(sample.step + 1, self._snapshots.kept):
+            self._snapshots.add(sample.step + 1, self._training.state)
 
-    def after_last_step(self, check: Sample, alarm: Event) -> Event | None:
-        return self._rescue(alarm, has_ended=True)
+    def on_alarm(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event | None:
+        self._recovery.learn_from(sample, health)
+        kind, text = self._rescue(alarm.step, is_last_step=is_last_step)
+        self.should_stop = kind != "rescued"
+        return answer_to(alarm, kind, text)
 
     def state_dict(self) -> State:
         return {"snapshots": {}}
 
     def snapshot_state(self) -> State:
-        """The snapshot to go back to."""
         return {"snapshots": {step: self._snapshots.read(step) for step in list(self._snapshots.kept)[:1]}}
 
     def load_state_dict(self, state: State) -> None:
@@ -60,55 +65,53 @@ class Rescue(Remedy):
     def close(self, *, ends_well: bool) -> None:
         self._snapshots.close()
 
-    def _rescue(self, alarm: Event, *, has_ended: bool) -> Event:
-        kind, what = self._answer(alarm.step, has_ended=has_ended)
-        self.should_stop = kind != "rescued"
-        return Event(alarm.step, kind, alarm.layers, f"Step {alarm.step}: {what}")
-
-    def _answer(self, step: int, *, has_ended: bool) -> tuple[str, str]:
-        """The kind of event, and what it says."""
+    def _rescue(self, step: int, *, is_last_step: bool) -> tuple[str, str]:
+        """Roll back and prepare to go on. Returns the kind of event, and its text."""
         try:
-            target = self._roll_back()
+            restored_step = self._roll_back()
         except RuntimeError as error:
             return "warning", f"no rescue, as {error}. Nothing was changed, and training stops."
-        back = f"The model and optimizer are back at step {target}"
-        comeback, changes = self.comeback, []
-        goes_on = comeback.count < MAX_TRIES and not has_ended
+        back = f"The model and optimizer are back at step {restored_step}"
+        recovery, changes = self._recovery, []
+        goes_on = recovery.progress.count < MAX_ATTEMPTS and not is_last_step
         try:
             if goes_on:
-                changes = self._under_reparam(step, target) or self._as_before(step, target)
+                changes = self._start_afresh(step, restored_step) or self._lower_lr(step, restored_step)
             with raise_on_all_ranks():
-                changes += comeback.averages.restart(model_was_restored=True)
+                changes += recovery.averages.restart(model_was_restored=True)
         except Exception as error:
-            return "warning", f"{back}, but the rescue then failed ({brief(error)}). Training stops."
-        if has_ended:
+            return "warning", f"{back}, but the rescue then failed ({one_line(error)}). Training stops."
+        if is_last_step:
             return "rescued", " ".join([f"{back}, and the run ends with that state.", *changes])
         if not goes_on:
             return "warning", (
-                f"giving up after {MAX_TRIES} rescues, at a learning rate of at most {comeback.ceiling:.3g}. "
-                f"{back}, and training stops. Check the data and the precision."
+                f"giving up after {MAX_ATTEMPTS} rescues, at a learning rate of at most "
+                f"{recovery.limit.ceiling:.3g}. {back}, and training stops. Check the data and the precision."
             )
-        return "rescued", " ".join([f"rescue {comeback.count} of at most {MAX_TRIES}. {back}.", *changes])
+        count = f"rescue {recovery.progress.count} of at most {MAX_ATTEMPTS}."
+        return "rescued", " ".join([f"{count} {back}.", *changes])
 
-    def _as_before(self, step: int, target: int) -> list[str]:
-        failed, steady = self.comeback.highest, self.comeback.steady
-        warmup = min(max((step - target) // 3, _WARMUP[0]), _WARMUP[1])
-        ceiling = steady if 0 < steady < failed / 2 else failed / _LOWER
-        return [self.comeback.begin(step, ceiling=ceiling, warmup=warmup)]
+    def _lower_lr(self, step: int, restored_step: int) -> list[str]:
+        """Go on exactly from the snapshot, at a learning rate that held steady or else at a far lower one."""
+        failed, steady = self._recovery.progress.highest_lr, self._recovery.progress.steady_lr
+        warmup = min(max((step - restored_step) // 3, _MIN_WARMUP), _MAX_WARMUP)
+        lr = steady if 0 < steady < failed / 2 else failed / _LR_CUT
+        return [self._recovery.limit_lr(step, lr=lr, warmup=warmup)]
 
-    def _under_reparam(self, step: int, target: int) -> list[str]:
-        comeback = self.comeback
-        suits = comeback.has_little_to_lose(target) and not comeback.has_muon
-        if not suits or (choice := comeback.reparam_choice()) is None:
+    def _start_afresh(self, step: int, restored_step: int) -> list[str]:
+        """Put a model that has learned little under σReparam with γ = 1. Returns no changes for any other."""
+        recovery = self._recovery
+        suits = recovery.has_little_to_lose(restored_step) and not recovery.has_muon
+        if not suits or (selection := recovery.select_for_reparam()) is None:
             return []
         with raise_on_all_ranks():
-            changes = [*comeback.restart_optimizers(), comeback.switch_on(choice, 1.0)]
-        comeback.restart_detector(step)
+            changes = [*recovery.restart_optimizers(), recovery.enable_reparam(selection, 1.0)]
+        self.context.restart_detector()
         with suppress(Exception):  # on every rank; the snapshot that was just restored then stays
-            self._snapshots.add(step + 1, self._run.state)
+            self._snapshots.add(step + 1, self._training.state)
             self._snapshots.keep_only(step + 1)
-        ceiling = min(comeback.highest / 4, comeback.usual_rate())
-        return [*changes, comeback.begin(step, ceiling=ceiling, warmup=WARMUP)]
+        lr = min(recovery.progress.highest_lr / REPARAM_LR_CUT, recovery.highest_usual_lr())
+        return [*changes, recovery.limit_lr(step, lr=lr, warmup=FRESH_OPTIMIZER_WARMUP)]
 
     def _roll_back(self) -> int:
         """Restore the oldest snapshot that can be restored, and return its step."""
@@ -117,9 +120,9 @@ class Rescue(Remedy):
             try:
                 with raise_on_all_ranks():
                     state = self._snapshots.read(step)
-                self._run.restore(state)
+                self._training.restore(state)
             except Exception as error:
-                problem = f"the snapshot cannot be read or no longer fits ({brief(error)})"
+                problem = f"the snapshot cannot be read or no longer fits ({one_line(error)})"
             else:
                 self._snapshots.keep_only(step)
                 return step

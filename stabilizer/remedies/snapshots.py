@@ -13,23 +13,18 @@ from torch import Tensor
 
 from .._torch import tree_leaves, tree_map, tree_map_only
 from ..distributed import raise_on_all_ranks
-from .runs import State, host_copy, own_shards
+from .training_state import State, host_copy, own_shards
 
-_LONGEST_GAP = 1000  # steps
+_LONGEST_GAP = 1000  # steps, so that a rollback late in a long run loses little
 
 
-def is_due(step: int, kept: Mapping[int, object]) -> bool:
-    """Often while a run is young and changes fast, then ever more rarely, since each copy costs time."""
+def is_snapshot_due(step: int, kept: Mapping[int, object]) -> bool:
+    """Return whether to keep a state: often while a run is young, then more rarely, since each costs time."""
     return not kept or step - max(kept) >= max(1, min(step // 5, _LONGEST_GAP))
 
 
-def brief(error: Exception) -> str:
-    """For an event. torch lists every key that does not fit."""
-    return " ".join(str(error).split())[:300]
-
-
 def unique_name() -> str:
-    """So that runs which share a folder, resumed ones too, never touch each other's files."""
+    """Return a random name, so that runs which share a folder never touch each other's files."""
     return f"stabilizer-{uuid.uuid4().hex[:8]}"
 
 
@@ -64,7 +59,7 @@ class Snapshots:
             raise
 
     def read(self, step: int) -> State:
-        """A copy of its own: an optimizer would otherwise train the snapshot's tensors in place."""
+        """Return a copy of a snapshot. An optimizer would otherwise train its tensors in place."""
         if self._folder is None:
             return host_copy(self.kept[step])
         tensors = iter(torch.load(self._path(step), "cpu", weights_only=True))
@@ -81,7 +76,7 @@ class Snapshots:
             self._remove_folder()
 
     def _write(self, step: int, state: State) -> State:
-        """Only tensors go to the file, so that it can be read back whatever else the state holds."""
+        """Write the tensors to a file, and return the rest, which ``weights_only`` might not read back."""
         self._path(step).parent.mkdir(parents=True, exist_ok=True)
         torch.save(
             [leaf.detach() for leaf in tree_leaves(state) if isinstance(leaf, Tensor)], self._path(step)

@@ -4,7 +4,7 @@ import torch
 
 from stabilizer.detect import Detector
 from stabilizer.records import LayerStats, Sample
-from stabilizer.stats.signals import SIGNALS
+from stabilizer.signals import signal_names
 
 
 def ramp(step, start, end, first, last):
@@ -29,7 +29,7 @@ def sample(step, *, entropy=0.6, logit=20.0, similarity=0.3, loss=3.0, lr=0.001,
     }
     signals = {
         name: {block: value[i] if isinstance(value, list) else value for i, block in enumerate(stats)}
-        for name in SIGNALS
+        for name in signal_names()
         if (value := more.pop(name, None)) is not None
     }
     return Sample(step, stats, loss, lr, signals=signals, **more)

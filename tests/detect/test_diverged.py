@@ -145,4 +145,4 @@ def test_no_state_on_the_way_into_a_stall_is_safe_to_go_back_to():
     play(stalling, [0], detector)
     for step in range(10, 100, 10):
         play(stalling, [step], detector)
-        assert not detector.safe
+        assert not detector.health.is_safe

@@ -12,12 +12,12 @@ def safe_steps(run, steps):
     detector, safe = Detector(), []
     for step in steps:
         detector.update(sample(step, **run(step)))
-        safe += [step] * detector.safe
+        safe += [step] * detector.health.is_safe
     return safe
 
 
 def test_a_new_detector_is_safe():
-    assert Detector().safe
+    assert Detector().health.is_safe
 
 
 def test_the_last_safe_step_is_early_in_the_onset():
@@ -41,7 +41,7 @@ def test_a_resumed_detector_says_what_an_unbroken_one_would(cut):
     torch.save(first.state_dict(), file)
     file.seek(0)
     second.load_state_dict(torch.load(file, weights_only=True))
-    assert second.safe == first.safe
+    assert second.health.is_safe == first.health.is_safe
     assert events + play(collapsing, range(cut, 2000, 10), second) == play(collapsing)
 
 

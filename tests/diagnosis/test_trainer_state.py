@@ -15,7 +15,7 @@ from tests.integrations.loops import STEPS, Run
 def run(tmp_path_factory):
     """It collapses, and its history keeps the layers' values of the last two samples only."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(huggingface, "_DETAILED", 2)
+        patch.setattr(huggingface, "_MAX_DETAILED_ENTRIES", 2)
         return Run(tmp_path_factory.mktemp("output"), {}).trainer(save_strategy="steps", save_steps=8)
 
 

@@ -1,10 +1,12 @@
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import lightning.pytorch
 import torch
 
 from stabilizer import Event
+from stabilizer.detect import Detector
 from stabilizer.records import Condition
 from tests.models import Tiny, batches
 
@@ -68,27 +70,35 @@ def assert_identical(first, second):
 class Scripted:
     """Stands in for the detector: safe before step ``onset``, with an alarm at each step in ``alarms``."""
 
-    collapsed = sick = began_new = False
-    acceptable_loss = None
+    in_trouble = False
 
     def __init__(self, onset, alarms):
-        self.onset, self.alarms, self.steps = onset, alarms, []
+        self.onset, self.alarms, self.steps, self.real = onset, alarms, [], Detector()
 
     @property
-    def safe(self):
-        return not self.steps or self.steps[-1] < self.onset
+    def health(self):
+        """What the latest sample says by itself is real."""
+        return replace(
+            self.real.health,
+            is_safe=not self.steps or self.steps[-1] < self.onset,
+            is_collapsed=False,
+            is_in_trouble=self.in_trouble,
+            began_new=False,
+            acceptable_loss=None,
+        )
 
     def update(self, sample):
         self.steps.append(sample.step)
+        self.real.update(sample)
         return [Event(sample.step, "collapse", ("a",), "scripted")] if sample.step in self.alarms else []
 
     def condition(self, check):
-        return Condition.HEALTHY if self.safe else Condition.UNHEALTHY
+        return Condition.HEALTHY if self.health.is_safe else Condition.UNHEALTHY
 
     def has_onset(self, check):
         return False
 
-    def finish(self, check):
+    def finish(self, check, last_lrs):
         return []
 
     def state_dict(self):

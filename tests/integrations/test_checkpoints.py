@@ -133,7 +133,7 @@ def test_stop_also_leaves_its_newer_checkpoint_if_that_is_confirmed_or_holds_mos
 ):
     with harness.scripted(onset, 40):
         loop = Loop(on_collapse="stop", snapshot_dir=tmp_path, every_n_steps=2)
-    with mock.patch("stabilizer.remedies.stop.is_due", lambda step, _: step in (1, 17, 21)):
+    with mock.patch("stabilizer.remedies.stop.is_snapshot_due", lambda step, _: step in (1, 17, 21)):
         loop.train(41)
     assert sorted(torch.load(path)["step"] for path in tmp_path.iterdir()) == left
     assert all(str(path) in loop.monitor.events[-1].message for path in tmp_path.iterdir())

@@ -120,7 +120,7 @@ def test_a_stop_does_not_make_the_collapsed_model_the_best(tmp_path):
 
 
 def test_log_history_keeps_the_layers_of_its_last_entries_only(tmp_path):
-    with mock.patch("stabilizer.integrations.huggingface._DETAILED", 3):
+    with mock.patch("stabilizer.integrations.huggingface._MAX_DETAILED_ENTRIES", 3):
         history = Run(tmp_path, {}).trainer().hugging_face.state.log_history
     assert [entry["step"] for entry in history if "attention_entropy/net.blocks.0.attn" in entry] == [
         20,

@@ -115,7 +115,7 @@ def test_the_rate_is_lowered_and_warmed_up_under_any_scheduler(schedule):
             return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
 
     rates, callback = [], stabilizer.EntropyCallback(2, "rescue")
-    with scripted(3, 4), mock.patch.object(rescue, "_WARMUP", (4, 4)):
+    with scripted(3, 4), mock.patch.multiple(rescue, _MIN_WARMUP=4, _MAX_WARMUP=4):
         fit(build=lambda: Scheduled(selective()), count=13)
         fit(callback, build=lambda: Scheduled(selective()), count=13)
     scheduled, applied = rates[:13], rates[13:]

@@ -136,7 +136,7 @@ def test_a_new_monitor_takes_the_limit_over_and_a_later_group_obeys_it():
     loop.optimizer.add_param_group({"params": [added := torch.nn.Parameter(torch.zeros(()))], "lr": 0.04})
     added.grad = torch.ones(())
     assert loop.train(1).monitor.latest.lr == pytest.approx(0.01) and added.item() == pytest.approx(-0.005)
-    assert loop.monitor.state_dict()["comeback"]["lr_ceiling"] == 0.01
+    assert loop.monitor.state_dict()["recovery"]["lr_ceiling"] == 0.01
 
 
 @pytest.mark.parametrize("loop", LOOPS)

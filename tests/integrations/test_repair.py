@@ -10,7 +10,7 @@ import torch
 from torch.linalg import matrix_norm, svdvals
 
 import stabilizer
-from stabilizer.remedies import limits
+from stabilizer.remedies import weight_bounds
 from tests.integrations.harness import Module, assert_identical, loader, scripted, selective, trainer
 from tests.integrations.loops import KINDS, LOOPS, LR, STEPS, Run
 from tests.models import Tiny, batches, nothing_attached
@@ -116,7 +116,7 @@ def test_a_selective_model_with_no_healthy_state_keeps_its_weights():
         states[event.kind] = copy.deepcopy(net.state_dict())
 
     states = {}
-    with scripted(0, 2), mock.patch("tests.integrations.harness.Scripted.sick", True):
+    with scripted(0, 2), mock.patch("tests.integrations.harness.Scripted.in_trouble", True):
         optimizer, monitor = watched(net := selective(), on_event=note)
         train(net, optimizer, monitor, range(3))
     assert re.search("No healthy state was seen.*keep their scale", monitor.events[-1].message)
@@ -249,12 +249,12 @@ def test_a_sick_run_that_nothing_can_be_done_for_is_stopped_unchanged():
 def test_limits_cap_singular_values_as_the_svd_does_and_leave_the_rest(shape, dtype):
     matrix, quiet, gain = (torch.randn(size).to(dtype) for size in (shape, shape, (7,)))
     weights = {"matrix": (matrix, list(shape)), "quiet": (quiet, list(shape)), "gain": (gain, None)}
-    healthy, before = limits.measure(weights), (quiet.clone(), gain.clone())
+    healthy, before = weight_bounds.measure(weights), (quiet.clone(), gain.clone())
     high = healthy["matrix"][1]
     assert high == pytest.approx(svdvals(matrix.double()).max().item(), rel=0.01)
     u, values, v = torch.linalg.svd(matrix.mul_(2).double(), full_matrices=False)
     gain.mul_(3)
-    assert limits.enforce(weights, healthy) == (1, 1)
+    assert weight_bounds.enforce(weights, healthy) == (1, 1)
     expected = (u * values.clamp(max=high)[..., None, :]) @ v
     torch.testing.assert_close(matrix, expected.to(dtype), atol=1e-4, rtol=2 * torch.finfo(dtype).eps)
     assert torch.equal(quiet, before[0]) and torch.equal(gain, (3 * before[1]).clamp(*before[1].aminmax()))

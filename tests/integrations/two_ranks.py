@@ -136,7 +136,7 @@ def failures(rank, folder):
         return failing if rank == on_rank else nullcontext()
 
     results = {"rollback": plain_run({"on_collapse": "rescue"}, no_memory)}
-    blind = mock.patch("stabilizer.remedies.limits.measure", side_effect=MemoryError("no room"))
+    blind = mock.patch("stabilizer.remedies.weight_bounds.measure", side_effect=MemoryError("no room"))
     with blind if rank == 1 else nullcontext():
         results["limits"] = plain_run({"on_collapse": "repair"})
     with full(1):

@@ -62,7 +62,7 @@ def scenarios(folder, stack, names):
 
 
 def without_sigma_reparam():
-    return mock.patch("stabilizer.remedies.comeback.Comeback.reparam_choice", lambda _: None)
+    return mock.patch("stabilizer.remedies.recovery.RecoveryPolicy.select_for_reparam", lambda _: None)
 
 
 def assert_alike(found, expected, *, exactly=False):

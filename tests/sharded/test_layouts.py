@@ -9,7 +9,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import stabilizer
 from stabilizer.distributed import raise_on_all_ranks
-from stabilizer.remedies import limits
+from stabilizer.remedies import weight_bounds
 from tests.sharded.launch import on_ranks
 from tests.sharded.stacks import mesh
 
@@ -54,10 +54,10 @@ def trained(_, sharded):
         for name, (shape, placements) in LAYOUTS.items():
             model[name].weight.grad = place(torch.randn(shape, dtype=torch.float64), placements)
         optimizer.step()
-    stepped, weights = whole(), limits.trained(model, [optimizer])
+    stepped, weights = whole(), weight_bounds.trained_weights(model, [optimizer])
     with raise_on_all_ranks():
-        healthy = limits.measure(weights)
-        counts = limits.enforce(weights, {key: [0, high / 2] for key, (_, high) in healthy.items()})
+        healthy = weight_bounds.measure(weights)
+        counts = weight_bounds.enforce(weights, {key: [0, high / 2] for key, (_, high) in healthy.items()})
     return stepped, healthy, counts, whole()
 
 

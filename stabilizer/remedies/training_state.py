@@ -1,6 +1,6 @@
 """A run as the remedies see it: its state, how to put that back whole or not at all, and its weights.
 
-`Run` serves one device, DDP and DTensors. flat.py has the stacks that flatten their weights.
+`TrainingState` serves one device, DDP and DTensors. flat_state.py has the stacks that flatten their weights.
 """
 
 import copy
@@ -18,8 +18,8 @@ from .._torch import tree_map
 from ..distributed import all_reduce_max, is_dtensor, is_sharded, local_shard, raise_on_all_ranks, reshard
 from ..optimizers import innermost, unwrapped
 from ..reparam import GROUP_KEY, group_states
-from .limits import Weights, trained
-from .optimizer_state import hidden_state, load_optimizer
+from .optimizer_state import hidden_state, load_optimizer, standard_layer
+from .weight_bounds import Weights, trained_weights
 
 State = dict[str, Any]
 Result = TypeVar("Result")
@@ -31,14 +31,14 @@ class Stateful(Protocol):
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingState:
     """Everything that going back in time has to restore."""
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
-    others: Mapping[str, Stateful]
+    others: Mapping[str, Stateful]  # by their stored names: "detector", and "precision" for the loss scale
     split: bool = False  # the user says that other ranks hold other layers or heads
-    flat: ClassVar[bool] = False
+    is_flat: ClassVar[bool] = False
 
     @cached_property
     def is_split(self) -> bool:
@@ -49,15 +49,23 @@ class Run:
 
     @property
     def is_sharded(self) -> bool:
-        return self.flat or is_sharded(self.model)
+        return self.is_flat or is_sharded(self.model)
 
-    def obstacle(self) -> str | None:
-        """What keeps its state out of reach, if anything does."""
+    @property
+    def scaler(self) -> Stateful | None:
+        """What holds the fp16 loss scale, if the run has one."""
+        return self.others.get("precision")
+
+    def unsupported_reason(self) -> str | None:
+        """Return what keeps its state out of reach, if anything does."""
         for optimizer in (inner for outer in self.optimizers for inner in unwrapped(outer)):
             if hasattr(optimizer, "consolidate_state_dict"):
                 return f"{type(optimizer).__name__} hides its state"
             if getattr(optimizer, "master_weights", False) and hasattr(optimizer, "param_groups_master"):
                 return f"{type(optimizer).__name__} keeps master weights outside its state"
+        for optimizer in self.optimizers if not self.is_flat else ():
+            if standard_layer(optimizer) is None:
+                return f"{type(optimizer).__name__} has a state_dict of its own kind"
         return None
 
     @property
@@ -65,11 +73,12 @@ class Run:
         """Whether the optimizers hold none of the model's weights, but master copies of them."""
         own = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
         held = {id(p) for one in self.optimizers for group in one.param_groups for p in group["params"]}
-        return not self.flat and bool(own) and own.isdisjoint(held)
+        return not self.is_flat and bool(own) and own.isdisjoint(held)
 
     def weights(self) -> Weights:
+        """Return the weights that the optimizers train."""
         reshard(self.model)
-        return trained(self.model, list(map(innermost, self.optimizers)))
+        return trained_weights(self.model, list(map(innermost, self.optimizers)))
 
     def for_weights(self, act: Callable[[Weights], Result], *, write: bool) -> list[Result]:
         """Call ``act`` on all trained weights, in as many parts as it takes, and return each result.
@@ -79,7 +88,7 @@ class Run:
         return [act(self.weights())]
 
     def state(self) -> State:
-        """Not a copy."""
+        """Return all of it. The tensors are the run's own, and no copies."""
         return self._own_state() | {"others": {name: one.state_dict() for name, one in self.others.items()}}
 
     def restore(self, state: State) -> None:
@@ -108,9 +117,9 @@ class Run:
                 other.load_state_dict(saved)
 
     def _own_state(self) -> State:
-        """Of the optimizers' groups, which hold the present rate, it has only σReparam's part."""
+        """Return the model's and the optimizers' state, without the learning rate and other settings."""
         reshard(self.model)
-        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        moments = [standard_layer(optimizer).state_dict()["state"] for optimizer in self.optimizers]
         in_model = set(map(id, self.model.parameters()))
         return {
             "model": self._model_state(),
@@ -122,7 +131,7 @@ class Run:
     def _load_own(self, state: State) -> None:
         self._load_model(state["model"])
         for i, (optimizer, moments) in enumerate(zip(self.optimizers, state["optimizers"], strict=True)):
-            loaded = optimizer.state_dict() | {"state": moments}
+            loaded = standard_layer(optimizer).state_dict() | {"state": moments}
             reparam = state[GROUP_KEY][i] if GROUP_KEY in state else []  # format 1 had none
             for group, batches in zip(loaded["param_groups"], reparam, strict=False):
                 group.update({GROUP_KEY: batches} if batches else {})
@@ -135,7 +144,7 @@ class Run:
         self.model.load_state_dict(state)
 
     def _share_loaded(self) -> None:
-        """Whatever part of loading needs the other ranks."""
+        """Do whatever part of loading needs the other ranks."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +170,7 @@ def _is_shard(value: Any) -> bool:
 
 
 def own_shards(state: State) -> State:
-    """With each DTensor as this rank's shard and its layout, which `Run.restore` takes too. Not a copy."""
+    """Replace each DTensor by this rank's shard and its layout, as `TrainingState.restore` takes them too."""
 
     def apart(x: Any) -> Any:
         if not is_dtensor(x):
@@ -173,6 +182,8 @@ def own_shards(state: State) -> State:
 
 
 def host_copy(state: State) -> State:
+    """Copy this rank's part of a state into host memory."""
+
     def duplicate(value: Any) -> Any:
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 

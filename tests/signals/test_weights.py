@@ -6,7 +6,7 @@ from torch import nn
 
 import stabilizer
 from stabilizer.loggers.scalars import scalars
-from stabilizer.stats.signals import ENTRIES, probe
+from stabilizer.signals.weights import ENTRIES, probe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*attention")
 
@@ -64,7 +64,7 @@ def test_what_did_not_move_or_cannot_be_measured_is_absent_and_not_zero():
 def test_the_weights_are_not_copied_and_every_row_and_column_is_looked_at():
     layer = nn.Linear(1024, 1024)
     layer.weight.data = torch.arange(2.0**20).view(1024, 1024)
-    entries = probe(layer, {id(layer): ""}).entries.long()
+    entries = probe(layer).entries.long()
     assert entries.shape == (1, ENTRIES)
     assert len((entries // 1024).unique()) > 1000 and len((entries % 1024).unique()) > 1000
 

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 
 from ..distributed import is_first_rank, raise_on_all_ranks
-from .runs import Run, State
+from .training_state import State, TrainingState
 
 _REST = "stabilizer.pt"
 
 
-def save(run: Run, path: str, extras: State) -> None:
-    """Use it inside `raise_on_all_ranks`."""
-    if not run.is_sharded:
+def save(training: TrainingState, path: str, extras: State) -> None:
+    """Write the training state and the ``extras``. Every rank must call it, inside `raise_on_all_ranks`."""
+    if not training.is_sharded:
         if is_first_rank():
-            torch.save(extras | run.state(), path)
+            torch.save(extras | training.state(), path)
         return
     with raise_on_all_ranks():
         import torch.distributed.checkpoint as dcp
 
-        state = extras | run.state()
+        state = extras | training.state()
         shards = {"model": state.pop("model")}
         for i, moments in enumerate(state["optimizers"]):
             for place, own in moments.items():
@@ -41,7 +41,7 @@ def save(run: Run, path: str, extras: State) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> State:
-    """What `save` wrote, without any shards."""
+    """Return what `save` wrote, without any shards."""
     file = Path(path, _REST) if os.path.isdir(path) else path
     saved = None if file != path and not os.path.exists(file) else torch.load(file, "cpu", weights_only=True)
     if not isinstance(saved, dict) or not {"step", "monitor", "optimizers"} <= saved.keys():
@@ -49,15 +49,25 @@ def read(path: str | os.PathLike[str]) -> State:
     return saved
 
 
-def with_shards(saved: State, run: Run, path: str | os.PathLike[str]) -> State:
-    """``saved`` made whole, in new tensors that are laid out as those of ``run``."""
+def load(saved: State, training: TrainingState, path: str | os.PathLike[str]) -> None:
+    """Put what `read` gave into the model and the optimizers, or raise with nothing changed."""
+    if len(saved["optimizers"]) != len(training.optimizers):
+        raise ValueError(
+            f"{path} holds {len(saved['optimizers'])} optimizers, and this monitor has "
+            f"{len(training.optimizers)}. Pass the same ones as optimizer=."
+        )
+    training.restore(_with_shards(saved, training, path))
+
+
+def _with_shards(saved: State, training: TrainingState, path: str | os.PathLike[str]) -> State:
+    """Return ``saved`` with its shards, in new tensors that are laid out as those of ``training``."""
     if "model" in saved:
         return saved
     import torch.distributed.checkpoint as dcp
 
     stored: Any = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    shards = {"model": {name: _blank(value) for name, value in run.model.state_dict().items()}}
-    for i, (optimizer, moments) in enumerate(zip(run.optimizers, saved["optimizers"], strict=True)):
+    shards = {"model": {name: _blank(value) for name, value in training.model.state_dict().items()}}
+    for i, (optimizer, moments) in enumerate(zip(training.optimizers, saved["optimizers"], strict=True)):
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for place, own in moments.items():
             key = f"optimizer.{i}.{place}"

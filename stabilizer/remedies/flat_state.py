@@ -15,26 +15,26 @@ from torch.optim import Optimizer
 
 from ..distributed import FlatStack, flat_stack, is_managed_by_fsdp1, raise_on_all_ranks, zero_optimizer
 from ..optimizers import innermost
-from .limits import Weights, own_weights
-from .runs import Result, Run, State, Stateful
+from .training_state import Result, State, Stateful, TrainingState
+from .weight_bounds import Weights, own_weights
 
 
-def run_of(
+def training_state_of(
     model: nn.Module, optimizers: Sequence[Optimizer], others: Mapping[str, Stateful], *, split: bool
-) -> Run:
-    kinds = {None: Run, FlatStack.FSDP1: _Fsdp1, FlatStack.DEEPSPEED: _Zero}
+) -> TrainingState:
+    kinds = {None: TrainingState, FlatStack.FSDP1: _Fsdp1State, FlatStack.DEEPSPEED: _DeepSpeedState}
     kind = kinds[flat_stack(model, optimizers)]
     return kind(model, optimizers, others, split)
 
 
-class _Fsdp1(Run):
-    flat = True
+class _Fsdp1State(TrainingState):
+    is_flat = True
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         inside = {id(module) for unit in filter(_is_unit, self.model.modules()) for module in unit.modules()}
         if any(is_managed_by_fsdp1(module) and id(module) not in inside for module in self.model.modules()):
             return "the monitor was given a module inside FullyShardedDataParallel, and not the wrapper"
-        return super().obstacle()
+        return super().unsupported_reason()
 
     def for_weights(self, act: Callable[[Weights], Result], *, write: bool) -> list[Result]:
         numbers, results = {id(module): i for i, module in enumerate(self.model.modules())}, []
@@ -54,8 +54,8 @@ class _Fsdp1(Run):
         _copy(state, self._model_state())
 
 
-class _Zero(Run):
-    flat = True
+class _DeepSpeedState(TrainingState):
+    is_flat = True
 
     @property
     def _zero(self) -> Any:
@@ -65,7 +65,7 @@ class _Zero(Run):
     def _partitions_weights(self) -> bool:
         return type(self._zero).__name__.endswith("Stage3")
 
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         if self._zero is None:
             return "the monitor was not given the DeepSpeed engine's optimizer, engine.optimizer"
         if not type(self._zero).__name__.startswith("DeepSpeedZeroOptimizer"):

@@ -1,0 +1,174 @@
+"""How a run goes on after a rescue or a repair: at what learning rate, and with σReparam or not.
+
+The constants were chosen on the tuning runs of ``stabilizer bench detect``.
+"""
+
+import copy
+import math
+from dataclasses import asdict, dataclass, fields
+from statistics import median
+
+from .. import reparam
+from ..distributed import reshard
+from ..optimizers import innermost
+from ..records import Health, Sample
+from .averages import WeightAverages
+from .lr_limit import LrLimit, scheduled_lr
+from .optimizer_state import clear_state, has_state
+from .training_state import State, TrainingState
+
+MAX_ATTEMPTS = 3  # more would leave too low a learning rate to train at
+FRESH_OPTIMIZER_WARMUP = 20  # steps, for moments that start from nothing
+REPARAM_LR_CUT = 4  # times lower than the learning rate that failed, for a run that starts afresh
+REPARAM_STATE_KEY = "sigma_reparam_state"
+_EARLY_STEPS = 100  # a model this young has learned too little to be worth keeping
+_ADAM_LR_TIMES_WIDTH = 0.5  # about the highest learning rate at which transformers are trained
+
+# The stored key of each field of the `LrLimit`.
+_LIMIT_KEYS = {
+    "lr_ceiling": "ceiling",
+    "rescued_at": "began",
+    "warmup": "warmup",
+    "peak_lr": "peak_lr",
+    "scheduled_lr": "scheduled_lr",
+}
+
+
+@dataclass
+class Progress:
+    """What the policy has seen and done. Its fields' names are stored."""
+
+    count: int = 0  # of the remedies so far
+    sampled: bool = False  # whether there has been a sample
+    highest_lr: float = 0.0  # since the last safe sample
+    steady_lr: float = 0.0  # the highest that was safe without still rising
+    last_lr: float = 0.0  # as applied at the latest sample
+    new_at: int | None = None  # the step at which the model was just initialised
+    began_trained: bool = False  # whether it showed signs of training before the first step
+    lazy_state: bool = (
+        False  # whether the optimizers were seen without a state, and so set it up as they step
+    )
+    sigma_reparam: bool = False  # whether a remedy has switched it on
+
+
+class RecoveryPolicy:
+    """Applies what remedies decide. That belongs to the run, so a monitor has one under any ``on_collapse``."""
+
+    def __init__(self, training: TrainingState, limit: LrLimit, averages: WeightAverages) -> None:
+        self.progress, self.limit, self.averages = Progress(), limit, averages
+        self._training = training
+        self._optimizers = [innermost(optimizer) for optimizer in training.optimizers]
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the run began with trained weights and a new optimizer, and so is no resume."""
+        return self.progress.began_trained and self.progress.lazy_state
+
+    @property
+    def has_muon(self) -> bool:
+        """Whether an optimizer is Muon. Its updates are bounded already, and σReparam makes its runs worse."""
+        return any("Muon" in type(optimizer).__name__ for optimizer in self._optimizers)
+
+    def inspect_first_weights(self) -> None:
+        """Find out before a run's first step whether its weights are trained, so that none are reset."""
+        if not self.progress.sampled:
+            self.progress.lazy_state = not any(map(has_state, self._training.optimizers))
+            self.progress.began_trained = True  # if the inspection fails
+            reshard(self._training.model)
+            self.progress.began_trained = reparam.sign_of_training(self._training.model, []) is not None
+
+    def follow_schedule(self) -> None:
+        """Keep track of the scheduled learning rate, which the limit follows down."""
+        self.limit.follow_schedule(float(scheduled_lr(self._training.optimizers) or 0))
+
+    def learn_from(self, sample: Sample, health: Health) -> None:
+        """Note which learning rates are safe, and whether the model is new."""
+        progress, lr = self.progress, sample.lr or 0.0
+        # A cyclic schedule may be in a trough by the time its peak raises the alarm.
+        progress.highest_lr = max(lr, 0.0 if health.is_safe else progress.highest_lr)
+        if health.is_safe and lr <= progress.last_lr:
+            progress.steady_lr = max(progress.steady_lr, lr)
+        if not progress.sampled and not progress.began_trained and health.looks_new:
+            progress.new_at = sample.step
+        progress.last_lr, progress.sampled = lr, True
+
+    def has_little_to_lose(self, healthy_step: int) -> bool:
+        """Return whether the model was seen new, and ``healthy_step`` is among its first or in its warm-up."""
+        progress = self.progress
+        if progress.new_at is None or progress.count:
+            return False
+        return healthy_step - progress.new_at < _EARLY_STEPS or not progress.steady_lr
+
+    def highest_usual_lr(self) -> float:
+        """Return a bound on the learning rate that needs no knowledge of the run. Only Adam has one."""
+        widths = [min(shape[-2:]) for _, shape in self._training.weights().values() if shape]
+        is_adam = all("betas" in group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return _ADAM_LR_TIMES_WIDTH / median(widths) if is_adam and widths and not self.has_muon else math.inf
+
+    def limit_lr(self, step: int, *, lr: float, warmup: int) -> str:
+        """Count a remedy, and have the learning rate warm up to ``lr`` and stay there. Returns what to report."""
+        self.limit.ceiling, self.limit.began, self.limit.warmup = lr, step, warmup
+        self.progress.count += 1
+        self.progress.highest_lr = self.progress.steady_lr = self.progress.last_lr = 0.0
+        return f"The learning rate warms up over {warmup} steps to {lr:.3g}, and stays at or below that."
+
+    def select_for_reparam(self) -> reparam.Selection | None:
+        """Return the weights that σReparam would take, or None where it cannot run or is on already."""
+        training = self._training
+        if (
+            training.is_flat
+            or training.is_split
+            or reparam.is_reparametrized(training.model, self._optimizers)
+        ):
+            return None
+        for optimizer in self._optimizers:  # the weights have moved on without it
+            reparam.drop_unused_state(optimizer)
+        try:
+            return reparam.select_for_optimizers(training.model, self._optimizers)
+        except ValueError:
+            return None
+
+    def enable_reparam(self, selection: reparam.Selection, gamma: float | None) -> str:
+        """Switch σReparam on inside the optimizers. Returns what to report."""
+        reparam.enable_in_optimizers(self._optimizers, selection, gamma, may_resume=False)
+        self.progress.sigma_reparam = True
+        scale = "which keep their scale" if gamma is None else f"whose spectral norms are reset to {gamma:g}"
+        return f"σReparam now runs inside the optimizer for {len(selection.layers)} layers, {scale}."
+
+    def keep_reparam_on(self) -> None:
+        """Switch a remedy's σReparam on again in a new optimizer, as Lightning's second ``fit`` builds one."""
+        if not self.progress.sigma_reparam:
+            return
+        for optimizer in self._optimizers:
+            reparam.share_loaded_state(optimizer)
+        if (selection := self.select_for_reparam()) is not None:
+            self.enable_reparam(selection, None)
+
+    def restart_optimizers(self) -> list[str]:
+        """Clear the state of optimizers that are known to set it up again. Returns what to report."""
+        if not self.progress.lazy_state and reparam.unsupported_optimizer(self._optimizers):
+            return []
+        for optimizer in self._training.optimizers:
+            clear_state(innermost(optimizer) if self._training.is_flat else optimizer)
+            reparam.restart_in_optimizer(innermost(optimizer))
+        return ["The optimizer's moments start afresh."]
+
+    def state_dict(self) -> State:
+        state = asdict(self.progress) | {key: getattr(self.limit, name) for key, name in _LIMIT_KEYS.items()}
+        if self.limit.ceiling and any(map(reparam.is_enabled_in, self._optimizers)):
+            state["sigma_reparam"] = True  # also where another monitor of this run has switched it on
+        if state["sigma_reparam"] and self._training.is_sharded:
+            # torch.distributed.checkpoint loads only the keys that a new optimizer has, and so not these.
+            state[REPARAM_STATE_KEY] = copy.deepcopy(list(map(reparam.group_states, self._optimizers)))
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        """Take what `state_dict` gave. Earlier formats lack some keys, and were always past a sample."""
+        known = {field.name: state[field.name] for field in fields(Progress) if field.name in state}
+        self.progress = Progress(**{"sampled": True} | known)
+        for key, name in _LIMIT_KEYS.items():
+            setattr(self.limit, name, state.get(key, getattr(self.limit, name)))
+        if self.progress.sigma_reparam:  # its state comes with the optimizer's, before or after this
+            for i, optimizer in enumerate(self._optimizers):
+                own = state[REPARAM_STATE_KEY][i] if REPARAM_STATE_KEY in state else []
+                reparam.resume_in_optimizer(optimizer, own, model=self._training.model)

@@ -1,0 +1,14 @@
+"""What the monitor measures besides attention."""
+
+from .signal import Key, Signal
+from .weights import WeightSignals
+
+SIGNALS: list[type[Signal]] = [WeightSignals]
+"""Each is measured, pooled over the ranks and logged. docs/extending.md shows how to add one."""
+
+
+def signal_names() -> list[str]:
+    return [name for signal in SIGNALS for name in signal.names]
+
+
+__all__ = ["SIGNALS", "Key", "Signal", "signal_names"]
