@@ -97,7 +97,8 @@ class History:
         names = {stored: name for name, stored in _STORED_AS.items()}
         fields = {names.get(key, key): value for key, value in state.items()}
         stats = ("first", "now", "recent", "baseline", "plateau")
-        return cls(**fields | {name: RunStats(**fields[name]) for name in stats if name in fields})
+        fields.update({name: RunStats(**fields[name]) for name in stats if name in fields})
+        return cls(**fields)
 
     def state_dict(self) -> dict[str, Any]:
         return {_STORED_AS.get(name, name): value for name, value in asdict(self).items()}

@@ -48,7 +48,7 @@ class Placement:
         self._near: dict[str, list[tuple[Share, Tensor | None]]] = {}
 
     def own_patterns(self, include: Patterns, exclude: Patterns) -> tuple[Patterns, Patterns]:
-        """Drop the patterns that are meant for other ranks' stages. A mistyped one fails now, on every rank."""
+        """Drop the patterns for other ranks' stages. A mistyped one fails now, on every rank."""
         names, aliases = all_names(self.model)
         if not self._stages or (include is None and exclude is None):
             select(names.values(), include, exclude, aliases=aliases)

@@ -43,7 +43,7 @@ class Losses:
         return {"loss": [sum(values[len(values) - self.new :]), self.new], "losses": values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take a stored state. Earlier releases had only the sum of the new losses, or that and the last 64."""
+        """Take a stored state. Earlier formats have the sum of the new losses, and at most the last 64."""
         total, self.new = state["loss"]
         known = list(state.get("losses", []))
         missing = max(self.new - len(known), 0)

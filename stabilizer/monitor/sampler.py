@@ -132,7 +132,7 @@ class Sampler:
         return pooled(step, self._check_pool.reduce(own) if all_ranks else own).sample
 
     def _tensors_to_check(self, *, buffers: bool) -> dict[str, Tensor] | None:
-        """Return those to check for NaN. Replicas take their buffers from the first rank, which saves them."""
+        """Return those to check for NaN. Replicas take their buffers from the first rank."""
         with self._warnings.guard("check the weights"):
             return self._finite.tensors(buffers=buffers and (is_first_rank() or self._placement.is_split))
         return None

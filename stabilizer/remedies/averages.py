@@ -91,7 +91,7 @@ class WeightAverages:
         return None
 
     def _is_average(self, value: Any) -> bool:
-        """Return whether something with the name of an average is one. Sliding-window attention is "swa" too."""
+        """Return whether something with the name of an average is one, and not sliding-window attention."""
         copies = _copies(value)
         if _count(copies) <= _LEAST_SHARE * _count(list(self._model.parameters())):
             return False
@@ -100,7 +100,7 @@ class WeightAverages:
         return (isinstance(value, AveragedModel) or not is_trained) and bool(self._pairs(value))
 
     def _pairs(self, average: Any) -> list[tuple[Tensor, Tensor]]:
-        """Pair each copy with its original, in the outermost module that has the same shapes in the same order."""
+        """Pair each copy with its original, in the outermost module whose weights have the same shapes."""
         copies, statistics = _copies(average), _running_statistics(average)
         own = {id(tensor) for tensor in (*copies, *statistics)}
         for name, module in self._model.named_modules():

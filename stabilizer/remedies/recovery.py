@@ -52,7 +52,7 @@ class Progress:
 
 
 class RecoveryPolicy:
-    """Applies what remedies decide. That belongs to the run, so a monitor has one under any ``on_collapse``."""
+    """Applies what remedies decide. That belongs to the run, so every monitor has one."""
 
     def __init__(self, training: TrainingState, limit: LrLimit, averages: WeightAverages) -> None:
         self.progress, self.limit, self.averages = Progress(), limit, averages
@@ -66,7 +66,7 @@ class RecoveryPolicy:
 
     @property
     def has_muon(self) -> bool:
-        """Whether an optimizer is Muon. Its updates are bounded already, and σReparam makes its runs worse."""
+        """Whether an optimizer is Muon. Its updates are bounded already, and σReparam does it harm."""
         return any("Muon" in type(optimizer).__name__ for optimizer in self._optimizers)
 
     def inspect_first_weights(self) -> None:
@@ -93,7 +93,7 @@ class RecoveryPolicy:
         progress.last_lr, progress.sampled = lr, True
 
     def has_little_to_lose(self, healthy_step: int) -> bool:
-        """Return whether the model was seen new, and ``healthy_step`` is among its first or in its warm-up."""
+        """Return whether the model was seen new, and ``healthy_step`` is early or in its warm-up."""
         progress = self.progress
         if progress.new_at is None or progress.count:
             return False
@@ -106,7 +106,7 @@ class RecoveryPolicy:
         return _ADAM_LR_TIMES_WIDTH / median(widths) if is_adam and widths and not self.has_muon else math.inf
 
     def limit_lr(self, step: int, *, lr: float, warmup: int) -> str:
-        """Count a remedy, and have the learning rate warm up to ``lr`` and stay there. Returns what to report."""
+        """Have the learning rate warm up to ``lr``, and count a remedy. Returns what to report."""
         self.limit.ceiling, self.limit.began, self.limit.warmup = lr, step, warmup
         self.progress.count += 1
         self.progress.highest_lr = self.progress.steady_lr = self.progress.last_lr = 0.0
@@ -136,7 +136,7 @@ class RecoveryPolicy:
         return f"σReparam now runs inside the optimizer for {len(selection.layers)} layers, {scale}."
 
     def keep_reparam_on(self) -> None:
-        """Switch a remedy's σReparam on again in a new optimizer, as Lightning's second ``fit`` builds one."""
+        """Switch a remedy's σReparam on again in a new optimizer, as in Lightning's second ``fit``."""
         if not self.progress.sigma_reparam:
             return
         for optimizer in self._optimizers:

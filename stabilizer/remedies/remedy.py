@@ -52,7 +52,7 @@ class Remedy:
         """Drop what `start` kept, as the first sample has shown that state to be collapsed."""
 
     def on_sample(self, sample: Sample, health: Health) -> None:
-        """Take note of a sample that has raised no alarm. If ``health.is_safe``, the state is worth keeping."""
+        """Note a sample that has raised no alarm. If ``health.is_safe``, the state is worth keeping."""
 
     def on_alarm(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event | None:
         """Act on an alarm, and return an event that says what was done."""

@@ -153,7 +153,7 @@ class Repair(Remedy):
         return None
 
     def _repair(self, alarm: Event, health: Health) -> list[str]:
-        """Cap the weights, restart all that remembers them, and lower the learning rate. Returns the changes."""
+        """Cap the weights, restart what remembers them, and lower the learning rate. Returns the changes."""
         training, recovery = self._training, self._recovery
         # They are told by their values, so they are found before the weights change.
         copies = [] if training.is_flat else list(map(weight_copies, training.optimizers))
@@ -199,7 +199,7 @@ class Repair(Remedy):
         )
 
     def _cap_at_one(self, selection: Selection) -> str:
-        """Cap the singular values at 1. γ = 1 alone would leave little but the one direction that has grown."""
+        """Cap the singular values at 1. γ = 1 alone would leave little but the direction that grew."""
         selected = {id(weight) for weights in selection.layers.values() for weight, _ in weights}
         weights = self._training.weights()
         ones = {key: (0.0, 1.0) for key, (weight, _) in weights.items() if id(weight) in selected}

@@ -13,9 +13,9 @@ Key = tuple[str, ...]
 class Signal:
     """Measures something besides attention on each sampled step.
 
-    It hands the monitor sums, which stay on the device until the sample is fetched, and are then added up over
-    the ranks. So a mean is a sum and a count, and shards and replicas need no code of their own. If a method
-    raises, the monitor warns, and the signal is absent from that sample.
+    It hands the monitor sums, which stay on the device until the sample is fetched, and are then added up
+    over the ranks. So a mean is a sum and a count, and shards and replicas need no code of their own. If a
+    method raises, the monitor warns, and the signal is absent from that sample.
     """
 
     names: ClassVar[tuple[str, ...]]  # each is logged as ``<name>/<block>``

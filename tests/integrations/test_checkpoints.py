@@ -10,8 +10,11 @@ from unittest import mock
 import fsspec
 import pytest
 import torch
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from transformers import TrainerCallback
 
+import stabilizer
 from stabilizer.integrations.last_good import LastGoodCheckpoint
 from tests.integrations import harness
 from tests.integrations.faults import LOOPS, TRAINED, Loop, Run, checkpoint_losses
@@ -137,3 +140,32 @@ def test_stop_also_leaves_its_newer_checkpoint_if_that_is_confirmed_or_holds_mos
         loop.train(41)
     assert sorted(torch.load(path)["step"] for path in tmp_path.iterdir()) == left
     assert all(str(path) in loop.monitor.events[-1].message for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("loop", LOOPS[1:])
+def test_the_checkpoint_of_a_run_that_had_no_monitor_is_kept(loop, tmp_path):
+    options = {"checkpoint": {"filename": "m"}} if loop is Run.lightning else {}
+    with mock.patch.multiple(stabilizer, EntropyCallback=Callback, EntropyTrainerCallback=TrainerCallback):
+        Run(tmp_path, {}, steps=30).train(loop, **options)
+    Run(tmp_path, {}, steps=45, nan_at=33).train(loop, **options)
+    assert ["_last-good" in name for name in good(tmp_path)] == [True]
+
+
+def test_a_later_checkpoint_of_the_weights_alone_is_no_substitute_for_a_whole_one(tmp_path):
+    weights = ModelCheckpoint(tmp_path / "weights", every_n_train_steps=10, save_weights_only=True)
+    Run(tmp_path, {}, steps=60, nan_at=42).train(Run.lightning, callbacks=[weights])
+    assert good(tmp_path) == [
+        "own/_last-good/epoch=1-step=30.ckpt",
+        "weights/_last-good/epoch=2-step=40.ckpt",
+    ]
+
+
+def test_a_save_at_an_exception_does_not_overwrite_the_only_good_checkpoint(tmp_path):
+    class Crash(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            assert trainer.global_step < 37
+
+    checkpoint = {"filename": "m", "enable_version_counter": False, "save_on_exception": True}
+    with pytest.raises(AssertionError):
+        Run(tmp_path, {}, nan_at=35).train(Run.lightning, callbacks=[Crash()], checkpoint=checkpoint)
+    assert good(tmp_path) == ["own/_last-good/step=30-m.ckpt"]

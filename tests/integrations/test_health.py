@@ -150,3 +150,20 @@ def test_a_repaired_run_is_healthy_only_once_its_loss_is_back():
     assert loop.monitor.latest.loss > 1.2 * before and not loop.monitor.healthy
     loop.monitor.close()
     assert "ended with a higher loss" in loop.monitor.events[-1].message
+
+
+@pytest.mark.parametrize(("steps_after", "kinds"), [(1, ["warning"]), (4, [])])
+def test_a_harmless_step_up_of_the_rate_is_a_warning_only_if_no_loss_has_followed_it(steps_after, kinds):
+    loop = Loop()
+    loop.optimizer.param_groups[0]["lr"] = 1e-4
+    loop.train(42).optimizer.param_groups[0]["lr"] = 3e-3
+    loop.train(steps_after).monitor.close()
+    assert [kind for _, kind in loop.events] == kinds
+
+
+def test_one_ruinous_step_after_the_last_sample_is_an_alarm():
+    loop = Loop().train(44)
+    loop.optimizer.param_groups[0]["lr"] = 3.0
+    loop.train(1).optimizer.param_groups[0]["lr"] = 0.01
+    loop.train(3).monitor.close()
+    assert loop.events == [(47, "diverged")]

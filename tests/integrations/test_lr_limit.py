@@ -90,8 +90,9 @@ def test_an_optimizer_that_chooses_its_own_rate_is_refused(build, option):
         Loop(net := Tiny(), build(net.parameters()), **option)
 
 
-def test_max_lr_is_refused_where_lr_is_only_a_factor():
-    optimizer = torch.optim.SGD([{"params": (net := Tiny()).parameters(), "d": 1e-6, "k": 0}], 1.0)
+@pytest.mark.parametrize("key", ["d", "d0"])
+def test_max_lr_is_refused_where_lr_is_only_a_factor(key):
+    optimizer = torch.optim.SGD([{"params": (net := Tiny()).parameters(), key: 1e-6}], 1.0)
     with pytest.raises(ValueError, match="only a factor"):
         Loop(net, optimizer, max_lr=0.01)
 

@@ -156,3 +156,39 @@ def test_an_optimizers_own_copy_does_not_undo_a_repair(is_lazy):
     spoil(net, "repair")
     train_until_treated(loop)
     assert torch.linalg.matrix_norm(loop.train(2).net.blocks[0].attn.qkv.weight, 2) < 1.1 * healthy
+
+
+def test_a_rescue_reaches_through_a_wrapper_with_a_state_dict_of_its_own():
+    class Custom(Lookahead):
+        def state_dict(self):
+            return {"slow": self.state, "inner": self.base_optimizer.state_dict()}
+
+    net = harness.selective()
+    loop = Loop(net, Custom(net.parameters()), on_collapse="rescue").train(22)
+    spoil(net, "rescue")
+    train_until_treated(loop)
+    assert_equal((loop.optimizer.state[weight]["slow"] for weight in net.parameters()), net.parameters())
+    assert loop.train(20).monitor.healthy
+
+
+class ModelEma:
+    """As timm's first: no module itself, but it holds one."""
+
+    def __init__(self, model):
+        self.ema = copy.deepcopy(model)
+
+
+class ExponentialMovingAverage:
+    def __init__(self, model):
+        self.shadow_params = [weight.detach().clone() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("kind", [ModelEma, ExponentialMovingAverage])
+def test_an_average_that_is_no_module_is_asked_for_and_then_taken(kind):
+    average = kind(net := Tiny())
+    with pytest.raises(ValueError, match=kind.__name__):
+        Loop(net, on_collapse="rescue").train(1)
+    loop = Loop(net, on_collapse="rescue", weight_average=average).train(12)
+    spoil(net, "rescue")
+    train_until_treated(loop)
+    assert_equal(average.ema.parameters() if kind is ModelEma else average.shadow_params, net.parameters())
