@@ -63,8 +63,7 @@ def keeping_last_good(trainer: Any, monitor: AttentionMonitor, warnings: Warning
     with wrapped_method(trainer, "save_checkpoint", save):
         yield
     # Checkpoint callbacks come last, so they may yet write over one of their files.
-    option = "save_on_exception" if trainer.interrupted else "save_last"
-    for callback in (one for one in trainer.checkpoint_callbacks if getattr(one, option, False)):
+    for callback in (one for one in trainer.checkpoint_callbacks if _will_still_save(one, trainer)):
         if not keepers[callback.save_weights_only].is_good(monitor):
             paths = [callback.last_model_path, callback.best_model_path if trainer.interrupted else ""]
             for path in filter(None, paths):
@@ -72,6 +71,15 @@ def keeping_last_good(trainer: Any, monitor: AttentionMonitor, warnings: Warning
     with warnings.guard(_KEEP):
         for keeper in keepers.values():
             keeper.close()
+
+
+def _will_still_save(callback: Any, trainer: Any) -> bool:
+    """Return whether a ``ModelCheckpoint`` will save once more, now that training has ended."""
+    if not hasattr(callback, "_last_global_step_saved"):
+        return False
+    if trainer.interrupted:
+        return bool(callback.save_on_exception and callback._last_global_step_saved != trainer.global_step)
+    return bool(callback.save_last and not callback._last_checkpoint_saved)
 
 
 def _finish_writing(trainer: Any) -> None:
