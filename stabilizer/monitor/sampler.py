@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from ..capture import intercept, keep_compiled
-from ..distributed import KeyedAllReduce, Placement, is_distributed, is_first_rank
 from ..detect import NAN_STREAK_STEPS
+from ..distributed import KeyedAllReduce, Placement, is_distributed, is_first_rank
 from ..loggers.console import Warnings, log_message
 from ..measuring import StatsAccumulator
 from ..qk_clip import Clipping
