@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from stabilizer.errors import InputError
 
-from .console import console
+from .console import quiet_libraries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Hardware:
                 f"--strategy {self.strategy} trains copies whose losses never come back. Use --strategy ddp."
             )
         try:
-            with console(messages=False):
+            with quiet_libraries(show_warnings=False):
                 lightning.Trainer(**self.trainer_arguments(), barebones=True)
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             reason = " ".join(str(error).split())
@@ -54,16 +54,16 @@ class Hardware:
 
 
 def is_first_rank() -> bool:
-    """With several devices every process runs the whole command, and only the first prints and writes."""
+    """Tell whether this is the process that prints and writes. With several, each runs the whole command."""
     return bool(getattr(rank_zero_only, "rank", 0) == 0)
 
 
 @contextmanager
 def cpu_settings() -> Iterator[None]:
-    """Faster CPU steps for tiny models.
+    """Make CPU steps faster for tiny models, within the block.
 
-    Collapsed attention is full of denormal probabilities, which many CPUs handle slowly, and at these
-    sizes oneDNN's set-up for each GELU costs more than its kernel saves.
+    Collapsed attention is full of denormal probabilities, which many CPUs handle slowly, and at these sizes
+    oneDNN's set-up for each GELU costs more than its kernel saves.
     """
     torch.set_flush_denormal(True)
     try:
@@ -73,7 +73,7 @@ def cpu_settings() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-class WideProducts(TorchFunctionMode):
+class Bf16MatmulInFp32(TorchFunctionMode):
     """Multiplies bf16 matrices, such as Muon's, in fp32 and then rounds. Many CPUs are far faster so."""
 
     def __torch_function__(

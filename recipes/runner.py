@@ -25,8 +25,8 @@ from torch import Tensor, nn
 import stabilizer
 from stabilizer.records import Sample
 
-from .console import console
-from .hardware import Hardware, WideProducts, cpu_settings
+from .console import quiet_libraries
+from .hardware import Bf16MatmulInFp32, Hardware, cpu_settings
 
 FINAL_STEPS = 40
 Schedule = Callable[[int], float]
@@ -34,21 +34,23 @@ Schedule = Callable[[int], float]
 
 
 class Task(Protocol):
-    """It may also have a ``label_smoothing``."""
+    """A source of training batches. It may also have a ``label_smoothing``."""
 
     def batches(self, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        """Endless (inputs, class targets) on the generator's device, drawn from that generator alone."""
+        """Yield endless (inputs, class targets) on the generator's device, drawn from it alone."""
 
 
 @runtime_checkable
 class HeldOut(Protocol):
+    """A task that has held-out examples."""
+
     def accuracy(self, model: nn.Module, device: torch.device) -> float:
         """The share of held-out examples that the model gets right."""
 
 
 @dataclass(frozen=True)
-class Run:
-    """The loss at every step; with a monitor, its ``latest`` samples and its events."""
+class TrainingResult:
+    """The loss at every step of a run and, if it had a monitor, all its samples and events."""
 
     losses: list[float]
     samples: list[Sample]
@@ -62,13 +64,13 @@ class Run:
 
 
 def final_loss(losses: Sequence[float], held_out: float | None = None) -> float:
-    """The held-out loss, else the mean of the last 40 steps. Infinite if the run diverged, to sort last."""
+    """Return the held-out loss, else the mean of the last 40 steps. NaN becomes infinity, to sort last."""
     loss = fmean(losses[-FINAL_STEPS:]) if held_out is None else held_out
     return loss if math.isfinite(loss) else math.inf
 
 
 def warmup_cosine(steps: int, *, warmup: int = 50) -> Schedule:
-    """A linear ramp over ``warmup`` steps, times a cosine that reaches zero at ``steps``."""
+    """Return a linear ramp over ``warmup`` steps, times a cosine that reaches zero at ``steps``."""
     return lambda step: min(1, (step + 1) / max(warmup, 1)) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
@@ -87,7 +89,7 @@ def train(
     logdir: Path | None = None,
     progress: str | None = None,
     hardware: Hardware | None = None,
-) -> Run:
+) -> TrainingResult:
     """Train in place with AdamW and cross-entropy. By default it prints and writes nothing.
 
     ``model(inputs)`` returns logits, or an object with ``.logits``. ``seed`` fixes the batches; seed torch
@@ -95,17 +97,17 @@ def train(
     event files, and in a terminal ``progress`` a bar with that title, with the monitor's warnings.
     ``muon`` gives the blocks' matrices to Muon, scaled so that the same rate suits both optimizers.
     """
-    kind = _MuonTraining if muon else _Training
+    kind = _MuonTrainingModule if muon else _TrainingModule
     module = kind(model, task, lr, steps, seed, schedule or warmup_cosine(steps), weight_decay)
-    recorder = _Recorder(monitor)
+    recorder = _SampleRecorder(monitor)
     progress = progress if sys.stdout.isatty() else None
-    watchers = [monitor, recorder] if monitor else []
-    with console(messages=progress is not None), cpu_settings():
+    monitoring = [monitor, recorder] if monitor else []
+    with quiet_libraries(show_warnings=progress is not None), cpu_settings():
         trainer = lightning.Trainer(
             **(hardware or Hardware()).trainer_arguments(),
             max_epochs=1,
             max_steps=steps * (1 + muon),  # Lightning counts each optimizer's
-            callbacks=[*watchers, *callbacks, *([_Bar(progress)] if progress else [])],
+            callbacks=[*monitoring, *callbacks, *([_ProgressBar(progress)] if progress else [])],
             logger=TensorBoardLogger(logdir, name="", version="", default_hp_metric=False)
             if logdir
             else False,
@@ -116,10 +118,10 @@ def train(
         )
         trainer.fit(module)
     losses = trainer.strategy.reduce(torch.stack(module.losses).to(trainer.strategy.root_device)).tolist()
-    return Run(losses, recorder.samples, list(monitor.events) if monitor else [], module.accuracy)
+    return TrainingResult(losses, recorder.samples, list(monitor.events) if monitor else [], module.accuracy)
 
 
-class _Training(lightning.LightningModule):
+class _TrainingModule(lightning.LightningModule):
     def __init__(
         self, model: nn.Module, task: Task, lr: float, steps: int, seed: int, schedule: Schedule, decay: float
     ) -> None:
@@ -159,7 +161,7 @@ class _Training(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-class _MuonTraining(_Training):
+class _MuonTrainingModule(_TrainingModule):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.automatic_optimization = False
@@ -170,7 +172,7 @@ class _MuonTraining(_Training):
         optimizers: Any = self.optimizers()
         schedulers: Any = self.lr_schedulers()
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
-            with WideProducts() if self.device.type == "cpu" else nullcontext():
+            with Bf16MatmulInFp32() if self.device.type == "cpu" else nullcontext():
                 optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
@@ -187,7 +189,7 @@ class _MuonTraining(_Training):
         return optimizers, [torch.optim.lr_scheduler.LambdaLR(each, self.schedule) for each in optimizers]
 
 
-class _Recorder(lightning.Callback):
+class _SampleRecorder(lightning.Callback):
     """Keeps every sample of the monitor, whose own history is bounded."""
 
     def __init__(self, monitor: "stabilizer.EntropyCallback | None") -> None:
@@ -200,7 +202,7 @@ class _Recorder(lightning.Callback):
             self.samples.append(latest)
 
 
-class _Bar(TQDMProgressBar):
+class _ProgressBar(TQDMProgressBar):
     def __init__(self, title: str) -> None:
         super().__init__(refresh_rate=20)
         self.title = title

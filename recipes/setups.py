@@ -15,13 +15,13 @@ import stabilizer
 from .data.images import Classify, digits, read_images
 from .data.tokens import NextToken, library_source, python_manual, read_text
 from .model import GPT, Architecture, ViT
-from .runner import Run, Task, train, warmup_cosine
+from .runner import Task, TrainingResult, train, warmup_cosine
 
 _LARGE = Architecture(layers=6, width=384, heads=6, split_qkv=True)  # 10.6 million parameters
 
 
 def build_model(model: Callable[[], nn.Module], seed: int, *, reparam: bool) -> nn.Module:
-    """A new model, whose weights depend only on the seed. Recipes and benchmarks all start here."""
+    """Build a model whose weights depend only on the seed. Recipes and benchmarks all start here."""
     torch.manual_seed(seed)
     if not reparam:
         return model()
@@ -31,6 +31,8 @@ def build_model(model: Callable[[], nn.Module], seed: int, *, reparam: bool) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """A model, a task and a training schedule."""
+
     model: Callable[[Architecture], nn.Module]
     architecture: Architecture
     task: Task
@@ -42,22 +44,23 @@ class Setup:
 
     @property
     def description(self) -> dict[str, Any]:
-        """For the summary."""
+        """The setup's entries in a summary."""
         training = {"steps": self.steps, "warmup": self.warmup, "weight_decay": self.weight_decay}
         return {**self.about, "architecture": asdict(self.architecture), **training}
 
-    def lasting(self, steps: int | None) -> Self:
-        """With that many steps, if given, and a warm-up that is at most half of them."""
+    def with_steps(self, steps: int | None) -> Self:
+        """Return a copy with that many steps, if given, and a warm-up that is at most half of them."""
         return self if steps is None else replace(self, steps=steps, warmup=min(self.warmup, steps // 2))
 
-    def changed(self, **architecture: Any) -> Self:
+    def with_architecture(self, **architecture: Any) -> Self:
+        """Return a copy with these fields of the architecture changed."""
         return replace(self, architecture=replace(self.architecture, **architecture))
 
     def build(self, seed: int, *, reparam: bool = False) -> nn.Module:
         return build_model(partial(self.model, self.architecture), seed, reparam=reparam)
 
-    def train(self, model: nn.Module, *, lr: float, seed: int, **options: Any) -> Run:
-        """``options`` are those of ``runner.train``."""
+    def train(self, model: nn.Module, *, lr: float, seed: int, **options: Any) -> TrainingResult:
+        """Train a model on this setup's task and schedule. ``options`` are those of ``runner.train``."""
         options |= {
             "schedule": warmup_cosine(self.steps, warmup=self.warmup),
             "weight_decay": self.weight_decay,
@@ -87,14 +90,15 @@ def gpt(*, data: Path | None = None, large: bool = False) -> Setup:
 
 
 def post_norm_gpt(*, data: Path | None = None) -> Setup:
-    """The demo's. Just past its best rate, the loss goes over a cliff on every seed."""
-    return replace(gpt(data=data).changed(norm="post"), lr=0.0085, steps=600, warmup=40)
+    """The demo's post-LN GPT. Just past its best learning rate, it collapses on every seed."""
+    return replace(gpt(data=data).with_architecture(norm="post"), lr=0.0085, steps=600, warmup=40)
 
 
 def sweep_gpt(*, data: Path | None = None, tiny: bool = True) -> Setup:
-    """With a warm-up long enough to be missed, and by default smaller, since a sweep trains hundreds.
+    """A GPT for sweeps: with a warm-up long enough to be missed, and by default tiny, to train hundreds.
 
-    The tiny one has no weight decay, whose strength changes with the rate, and no head start on frequencies.
+    The tiny one has no weight decay, whose strength changes with the learning rate, and no head start on the
+    tokens' frequencies.
     """
     if not tiny:
         return replace(gpt(data=data), warmup=40)

@@ -32,7 +32,7 @@ def architectures(
     from stabilizer.cli.output import new_folder, write_summary
 
     from ..benchmarks.architectures import building
-    from ..benchmarks.architectures.run import VERDICTS, isolated, summarize
+    from ..benchmarks.architectures.run import VERDICTS, check_in_subprocess, summarize
 
     if sys.platform == "win32":
         raise InputError("This benchmark forks a process for each model. Run it on Linux or macOS.")
@@ -46,7 +46,7 @@ def architectures(
     path = (resume or new_folder(out, name="bench-architectures")) / "summary.json"
     for number, name in enumerate(names, 1):
         if name not in results:
-            result = results[name] = isolated(name, seconds=timeout)
+            result = results[name] = check_in_subprocess(name, seconds=timeout)
             write_summary(path, summarize(results))
             detail = result.get("reason") or result.get("check")
             print(

@@ -9,7 +9,7 @@ import typer
 
 from stabilizer.cli.options import Out
 
-from .options import Seed, Steps, check_rate
+from .options import Seed, Steps, check_lr
 
 Model = StrEnum("Model", ["gpt", "vit"])
 Norm = StrEnum("Norm", ["pre", "post"])
@@ -40,7 +40,7 @@ def collapse(
     steps: Steps = None,
     devices: Annotated[str, typer.Option(help="Lightning's devices, such as 2 or 0,1.")] = "1",
     strategy: Annotated[str, typer.Option(help="Lightning's strategy, such as ddp.")] = "auto",
-    ladder: Annotated[
+    lr_sweep: Annotated[
         bool, typer.Option("--ladder", help="Also train at six more rates, to find the best plain one.")
     ] = False,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds, counted up from --seed.")] = 1,
@@ -50,7 +50,7 @@ def collapse(
     ] = None,
 ) -> None:
     """Double the learning rate, and see the collapse flagged, repaired, and prevented by σReparam."""
-    check_rate(lr)
+    check_lr(lr)
 
     import rich
 
@@ -58,7 +58,7 @@ def collapse(
 
     from .. import setups
     from ..experiments.collapse import compare
-    from ..experiments.collapse_figures import draw_ladder
+    from ..experiments.collapse_figures import draw_lr_sweep
     from ..experiments.collapse_report import conclusion, images_found, seeds_table, table
     from ..hardware import Hardware, is_first_rank
 
@@ -67,28 +67,32 @@ def collapse(
         setup = setups.post_norm_gpt(data=data)
     else:
         setup = (setups.gpt if model == Model.gpt else setups.vit)(data=data, large=large)
-        setup = setup.changed(norm="post") if norm == Norm.post else setup
-    setup, hardware = setup.lasting(steps), Hardware(devices=devices, strategy=strategy)
+        setup = setup.with_architecture(norm="post") if norm == Norm.post else setup
+    setup, hardware = setup.with_steps(steps), Hardware(devices=devices, strategy=strategy)
     hardware.check()
     search = find_lr or (large and lr is None)
     folder = new_folder(out, name=f"collapse-{model}") if is_first_rank() else Path()
     if data and model == Model.vit and is_first_rank():
         print(images_found(setup.about))
     lr, summaries = lr or (setup.lr / 4 if search else setup.lr), []
-    for one in range(seed, seed + seeds):
-        own = folder / f"seed-{one}" if seeds > 1 else folder
+    for run_seed in range(seed, seed + seeds):
+        seed_folder = folder / f"seed-{run_seed}" if seeds > 1 else folder
         summaries.append(
-            compare(setup, own, lr=lr, search=search, seed=one, hardware=hardware, ladder=ladder)
+            compare(
+                setup, seed_folder, lr=lr, search=search, seed=run_seed, hardware=hardware, lr_sweep=lr_sweep
+            )
         )
     if not is_first_rank():
         return
     if seeds > 1:
         rich.print(seeds_table(summaries))
-        if ladder:
-            draw_ladder(summaries, folder / "ladder.png")
+        if lr_sweep:
+            draw_lr_sweep(summaries, folder / "ladder.png")
     else:
         rich.print(table(summaries[0]))
         print(conclusion(summaries[0]), end="\n\n")
-    print(f"Figure:  {own / 'collapse.png'}" + f"\nLadder:  {folder / 'ladder.png'}" * ladder)
-    print(f"Summary: {own / 'summary.json'}")
+    print(f"Figure:  {seed_folder / 'collapse.png'}")
+    if lr_sweep:
+        print(f"Ladder:  {folder / 'ladder.png'}")
+    print(f"Summary: {seed_folder / 'summary.json'}")
     print(f"Curves:  tensorboard --logdir {shlex.quote(str(folder))}")

@@ -15,6 +15,7 @@ Text = Annotated[
 Steps = Annotated[int | None, typer.Option(min=4, help="Steps in each run.", show_default="the recipe's")]
 
 
-def check_rate(lr: float | None) -> None:
+def check_lr(lr: float | None) -> None:
+    """Raise ``InputError`` unless a given ``--lr`` is positive and finite."""
     if lr is not None and not 0 < lr < math.inf:
         raise InputError(f"--lr must be positive and finite, such as 0.008; got {lr}.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Steps, Text, check_rate
+from .options import Steps, Text, check_lr
 
 Setting = StrEnum("Setting", ["standard", "no-warmup", "no-norm", "muon"])
 Method = StrEnum("Method", ["baseline", "reparam", "qk_norm", "both", "qk_clip", "rescue", "repair"])
@@ -34,7 +34,7 @@ def sweep(
 ) -> None:
     """Final loss against learning rate, plain and under each remedy. Run it again to resume."""
     for rate in lr or []:
-        check_rate(rate)
+        check_lr(rate)
 
     import rich
 
@@ -43,7 +43,7 @@ def sweep(
     from ..experiments.sweep_report import draw, loss_table, table
 
     summary = sweep(
-        setups.sweep_gpt(data=data, tiny=size == Size.tiny).lasting(steps),
+        setups.sweep_gpt(data=data, tiny=size == Size.tiny).with_steps(steps),
         out,
         settings=[str(name) for name in Setting if not setting or name in setting],
         rates=sorted(set(lr or _RATES)),

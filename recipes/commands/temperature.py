@@ -9,7 +9,7 @@ import typer
 from stabilizer.cli.options import Out
 from stabilizer.errors import InputError
 
-from .options import Seed, Steps, Text, check_rate
+from .options import Seed, Steps, Text, check_lr
 
 app = typer.Typer(no_args_is_help=True, help="Experiments on attention temperature.")
 
@@ -87,7 +87,7 @@ def drop(
     """Force entropy down while a GPT trains: drop the temperature during warm-up, and after it."""
     if not 1e-6 <= tau <= 1e6:
         raise InputError(f"--tau must be between 1e-6 and 1e6, such as 0.1; got {tau}.")
-    check_rate(lr)
+    check_lr(lr)
 
     from dataclasses import replace
 
@@ -99,7 +99,7 @@ def drop(
     from ..experiments.temperature_drop import compare, table
 
     setup = setups.gpt(data=data)
-    setup = replace(setup, lr=lr or setup.lr, warmup=100).lasting(steps)  # long enough to intervene in
+    setup = replace(setup, lr=lr or setup.lr, warmup=100).with_steps(steps)  # long enough to intervene in
     folder = new_folder(out, name="temperature-drop")
     rich.print(table(compare(setup, folder, tau=tau, seed=seed)))
     _say_where(folder, "drop.png")

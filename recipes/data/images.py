@@ -77,9 +77,9 @@ def digits() -> tuple[Images, Images]:
 
 
 def read_images(folder: Path, skip: Callable[[Path], object] = lambda _: None) -> tuple[Images, Images]:
-    """(training, held-out): the data set's own test files, or else a fixed fifth of each class.
+    """Read (training, held-out) images. Held out are the test files, or else a fixed fifth of each class.
 
-    Of class folders, ``skip`` is told each file that is left out, unless it is hidden.
+    For class folders, ``skip`` is called with each file that is left out, unless it is hidden.
     """
     try:
         names = _visible(folder)

@@ -41,7 +41,7 @@ def library_source() -> Tensor:
 
 
 def read_text(path: Path, *, at_least: int, option: str = "--data") -> Tensor:
-    """The bytes of a text file's first ``MAX_CHARACTERS`` characters, less BOM and carriage returns."""
+    """Read a text file's first ``MAX_CHARACTERS`` characters as bytes, less BOM and carriage returns."""
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_CHARACTERS)

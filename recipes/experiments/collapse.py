@@ -10,14 +10,14 @@ import stabilizer
 from stabilizer.cli.output import write_summary
 
 from ..hardware import Hardware, is_first_rank
-from ..runner import Run
+from ..runner import TrainingResult
 from ..setups import Setup
-from .collapse_figures import draw, draw_ladder
+from .collapse_figures import draw, draw_lr_sweep
 from .collapse_report import TITLES, alarms
-from .find_lr import find_pair
+from .find_lr import find_stable_lr
 
-# The further rates of a ladder, as multiples of the baseline's, by whether the model has σReparam.
-LADDER = {False: (2**-2, 2**-1, 2**-0.5, 2**0.5), True: (1, 4)}
+# The further learning rates of --ladder, as multiples of the baseline's, by whether the model has σReparam.
+SWEEP_LR_FACTORS = {False: (2**-2, 2**-1, 2**-0.5, 2**0.5), True: (1, 4)}
 
 
 def compare(
@@ -28,43 +28,43 @@ def compare(
     search: bool,
     seed: int,
     hardware: Hardware,
-    ladder: bool = False,
+    lr_sweep: bool = False,
 ) -> dict[str, Any]:
-    """Run all four from the same weights and batches. Write event files, a figure and the summary.
+    """Train all four runs from the same weights and batches. Write event files, a figure and the summary.
 
-    With ``search``, ``lr`` is only where the search for the stable rate starts. ``ladder`` adds the rates
-    that show how far the baseline, and σReparam, are from the best plain run.
+    With ``search``, ``lr`` is only where the search for the stable learning rate starts. ``lr_sweep`` adds
+    the learning rates that show how far the baseline, and σReparam, are from the best plain run.
     """
 
-    def train(rate: float, name: str | None = None, *, reparam: bool = False, action: str = "warn") -> Run:
-        title, began = (
-            TITLES.get(name or "", f"{'σReparam' if reparam else 'Plain'} at {rate:g}"),
-            time.time(),
-        )
+    def train(
+        run_lr: float, name: str | None = None, *, reparam: bool = False, action: str = "warn"
+    ) -> TrainingResult:
+        title = TITLES.get(name or "", f"{'σReparam' if reparam else 'Plain'} at {run_lr:g}")
+        began = time.time()
         run = setup.train(
             setup.build(seed, reparam=reparam),
-            lr=rate,
+            lr=run_lr,
             seed=seed,
             monitor=stabilizer.EntropyCallback(min(10, max(setup.steps // 10, 1)), action),
-            logdir=folder / (name or f"{'reparam_' * reparam}lr={rate:g}"),
+            logdir=folder / (name or f"{'reparam_' * reparam}lr={run_lr:g}"),
             progress=title,
             hardware=hardware,
         )
         if is_first_rank():
-            said = ", ".join(alarms(_outcome(run, setup))) or "no alarm"
-            print(f"{title}: loss {run.final_loss:.3f}, {said} ({time.time() - began:.0f} s)", flush=True)
+            raised = ", ".join(alarms(_outcome(run, setup))) or "no alarm"
+            print(f"{title}: loss {run.final_loss:.3f}, {raised} ({time.time() - began:.0f} s)", flush=True)
         return run
 
     summary = {**setup.description, "seed": seed, "hardware": hardware.describe()}
-    plain: dict[float, Run] = {}
+    plain: dict[float, TrainingResult] = {}
     if search:
-        lr, plain = find_pair(train, lr)
-        summary["search"] = [{"lr": rate, **_outcome(plain[rate], setup)} for rate in sorted(plain)]
-    for name, rate in (("baseline", lr), ("doubled", 2 * lr)):
-        if rate not in plain:
-            plain[rate] = train(rate, name)
+        lr, plain = find_stable_lr(train, lr)
+        summary["search"] = [{"lr": run_lr, **_outcome(plain[run_lr], setup)} for run_lr in sorted(plain)]
+    for name, run_lr in (("baseline", lr), ("doubled", 2 * lr)):
+        if run_lr not in plain:
+            plain[run_lr] = train(run_lr, name)
         elif is_first_rank():
-            (folder / f"lr={rate:g}").rename(folder / name)
+            (folder / f"lr={run_lr:g}").rename(folder / name)
     runs = {"baseline": plain[lr], "doubled": plain[2 * lr]}
     runs["doubled_repaired"] = train(2 * lr, "doubled_repaired", action="repair")
     runs["doubled_reparam"] = train(2 * lr, "doubled_reparam", reparam=True)
@@ -75,20 +75,21 @@ def compare(
     if is_first_rank():
         write_summary(folder / "summary.json", summary)
         draw(runs, summary["runs"], folder / "collapse.png")
-    if not ladder:
+    if not lr_sweep:
         return summary
     summary["ladder"] = []
     for reparam, done in ((False, plain), (True, {2 * lr: runs["doubled_reparam"]})):
-        for rate in sorted({*done, *(lr * times for times in LADDER[reparam])}):
-            run = done.get(rate) or train(rate, reparam=reparam)
-            summary["ladder"].append({"reparam": reparam, "lr": rate, **_outcome(run, setup)})
+        for run_lr in sorted({*done, *(lr * times for times in SWEEP_LR_FACTORS[reparam])}):
+            run = done.get(run_lr) or train(run_lr, reparam=reparam)
+            summary["ladder"].append({"reparam": reparam, "lr": run_lr, **_outcome(run, setup)})
     if is_first_rank():
         write_summary(folder / "summary.json", summary)
-        draw_ladder([summary], folder / "ladder.png")
+        draw_lr_sweep([summary], folder / "ladder.png")
     return summary
 
 
-def _outcome(run: Run, setup: Setup) -> dict[str, Any]:
+def _outcome(run: TrainingResult, setup: Setup) -> dict[str, Any]:
+    """Return a run's entry in the summary."""
     entropy = run.samples[-1].layer_means("normalized_entropy") if run.samples else {}
     logits = run.samples[-1].layer_means("max_logit") if run.samples else {}
     return {

@@ -1,4 +1,4 @@
-"""The collapse experiment's figures: the four runs, and the ladder of rates."""
+"""The collapse experiment's figures: the four runs, and the learning-rate sweep."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from stabilizer.diagnosis import style
 from stabilizer.records import ALARMS
 
-from ..runner import FINAL_STEPS, Run
+from ..runner import FINAL_STEPS, TrainingResult
 from .collapse_report import TITLES, Result, alarms
 from .run_curves import smooth_loss
 
@@ -19,8 +19,8 @@ _COLOURS = dict(zip(TITLES, (style.GREY, style.RED, style.BLUE, style.GREEN), st
 _ORDER = ("baseline", "doubled_reparam", "doubled_repaired", "doubled")  # the last two coincide at first
 
 
-def draw(runs: dict[str, Run], results: dict[str, Result], path: Path) -> None:
-    """Loss, entropy and max logit of all runs together, with the doubled run's alarm marked."""
+def draw(runs: dict[str, TrainingResult], results: dict[str, Result], path: Path) -> None:
+    """Draw the loss, entropy and max logit of all runs together, with the doubled run's alarm marked."""
     alarm = next((event for event in runs["doubled"].events if event.kind in ALARMS), None)
     with style.figure(path, width=11, height=5) as figure:
         panels = figure.subplot_mosaic(
@@ -44,11 +44,11 @@ def draw(runs: dict[str, Run], results: dict[str, Result], path: Path) -> None:
         if alarm is not None:
             for axes in panels.values():
                 axes.axvline(alarm.step, color="black", ls="--", lw=1)
-            _label(panels["loss"], alarm.step, f"“{alarm.kind}” alarm\nat step {alarm.step}")
+            _annotate_step(panels["loss"], alarm.step, f"“{alarm.kind}” alarm\nat step {alarm.step}")
 
 
-def draw_ladder(summaries: list[dict[str, Any]], path: Path) -> None:
-    """Final loss against the rate: a dot for each seed, or a cross if it raised an alarm."""
+def draw_lr_sweep(summaries: list[dict[str, Any]], path: Path) -> None:
+    """Draw final loss against learning rate: a dot for each seed, or a cross if it raised an alarm."""
     with style.figure(path, width=7, height=4) as figure:
         axes, rates = figure.subplots(), set()
         for reparam, name, colour in ((False, "Plain", style.RED), (True, "σReparam", style.GREEN)):
@@ -67,11 +67,11 @@ def draw_ladder(summaries: list[dict[str, Any]], path: Path) -> None:
         axes.legend()
 
 
-def _by_step(run: Run, statistic: str, reduce: Any) -> tuple[list[int], list[float]]:
+def _by_step(run: TrainingResult, statistic: str, reduce: Any) -> tuple[list[int], list[float]]:
     values = [reduce(sample.layer_means(statistic).values() or [math.nan]) for sample in run.samples]
     return [sample.step for sample in run.samples], values
 
 
-def _label(axes: Axes, step: int, text: str) -> None:
+def _annotate_step(axes: Axes, step: int, text: str) -> None:
     place = {"xycoords": ("data", "axes fraction"), "xytext": (6, 0), "textcoords": "offset points"}
     axes.annotate(text, (step, 0.04), weight="bold", **place)  # type: ignore[arg-type]

@@ -25,20 +25,20 @@ Result = dict[str, Any]
 
 
 def table(summary: dict[str, Any]) -> Table:
-    """One row for each run, after those of any ladder or search."""
+    """Make a table with a row for each run, after those of any learning-rate sweep or search."""
     further = summary.get("ladder") or summary.get("search", [])
     rows = [("σReparam" if result.get("reparam") else "Plain", result) for result in further]
     return _table(rows + [(TITLES[name], result) for name, result in summary["runs"].items()], len(rows))
 
 
 def seeds_table(summaries: list[dict[str, Any]]) -> Table:
-    """Each seed's final losses, against its best plain run."""
+    """Make a table of each seed's final losses, relative to its best plain run."""
     headers = ["Best plain", *TITLES.values(), "Alarm at"]
     columns = [Column(header.replace(" ", "\n", 1), justify="right") for header in headers]
     drawn = Table("Seed", *columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     for summary in summaries:
         best, runs = best_plain(summary), summary["runs"]
-        cells = [_against(runs[name], best) + "!" * bool(alarms(runs[name])) for name in TITLES]
+        cells = [_relative_loss(runs[name], best) + "!" * bool(alarms(runs[name])) for name in TITLES]
         step = next((str(e["step"]) for e in runs["doubled"]["events"] if e["kind"] in ALARMS), "none")
         drawn.add_row(str(summary["seed"]), f"{best['final_loss']:.3f} at {best['lr']:.2g}", *cells, step)
     drawn.caption = "! marks a run with an alarm."
@@ -46,6 +46,7 @@ def seeds_table(summaries: list[dict[str, Any]]) -> Table:
 
 
 def best_plain(summary: dict[str, Any]) -> Result:
+    """Return the run without a remedy that has the lowest final loss."""
     tried = [*summary.get("search", []), *summary.get("ladder", [])]
     plain = [
         summary["runs"]["baseline"],
@@ -56,6 +57,7 @@ def best_plain(summary: dict[str, Any]) -> Result:
 
 
 def images_found(about: dict[str, Any]) -> str:
+    """Say how many images were read, and which files were skipped."""
     text, skipped = (
         "{images:,} images to train on, {held_out:,} held out, {classes} classes.",
         about["skipped"],
@@ -72,10 +74,11 @@ def images_found(about: dict[str, Any]) -> str:
 
 
 def conclusion(summary: dict[str, Any]) -> str:
+    """Compare the three doubled runs with the best plain one in words, and suggest what to try next."""
     best, runs = best_plain(summary), summary["runs"]
     if not 0 < best["final_loss"] < math.inf:
         return "No plain run's final loss gives anything to compare with. --find-lr looks for a stable rate."
-    _, doubled, repaired, wrapped = (_against(runs[name], best) for name in TITLES)
+    _, doubled, repaired, wrapped = (_relative_loss(runs[name], best) for name in TITLES)
     lines = [
         f"Against the best plain run here (rate {best['lr']:.3g}), the doubled rate ends at {doubled}, "
         f"with a repair at {repaired}, and with σReparam at {wrapped}."
@@ -87,7 +90,7 @@ def conclusion(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _against(result: Result, best: Result) -> str:
+def _relative_loss(result: Result, best: Result) -> str:
     if math.isinf(result["final_loss"]) or not best["final_loss"]:
         return "no finite ratio"
     stopped = f" (stopped at step {result['stopped_at']})" if "stopped_at" in result else ""
@@ -107,10 +110,11 @@ def _table(rows: list[tuple[str, Result]], first_section: int) -> Table:
     )
     for number, (title, result) in enumerate(rows, 1):
         cells = ["unknown" if result[key] is None else form.format(result[key]) for key, _, form in columns]
-        said = "[bold red]" + "\n".join(alarms(result)) if alarms(result) else "none"
-        drawn.add_row(title, *cells, said, end_section=number == first_section)
+        raised = "[bold red]" + "\n".join(alarms(result)) if alarms(result) else "none"
+        drawn.add_row(title, *cells, raised, end_section=number == first_section)
     return drawn
 
 
 def alarms(result: Result) -> list[str]:
+    """List a run's alarms, such as "collapse at 120"."""
     return [f"{event['kind']} at {event['step']}" for event in result["events"] if event["kind"] in ALARMS]

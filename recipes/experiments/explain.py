@@ -57,7 +57,7 @@ def explain(folder: Path, *, seed: int, steps: int) -> dict[str, Any]:
 
 @torch.no_grad()
 def spans_by_position(model: nn.Module, tokens: Tensor) -> Tensor:
-    """Effective span [layers, heads, positions] of a causal model.
+    """Return the effective span [layers, heads, positions] of a causal model.
 
     A longer prefix leaves the earlier queries as they were, so its total entropy grows by the new query's.
     """

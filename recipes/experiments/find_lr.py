@@ -1,4 +1,4 @@
-"""Find the learning rate that a model bears, and whose double it does not."""
+"""Find a learning rate at which a model trains well, and at twice which it does not."""
 
 import math
 from collections.abc import Callable
@@ -7,20 +7,25 @@ from functools import partial
 from stabilizer.errors import InputError
 from stabilizer.records import ALARMS
 
-from ..runner import Run
-from .harm import label
+from ..runner import TrainingResult
+from .harm import classify_harm
 
 MAX_RUNS = 12
 
 
-def find_pair(train: Callable[[float], Run], start: float) -> tuple[float, dict[float, Run]]:
-    """The rate below the lowest harmful one, and every run. A start that already fails is halved first."""
+def find_stable_lr(
+    train: Callable[[float], TrainingResult], start: float
+) -> tuple[float, dict[float, TrainingResult]]:
+    """Return half the lowest harmful learning rate, and every run that the search made.
+
+    The search doubles the learning rate from ``start``, or first halves it if that already fails.
+    """
     runs = {start: train(start)}
     while True:
         lowest = min(runs)
         if _failed(runs[lowest]):
             lr = lowest / 2
-        elif harmful := _harmful(runs):
+        elif harmful := _harmful_lrs(runs):
             return min(harmful) / 2, runs
         else:
             lr = max(runs) * 2
@@ -32,11 +37,11 @@ def find_pair(train: Callable[[float], Run], start: float) -> tuple[float, dict[
         runs[lr] = train(lr)
 
 
-def _failed(run: Run) -> bool:
+def _failed(run: TrainingResult) -> bool:
     return math.isinf(run.final_loss) or any(event.kind in ALARMS for event in run.events)
 
 
-def _harmful(runs: dict[float, Run]) -> list[float]:
-    best_rate, best = min(runs.items(), key=lambda item: item[1].final_loss)
-    judge = partial(label, best=best.final_loss, best_lr=best_rate)
-    return [lr for lr, run in runs.items() if judge(run.final_loss, lr) == "harmed"]
+def _harmful_lrs(runs: dict[float, TrainingResult]) -> list[float]:
+    best_lr, best = min(runs.items(), key=lambda item: item[1].final_loss)
+    classify = partial(classify_harm, best=best.final_loss, best_lr=best_lr)
+    return [lr for lr, run in runs.items() if classify(run.final_loss, lr) == "harmed"]

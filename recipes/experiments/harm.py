@@ -2,11 +2,18 @@
 
 from typing import Literal
 
-HARMED, FINE = 0.1, 0.02  # above the best loss, both as a share of it and in nats
+# How far a final loss is above the best one, both as a share of it and in nats
+MIN_HARMED_GAP = 0.1
+MAX_FINE_GAP = 0.02
 
 
-def label(loss: float, lr: float, *, best: float, best_lr: float) -> Literal["harmed", "fine", "between"]:
-    """``best`` is the lowest final loss at any rate, with everything else the same."""
-    if lr <= best_lr or loss - best <= FINE * max(best, 1):
+def classify_harm(
+    loss: float, lr: float, *, best: float, best_lr: float
+) -> Literal["harmed", "fine", "between"]:
+    """Class a run with this final ``loss`` and ``lr`` as harmed by its learning rate, fine, or between.
+
+    ``best`` is the lowest final loss at any learning rate, with everything else the same.
+    """
+    if lr <= best_lr or loss - best <= MAX_FINE_GAP * max(best, 1):
         return "fine"
-    return "harmed" if loss - best >= HARMED * max(best, 1) else "between"
+    return "harmed" if loss - best >= MIN_HARMED_GAP * max(best, 1) else "between"

@@ -6,20 +6,21 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
+from stabilizer import Event
 from stabilizer.diagnosis import style
-from stabilizer.records import ALARMS, Event
+from stabilizer.records import ALARMS
 
-from ..runner import Run
+from ..runner import TrainingResult
 
 
-def smooth_loss(run: Run, window: int) -> tuple[range, list[float]]:
-    """Trailing means, over a window that starts small so that the early fall is not delayed."""
+def smooth_loss(run: TrainingResult, window: int) -> tuple[range, list[float]]:
+    """Return steps and trailing mean losses. The window starts small, so the early fall is not delayed."""
     steps = range(1, len(run.losses) + 1)
     return steps, [fmean(run.losses[step - min(window, step // 4 + 1) : step]) for step in steps]
 
 
-def plot_entropy(axes: Axes, run: Run, events: Sequence[Event]) -> None:
-    """Each layer's normalised entropy, with ``events`` marked."""
+def plot_entropy(axes: Axes, run: TrainingResult, events: Sequence[Event]) -> None:
+    """Plot each layer's normalised entropy, with ``events`` marked."""
     means = [sample.layer_means("normalized_entropy") for sample in run.samples]
     layers = list(run.samples[0].layers) if run.samples else []
     steps = [sample.step for sample in run.samples]

@@ -47,7 +47,7 @@ def sweep(
         "precision": Hardware().trainer_arguments()["precision"],
     }
     path = folder / "summary.json"
-    stored = _stored(path, recipe)
+    stored = _load_stored_runs(path, recipe)
     wanted = [(s, m, lr, seed) for s, seed, m, lr in product(settings, range(seeds), methods, rates)]
     missing = [key for key in wanted if key not in stored]
     if missing:
@@ -70,10 +70,10 @@ def sweep(
 
 
 def outcome(rows: Sequence[Row]) -> dict[str, Any]:
-    """One method's loss by rate, its best, and its sensitivity to the rate (Wortsman et al.).
+    """Return one method's loss by learning rate, its best, and its LR sensitivity (Wortsman et al.).
 
     A run that diverged, or ended above its initial loss, counts as its initial loss. If all did there is no
-    best, and then, as with a single rate, no sensitivity.
+    best, and then, as with a single learning rate, no sensitivity.
     """
     losses: dict[float, list[float]] = {}
     for row in rows:
@@ -92,7 +92,7 @@ def outcome(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _train(setup: Setup, setting: str, method: str, lr: float, seed: int) -> Row:
-    setup = setup.changed(
+    setup = setup.with_architecture(
         qk_norm=method in ("qk_norm", "both"), norm="none" if setting == "no-norm" else "pre"
     )
     setup = replace(setup, warmup=0) if setting == "no-warmup" else setup
@@ -104,7 +104,8 @@ def _train(setup: Setup, setting: str, method: str, lr: float, seed: int) -> Row
     return dict(zip(_KEY, (setting, method, lr, seed), strict=True)) | losses
 
 
-def _stored(path: Path, recipe: dict[str, Any]) -> dict[tuple[Any, ...], Row]:
+def _load_stored_runs(path: Path, recipe: dict[str, Any]) -> dict[tuple[Any, ...], Row]:
+    """Return the runs in the summary at ``path`` by key, or start one. Refuse that of another recipe."""
     if not path.is_file():
         write_summary(new_folder(path.parent, name="sweep") / path.name, {"recipe": recipe, "runs": []})
     try:

@@ -22,6 +22,7 @@ METHODS = {
 
 
 def table(summary: dict[str, Any]) -> Table:
+    """Make a table of each method's best learning rate, best loss and LR sensitivity."""
     numbers = [Column(name, justify="right") for name in ("Best rate", "Best loss", "LR sensitivity")]
     drawn = Table("Setting", "Method", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
     for setting, methods in summary["results"].items():
@@ -31,7 +32,7 @@ def table(summary: dict[str, Any]) -> Table:
 
 
 def loss_table(summary: dict[str, Any]) -> Table:
-    """The seeds' mean final loss at each rate."""
+    """Make a table of the seeds' mean final loss at each learning rate."""
     drawn = Table("Final loss", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     for setting, methods in summary["results"].items():
         for lr in next(iter(methods.values()))["rates"] if not drawn.rows else ():
@@ -50,7 +51,7 @@ def _figures(result: dict[str, Any]) -> tuple[str, str, str]:
 
 
 def draw(summary: dict[str, Any], path: Path) -> None:
-    """One panel per setting: the seeds' mean as a line, and their range as a band."""
+    """Draw one panel for each setting: the seeds' mean as a line, and their range as a band."""
     results = summary["results"]
     with style.figure(path, width=max(3.3 * len(results), 6), height=4) as figure:
         panels = figure.subplots(1, len(results), squeeze=False)[0]

@@ -17,7 +17,7 @@ from stabilizer.diagnosis import style
 from stabilizer.records import Sample
 from stabilizer.temperature import attention_temperature
 
-from ..runner import Run
+from ..runner import TrainingResult
 from ..setups import Setup
 from .run_curves import plot_entropy, smooth_loss
 
@@ -26,7 +26,7 @@ COLOURS = {"control": style.BLUE, "during_warmup": style.RED, "after_warmup": st
 _WINDOW = 10  # steps of loss to average, few enough to show a spike
 
 
-class Drop(lightning.Callback):
+class TemperatureDrop(lightning.Callback):
     """Holds the model at temperature ``tau`` from ``step`` until the run ends."""
 
     def __init__(self, model: nn.Module, *, tau: float, step: int) -> None:
@@ -39,12 +39,14 @@ class Drop(lightning.Callback):
 
 
 def compare(setup: Setup, folder: Path, *, tau: float, seed: int) -> dict[str, Any]:
-    """Three runs from the same weights and batches: no drop, one halfway through the warm-up, and one
-    halfway through the run. Writes event files, a figure and the summary."""
+    """Train three runs from the same weights and batches. Write event files, a figure and the summary.
+
+    One has no drop, one drops halfway through the warm-up, and one halfway through the run.
+    """
     runs, results = {}, {}
     for name, step in zip(TITLES, (None, setup.warmup // 2, setup.steps // 2), strict=True):
         model = setup.build(seed)
-        drop = Drop(model, tau=tau, step=setup.steps if step is None else step)
+        drop = TemperatureDrop(model, tau=tau, step=setup.steps if step is None else step)
         with drop.held:
             run = runs[name] = setup.train(
                 model,
@@ -88,8 +90,8 @@ def _entropy(sample: Sample) -> float | None:
     return fmean(layers.values()) if layers else None
 
 
-def _draw(runs: dict[str, Run], summary: dict[str, Any], path: Path) -> None:
-    """Loss above and each layer's entropy below, one column per run, with the drop and the events marked."""
+def _draw(runs: dict[str, TrainingResult], summary: dict[str, Any], path: Path) -> None:
+    """Draw the loss above and each layer's entropy below, one column a run, with drop and events marked."""
     with style.figure(path, width=11, height=5.4) as figure:
         axes = figure.subplots(2, len(runs), sharex=True, sharey="row")
         for (name, run), above, below in zip(runs.items(), *axes, strict=True):

@@ -24,7 +24,7 @@ SHIFTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def compare(folder: Path, *, dim: int, length: int, prompts: int, seed: int) -> dict[str, Any]:
-    """Closed form, simulation, linear attention and Bayes under each shift; writes a figure and summary."""
+    """Compute each shift's error by closed form, simulation and Bayes. Write a figure and the summary."""
     layer = theory.ridge_layer(theory.Regression(dim), length)
     results, curves = {}, {}
     for name, (_, shift) in SHIFTS.items():

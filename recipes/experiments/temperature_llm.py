@@ -14,8 +14,8 @@ from stabilizer import temperature
 from stabilizer.cli.output import write_summary
 from stabilizer.errors import InputError
 
-from .temperature_llm_report import draw as draw_figure
-from .word_sorting import QUERIES, Prompt, Scorer, draw
+from .temperature_llm_report import draw
+from .word_sorting import QUERIES, Prompt, Scorer, sample_prompts
 
 RESAMPLES = 10_000
 MOMENT_PROMPTS = 4  # each gives every head dozens of queries
@@ -26,18 +26,18 @@ def compare(
 ) -> dict[str, Any]:
     """At each noise level, search for a temperature and score it against 1. Writes a figure and summary."""
     choosing, shots = math.ceil(prompts / 3), scorer.shots
-    clean = draw("choose", min(choosing, MOMENT_PROMPTS), shots=shots, noise=0, seed=seed)
+    clean = sample_prompts("choose", min(choosing, MOMENT_PROMPTS), shots=shots, noise=0, seed=seed)
     results = []
     for noise in tqdm(levels, desc="Noise levels", disable=None):
-        choose = draw("choose", choosing, shots=shots, noise=noise, seed=seed)
-        score = draw("score", prompts, shots=shots, noise=noise, seed=seed)
+        choose = sample_prompts("choose", choosing, shots=shots, noise=noise, seed=seed)
+        score = sample_prompts("score", prompts, shots=shots, noise=noise, seed=seed)
         try:
-            found = temperature.search(scorer.model, choose, loss=lambda p: _outcome(scorer, p)[0])
+            found = temperature.search(scorer.model, choose, loss=lambda p: _loss_and_accuracy(scorer, p)[0])
         except ValueError as error:
             raise InputError(f"Cannot search {name}'s temperature: {error}") from error
-        plain = torch.stack([_outcome(scorer, prompt) for prompt in score])
+        plain = torch.stack([_loss_and_accuracy(scorer, prompt) for prompt in score])
         with temperature.attention_temperature(scorer.model, found.tau):
-            tuned = torch.stack([_outcome(scorer, prompt) for prompt in score])
+            tuned = torch.stack([_loss_and_accuracy(scorer, prompt) for prompt in score])
         results.append(
             {
                 "noise": noise,
@@ -46,9 +46,9 @@ def compare(
                 "trials": [[tau, loss] for tau, loss in found.trials.items()],
                 **{
                     metric: {
-                        "at_1": interval(plain[:, i]),
-                        "tuned": interval(tuned[:, i]),
-                        "change": interval(tuned[:, i] - plain[:, i]),
+                        "at_1": bootstrap_interval(plain[:, i]),
+                        "tuned": bootstrap_interval(tuned[:, i]),
+                        "change": bootstrap_interval(tuned[:, i] - plain[:, i]),
                     }
                     for i, metric in enumerate(("loss", "accuracy"))
                 },
@@ -63,12 +63,12 @@ def compare(
         "levels": results,
     }
     write_summary(folder / "summary.json", summary)
-    draw_figure(summary, folder / "llm.png")
+    draw(summary, folder / "llm.png")
     return summary
 
 
-def interval(values: Tensor) -> dict[str, float]:
-    """The mean and its 95% bootstrap interval. Pass one value per prompt: its queries are not independent."""
+def bootstrap_interval(values: Tensor) -> dict[str, float]:
+    """Return the mean and its 95% interval. Pass one value a prompt, whose queries are not independent."""
     generator = torch.Generator().manual_seed(0)
     means = [
         values[torch.randint(len(values), (RESAMPLES // 100, len(values)), generator=generator)].mean(1)
@@ -78,8 +78,8 @@ def interval(values: Tensor) -> dict[str, float]:
     return {"mean": float(values.mean()), "low": low, "high": high}
 
 
-def _outcome(scorer: Scorer, prompt: Prompt) -> Tensor:
-    """Cross-entropy and accuracy over the prompt's queries."""
+def _loss_and_accuracy(scorer: Scorer, prompt: Prompt) -> Tensor:
+    """Return [cross-entropy, accuracy] over the prompt's queries."""
     scores, labels = scorer(prompt), torch.tensor([label for _, label in prompt.queries])
     return torch.stack([F.nll_loss(scores, labels), (scores.argmax(-1) == labels).float().mean()])
 

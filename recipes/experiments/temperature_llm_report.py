@@ -27,7 +27,7 @@ def table(summary: dict[str, Any]) -> Table:
 
 
 def draw(summary: dict[str, Any], path: Path) -> None:
-    """The search on the left; held-out loss and accuracy against noise on the right."""
+    """Draw the search on the left, and held-out loss and accuracy against noise on the right."""
     levels = summary["levels"]
     noise = [100 * level["noise"] for level in levels]
     with style.figure(path, width=11, height=3.8) as figure:

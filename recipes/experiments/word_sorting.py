@@ -39,10 +39,13 @@ class Prompt:
     queries: list[tuple[str, int]]  # (word, its true label)
 
 
-def draw(
+def sample_prompts(
     split: Literal["choose", "score"], count: int, *, shots: int, noise: float, seed: int
 ) -> list[Prompt]:
-    """Prompts that differ between noise levels only in their labels; more noise spoils the same ones too."""
+    """Sample ``count`` prompts, in which a share ``noise`` of the demonstrations has a wrong label.
+
+    Noise levels differ only in the labels, and more noise spoils the same ones too.
+    """
     half = slice(split == "score", None, 2)
     words = [(word, label) for label, text in enumerate(WORDS.values()) for word in text.split()[half]]
     generator, prompts = random.Random(f"{split} {seed}"), []
@@ -70,28 +73,28 @@ class Scorer:
             raise InputError(f"This model's tokenizer cannot tell {', '.join(LABELS)} apart. Pass another.")
         # Sharing the demonstrations takes a model that honours a mask and positions. ALiBi, sliding windows
         # and recurrent layers may not, and then each query is run on its own.
-        (prompt,) = draw("choose", 1, shots=shots, noise=0, seed=0)
-        alone = self._alone(Prompt(prompt.demonstrations, prompt.queries[-1:]))
+        (prompt,) = sample_prompts("choose", 1, shots=shots, noise=0, seed=0)
+        alone = self._score_separately(Prompt(prompt.demonstrations, prompt.queries[-1:]))
         try:
-            self.shared = torch.allclose(self._together(prompt)[-1:], alone, atol=1e-3)
+            self.shared = torch.allclose(self._score_in_one_sequence(prompt)[-1:], alone, atol=1e-3)
         except (TypeError, ValueError, RuntimeError, IndexError):
             self.shared = False
 
     def __call__(self, prompt: Prompt) -> Tensor:
-        """[queries, labels], normalised over the labels."""
-        return self._together(prompt) if self.shared else self._alone(prompt)
+        """Return log-probabilities [queries, labels], normalised over the labels."""
+        return self._score_in_one_sequence(prompt) if self.shared else self._score_separately(prompt)
 
     def sequence(self, prompt: Prompt) -> Tensor:
         """The tokens of the demonstrations, [1, tokens]."""
         return torch.tensor([self._split(prompt)[0]], device=self.model.device)
 
-    def _alone(self, prompt: Prompt) -> Tensor:
+    def _score_separately(self, prompt: Prompt) -> Tensor:
         shared, endings = self._split(prompt)
         rows = [torch.tensor([shared + ending], device=self.model.device) for ending in endings]
         return self._over_labels(torch.cat([self._logits(row)[-1:] for row in rows]))
 
-    def _together(self, prompt: Prompt) -> Tensor:
-        """One sequence, in which each query sees the demonstrations and itself, at the same positions."""
+    def _score_in_one_sequence(self, prompt: Prompt) -> Tensor:
+        """Score all queries at once. Each sees the demonstrations and itself, at the same positions."""
         shared, endings = self._split(prompt)
         tokens, owners, positions = list(shared), [0] * len(shared), list(range(len(shared)))
         lasts = []

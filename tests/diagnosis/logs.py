@@ -3,8 +3,7 @@
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from stabilizer.diagnosis.runs import read_runs
-from stabilizer.diagnosis.verdict import make_verdict
+import stabilizer
 from stabilizer.loggers.scalars import LOG_ID, RESUMED_LOG_ID, scalars
 from stabilizer.loggers.tensorboard import TensorBoardWriter
 from stabilizer.records import Event, LayerStats, Sample
@@ -41,8 +40,8 @@ def falling(step):
 
 
 def only(folder):
-    (run,) = read_runs([folder])
-    return run, make_verdict(run)
+    (verdict,) = findings = stabilizer.diagnose(folder)
+    return findings.logs[0], verdict
 
 
 def damage(folder, share):

@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
-from stabilizer.diagnosis.runs import read_runs
 from stabilizer.loggers import tensorboard
 from tests.diagnosis.logs import falling, log
 from tests.integrations.loops import Run
@@ -68,7 +67,7 @@ def test_the_users_own_loss_as_a_tensor(tmp_path):
     with SummaryWriter(str(tmp_path)) as writer:
         for step in range(3):
             writer.add_scalar("train/loss", step / 2, step, new_style=True, double_precision=step == 1)
-    assert read_runs([tmp_path])[0].loss == {0: 0, 1: 0.5, 2: 1}
+    assert stabilizer.diagnose(tmp_path).logs[0].loss == {0: 0, 1: 0.5, 2: 1}
 
 
 def test_the_overview_finds_prefixed_tags():

@@ -4,8 +4,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 import stabilizer
-from stabilizer.diagnosis.runs import read_runs
-from stabilizer.diagnosis.verdict import make_verdict
 from stabilizer.loggers.scalars import LOG_ID, MEAN_ENTROPY, RESUMED_LOG_ID, event_marks
 from stabilizer.loggers.tensorboard import TensorBoardWriter
 from stabilizer.records import Event
@@ -42,7 +40,7 @@ def test_a_resume_replaces_the_steps_it_repeats(tmp_path, first, second):
 
 def test_steps_that_go_back_without_an_id_are_another_run(tmp_path):
     log(tmp_path, [0, 10, 20, 30, 20, 30, 40])
-    assert [run.steps for run in read_runs([tmp_path])] == [[0, 10, 20, 30], [20, 30, 40]]
+    assert [run.steps for run in stabilizer.diagnose(tmp_path).logs] == [[0, 10, 20, 30], [20, 30, 40]]
 
 
 def test_a_resume_is_joined_to_the_run_that_it_names_and_not_to_the_one_that_it_looks_like(tmp_path):
@@ -50,7 +48,7 @@ def test_a_resume_is_joined_to_the_run_that_it_names_and_not_to_the_one_that_it_
     log(tmp_path / "b", range(0, 200, 10), lambda step: 0.3, ids=[2**24])
     log(tmp_path / "c", range(200, 300, 10), lambda step: 0.8, ids=[3, 2**24])
     for logdirs in ([tmp_path], sorted(tmp_path.iterdir())):
-        assert [run.name for run in read_runs(logdirs)] == ["a", "b + c"]
+        assert [run.name for run in stabilizer.diagnose(*logdirs)] == ["a", "b + c"]
 
 
 @pytest.mark.parametrize("folder", ["version_0", "version_1"])
@@ -108,8 +106,9 @@ def test_monitors_that_share_a_log_resume_as_one_run(tmp_path):
 def test_a_fresh_start_in_the_same_folder_hides_nothing(tmp_path):
     log(tmp_path, range(0, 100, 10), events=[(50, "collapse", "Why.")])
     log(tmp_path, range(0, 100, 10))
-    found = read_runs([tmp_path])
-    assert [make_verdict(run).status for run in found] == ["collapse", "healthy"]
+    verdicts = stabilizer.diagnose(tmp_path)
+    found = verdicts.logs
+    assert [verdict.status for verdict in verdicts] == ["collapse", "healthy"]
     assert found[0].name != found[1].name
 
 
@@ -135,7 +134,7 @@ def test_linked_folders_are_read_once(tmp_path):
     log(tmp_path / "logs/b", [0], ids=[2])
     for link, target in [("a", "../elsewhere"), ("a_latest", "b"), ("loop", ".")]:
         (tmp_path / "logs" / link).symlink_to(target)
-    assert [run.name for run in read_runs([tmp_path / "logs"])] == ["a", "b"]
+    assert [run.name for run in stabilizer.diagnose(tmp_path / "logs").logs] == ["a", "b"]
 
 
 def test_a_killed_run_is_read_up_to_the_cut(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from stabilizer import measuring
 from stabilizer.recipes.benchmarks.architectures.checking import check
-from stabilizer.recipes.benchmarks.architectures.run import isolated
+from stabilizer.recipes.benchmarks.architectures.run import check_in_subprocess
 from tests.cli.command import refusal, run, summary_in
 
 
@@ -57,21 +57,21 @@ def test_a_wrong_number_is_found_out(spoil, reason):
     assert result["verdict"] == "wrong" and reason in result["reason"]
 
 
-def dies_while_measured(name, *, stake):
-    stake("wrong")
+def dies_while_measured(name, *, on_stage):
+    on_stage("wrong")
     os._exit(1)
 
 
-def hangs_while_built(name, *, stake):
+def hangs_while_built(name, *, on_stage):
     time.sleep(600)
 
 
 def test_a_crash_or_a_hang_costs_one_verdict():
-    assert isolated("", seconds=90, work=dies_while_measured) == {
+    assert check_in_subprocess("", seconds=90, work=dies_while_measured) == {
         "verdict": "wrong",
         "reason": "its process died",
     }
-    assert isolated("", seconds=0.1, work=hangs_while_built)["verdict"] == "not built"
+    assert check_in_subprocess("", seconds=0.1, work=hangs_while_built)["verdict"] == "not built"
 
 
 def test_refusals(tmp_path):

@@ -79,9 +79,9 @@ def test_pass_keys_lie_deeper_and_deeper():
 
 
 def test_change_and_its_standard_error():
-    found = passages.change([2.1, 3.3], [2.0, 3.0])
+    found = passages.perplexity_change([2.1, 3.3], [2.0, 3.0])
     assert found == pytest.approx({"change": math.exp(0.2) - 1, "standard_error": 0.1 * math.exp(0.2)})
-    assert passages.change([2.1], [2.0])["standard_error"] is None
+    assert passages.perplexity_change([2.1], [2.0])["standard_error"] is None
 
 
 def test_the_command_reads_a_windows_file_alike(inputs, tmp_path, capsys):

@@ -11,9 +11,9 @@ from lightning.pytorch.callbacks import SpikeDetection
 
 import stabilizer
 from stabilizer.recipes.benchmarks.detection import families, rules
-from stabilizer.recipes.benchmarks.detection.scores import won_back
+from stabilizer.recipes.benchmarks.detection.scores import loss_recovered
 from stabilizer.recipes.benchmarks.detection.traces import INTERVAL, Trace
-from stabilizer.recipes.experiments.harm import label
+from stabilizer.recipes.experiments.harm import classify_harm
 from stabilizer.records import ALARMS
 from tests.cli.command import refusal, run, summary_in
 from tests.integrations.harness import loader, trainer
@@ -70,7 +70,7 @@ def test_a_replayed_trace_gives_the_events_of_a_live_monitor(tmp_path):
     ],
 )
 def test_labels_come_from_the_final_loss(best, final, lr, expected):
-    assert label(trace([6.0] + [final] * 40).final_loss, lr, best=best, best_lr=1) == expected
+    assert classify_harm(trace([6.0] + [final] * 40).final_loss, lr, best=best, best_lr=1) == expected
 
 
 def test_a_held_out_loss_is_the_final_one():
@@ -78,7 +78,7 @@ def test_a_held_out_loss_is_the_final_one():
 
 
 def test_won_back_is_the_share_of_the_gap_that_closed():
-    assert won_back({"final_loss": 3.0, "best_loss": 2.0, "rescued_loss": 2.25}) == 0.75
+    assert loss_recovered({"final_loss": 3.0, "best_loss": 2.0, "rescued_loss": 2.25}) == 0.75
 
 
 @pytest.mark.parametrize("spike", [2.9, 3.5, 4.5, 9.0, math.nan])
@@ -117,8 +117,8 @@ def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, mo
     run(*options, tmp_path / "first")
     fine, harmed = summary_in(tmp_path / "first")["runs"]
     assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
-    assert harmed["rescues"] and won_back(harmed) > 0.3
-    assert harmed["repairs"] and won_back(harmed, "repair") > 0.3
+    assert harmed["rescues"] and loss_recovered(harmed) > 0.3
+    assert harmed["repairs"] and loss_recovered(harmed, "repair") > 0.3
     assert min(harmed["repairs_when_sick"], default=math.inf) > harmed["repairs"][0] + 30
     assert fine["repaired_loss"] == fine["final_loss"]
 

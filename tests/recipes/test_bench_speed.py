@@ -33,9 +33,9 @@ def test_a_quick_run_reports_every_part_and_never_overwrites(tmp_path, monkeypat
     summary = json.loads((tmp_path / "summary.json").read_text(encoding="utf-8"))
     assert summary["format"] == 1 and list(summary["parts"]) == list(report.PARTS)
     assert all(title in output for title, _ in report.PARTS.values()) and "missed" not in output
-    for figure in (figure for part in summary["parts"].values() for figure in part):
-        if figure["rounds"]:
-            assert figure["quartiles"][0] <= figure["value"] <= figure["quartiles"][1]
+    for measurement in (measurement for part in summary["parts"].values() for measurement in part):
+        if measurement["rounds"]:
+            assert measurement["quartiles"][0] <= measurement["value"] <= measurement["quartiles"][1]
     kept = {f["what"].split(",")[0]: f["value"] for f in summary["parts"]["reparam"] if "kept" in f["what"]}
     assert kept["wrapper"] < 0.1 and kept["in the optimizer"] == 0 and kept["spectral_norm"] >= 1
     with pytest.raises(InputError, match="already holds files"):
@@ -61,15 +61,15 @@ def test_a_known_cost_comes_out_as_it_went_in(monkeypatch):
     monkeypatch.setattr(
         torch.autograd, "backward", lambda *a, **k: taking(1 + next(steps) / 1e3, backward)(*a, **k)
     )
-    figures = {f.what: f for f in callback._case(PLAN, 1, 16, peer=False, share=0)}
-    assert figures["every step, own share"].quartiles == pytest.approx((2, 2), abs=0.02)
-    assert figures["defaults, own share"].value == pytest.approx(0.2, abs=0.002)
-    assert figures["every step, whole steps"].quartiles != pytest.approx((2, 2), abs=0.02)
-    assert figures["every step, whole steps"].value == pytest.approx(2, abs=0.2)
+    measurements = {f.what: f for f in callback._case(PLAN, 1, 16, peer=False, share=0)}
+    assert measurements["every step, own share"].quartiles == pytest.approx((2, 2), abs=0.02)
+    assert measurements["defaults, own share"].value == pytest.approx(0.2, abs=0.002)
+    assert measurements["every step, whole steps"].quartiles != pytest.approx((2, 2), abs=0.02)
+    assert measurements["every step, whole steps"].value == pytest.approx(2, abs=0.2)
 
 
 def test_every_arm_takes_every_place_equally_often():
-    turns = list(timing.turns("abc", replace(PLAN, least_rounds=6)))
+    turns = list(timing.schedule_arms("abc", replace(PLAN, least_rounds=6)))
     assert turns[:3] == [("a", False), ("b", False), ("c", False)] and all(counts for _, counts in turns[3:])
     places = Counter((arm, index % 3) for index, (arm, _) in enumerate(turns[3:]))
     assert len(places) == 9 and set(places.values()) == {2}
@@ -87,8 +87,8 @@ def test_the_peers_compute_what_we_compute():
 
 
 def test_the_counter_counts_launches_waits_and_live_memory():
-    counter, x = counts.Counter(), torch.empty(1000, device="meta")
-    with counts.DispatchMode(counter), counter.ours():
+    counter, x = counts.OperationCounter(), torch.empty(1000, device="meta")
+    with counts.DispatchMode(counter), counter.counting_memory():
         (x + 1).view(10, -1).mul_(2)
         y = torch.cat([x, x])
         y.sum().item(), x.cpu(), torch.ones(1).to("meta")
@@ -97,7 +97,7 @@ def test_the_counter_counts_launches_waits_and_live_memory():
 
 def test_a_sampled_step_waits_once_and_its_launches_and_memory_stay_low():
     plan = replace(PLAN, heads=12, count_layers=(1, 3), count_batch=(8, 1024))
-    found = {(f.case, f.what): f.value for f in counts.figures(plan)}
+    found = {(f.case, f.what): f.value for f in counts.measurements(plan)}
     assert {value for (_, what), value in found.items() if "waits" in what} == {1}
     for batch, most in (("dense", 90), ("packed", 320)):
         one, three = (

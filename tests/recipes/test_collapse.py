@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from stabilizer.errors import InputError
 from stabilizer.recipes import setups
 from stabilizer.recipes.data.tokens import read_text
-from stabilizer.recipes.experiments.find_lr import MAX_RUNS, find_pair
-from stabilizer.recipes.runner import Run
+from stabilizer.recipes.experiments.find_lr import MAX_RUNS, find_stable_lr
+from stabilizer.recipes.runner import TrainingResult
 from stabilizer.records import ALARMS, Event
 from tests.cli.command import refusal, run, summary_in
 
@@ -136,19 +136,19 @@ def test_the_large_models_have_ten_million_parameters_and_read_their_data(recipe
 
 def scripted(final_losses, alarmed=()):
     """Runs that start at a loss of 5."""
-    return lambda lr: Run(
+    return lambda lr: TrainingResult(
         [5.0] + [final_losses[lr]] * 40, [], [Event(0, "collapse", (), "")] * (lr in alarmed)
     )
 
 
 def test_the_search_stops_at_the_first_harmed_rate():
     losses = {1: 4.0, 2: 2.0, 4: 2.15, 8: 2.25, 16: 5.0}  # harm begins at 10% above the best
-    lr, tried = find_pair(scripted(losses), 1)
+    lr, tried = find_stable_lr(scripted(losses), 1)
     assert (lr, list(tried)) == (4, [1, 2, 4, 8])
 
 
 def test_the_search_goes_down_from_a_rate_that_already_fails():
-    lr, tried = find_pair(scripted({2: 2.0, 4: 3.0, 8: math.nan}, alarmed=[4]), 8)
+    lr, tried = find_stable_lr(scripted({2: 2.0, 4: 3.0, 8: math.nan}, alarmed=[4]), 8)
     assert (lr, list(tried)) == (2, [8, 4, 2])
 
 
@@ -183,7 +183,7 @@ def test_seeds_are_compared_with_their_best_plain_rate(tmp_path, capsys):
 
 def test_the_search_gives_up():
     with pytest.raises(InputError, match=f"from 1 to {2 ** (MAX_RUNS - 1)}"):
-        find_pair(scripted({2**i: 2.0 for i in range(99)}), 1)
+        find_stable_lr(scripted({2**i: 2.0 for i in range(99)}), 1)
 
 
 def test_the_found_pair_becomes_the_baseline_and_the_doubled_run(tmp_path):

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from stabilizer.errors import InputError
 from stabilizer.recipes.commands.temperature import app
 from stabilizer.recipes.experiments import word_sorting
-from stabilizer.recipes.experiments.temperature_llm import interval
-from stabilizer.recipes.experiments.word_sorting import LABELS, WORDS, Scorer, draw
+from stabilizer.recipes.experiments.temperature_llm import bootstrap_interval
+from stabilizer.recipes.experiments.word_sorting import LABELS, WORDS, Scorer, sample_prompts
 from stabilizer.temperature import attention_temperature
 
 
@@ -74,7 +74,7 @@ def test_llm_scores_the_chosen_temperature_on_other_prompts(tmp_path):
 
     losses, labels = [], tokenizer.convert_tokens_to_ids(LABELS)
     with attention_temperature(model, level["tau"]):
-        for prompt in draw("score", 4, shots=4, noise=0.5, seed=0):
+        for prompt in sample_prompts("score", 4, shots=4, noise=0.5, seed=0):
             start = "".join(f"{word}: {LABELS[label]}\n" for word, label in prompt.demonstrations)
             ids = torch.tensor(tokenizer([f"{start}{word}:" for word, _ in prompt.queries])["input_ids"])
             targets = torch.tensor([label for _, label in prompt.queries])
@@ -92,15 +92,15 @@ def test_llm_scores_the_chosen_temperature_on_other_prompts(tmp_path):
 )
 def test_queries_share_the_demonstrations_only_where_that_changes_nothing(kind, options, shared):
     scorer = Scorer(*tiny(kind, **options), shots=4)
-    (prompt,) = draw("score", 1, shots=4, noise=0.5, seed=3)
+    (prompt,) = sample_prompts("score", 1, shots=4, noise=0.5, seed=3)
     assert scorer.shared == shared
-    torch.testing.assert_close(scorer(prompt), scorer._alone(prompt), atol=1e-4, rtol=0)
+    torch.testing.assert_close(scorer(prompt), scorer._score_separately(prompt), atol=1e-4, rtol=0)
 
 
 def test_noise_spoils_exactly_its_share_and_the_splits_share_no_word():
     truth = {word: label for label, text in enumerate(WORDS.values()) for word in text.split()}
     assert len(truth) == 128
-    clean, noisy = (draw("score", 20, shots=16, noise=noise, seed=0) for noise in (0, 0.25))
+    clean, noisy = (sample_prompts("score", 20, shots=16, noise=noise, seed=0) for noise in (0, 0.25))
     for before, after in zip(clean, noisy, strict=True):
         assert all(truth[word] == label for word, label in before.demonstrations + after.queries)
         assert sum(truth[word] != label for word, label in after.demonstrations) == 4
@@ -109,7 +109,7 @@ def test_noise_spoils_exactly_its_share_and_the_splits_share_no_word():
     chosen, scored = (
         {
             word
-            for prompt in draw(split, 20, shots=16, noise=0, seed=0)
+            for prompt in sample_prompts(split, 20, shots=16, noise=0, seed=0)
             for word, _ in prompt.demonstrations + prompt.queries
         }
         for split in ("choose", "score")
@@ -121,7 +121,9 @@ def test_the_interval_is_close_to_the_normal_one():
     values = torch.randn(200) + 3
     half = 1.96 * values.std().item() / math.sqrt(200)
     mean = values.mean().item()
-    assert list(interval(values).values()) == pytest.approx([mean, mean - half, mean + half], abs=half / 15)
+    assert list(bootstrap_interval(values).values()) == pytest.approx(
+        [mean, mean - half, mean + half], abs=half / 15
+    )
 
 
 def test_a_prompt_too_long_for_the_model_is_refused():

@@ -23,8 +23,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 # All different, so that one axis cannot pass for another.
-SEQUENCES, HEADS, TOKENS, DECODED = 2, 6, 20, 7
-_MOST_PARAMETERS = 70e6
+SEQUENCES = 2
+HEADS = 6
+TOKENS = 20
+DECODED = 7
+_MAX_PARAMETERS = 70e6
 _SIZES = {
     r"(.*_)?(key_value|kv)_heads": 2,
     r"(.*_)?(attention_heads|n_heads?|num_heads)": HEADS,
@@ -48,7 +51,7 @@ _DEPTH = re.compile(r"(.*_)?(layers|n_layer|depths?|num_blocks)")
 
 
 @dataclass(frozen=True)
-class Subject:
+class Candidate:
     """A model, the inputs to try on it, and how to get it with "eager" or "default" attention."""
 
     build: Callable[[str], nn.Module]
@@ -65,21 +68,22 @@ def architectures() -> list[str]:
     return names
 
 
-def subjects(name: str) -> Iterator[Subject]:
+def candidates(name: str) -> Iterator[Candidate]:
+    """Yield ways to build a small model of an architecture, the smallest first."""
     library, kind = name.split("/")
     if library == "transformers":
         for narrow, shallow in (True, True), (True, False), (False, True):
-            yield Subject(partial(_transformers, kind, narrow, shallow), _transformers_inputs)
+            yield Candidate(partial(_transformers, kind, narrow, shallow), _transformers_inputs)
         return
     timm = import_timm()
     smallest = min(timm.list_models(module=kind), key=_size_rank)
     depths: list[dict[str, Any]] = [{"depth": 2}, {"depths": (2, 2, 2, 2)}, {}]
     for size, depth in product([{"img_size": 96}, {}], depths):
-        yield Subject(partial(_timm, smallest, size | depth), _timm_inputs)
+        yield Candidate(partial(_timm, smallest, size | depth), _timm_inputs)
 
 
 def import_timm() -> Any:
-    """timm's models need nothing of torchvision but a few names to import, so they can do without it."""
+    """Import timm, if need be without torchvision, of which its models need only a few names."""
     if "timm" not in sys.modules:
         try:
             import_module("torchvision")
@@ -111,8 +115,8 @@ def _random(make: Callable[[], nn.Module]) -> nn.Module:
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         sizes.append(parameter.numel())
-        if sum(sizes) > _MOST_PARAMETERS:
-            raise ValueError(f"it still has over {_MOST_PARAMETERS / 1e6:.0f} million parameters")
+        if sum(sizes) > _MAX_PARAMETERS:
+            raise ValueError(f"it still has over {_MAX_PARAMETERS / 1e6:.0f} million parameters")
 
     torch.manual_seed(0)
     with register_module_parameter_registration_hook(count), _WithoutInitialising():

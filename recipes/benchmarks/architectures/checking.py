@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...._torch import tree_leaves
-from ....measuring import measure
-from .building import TOKENS, Subject, subjects
+import stabilizer
+from stabilizer._torch import tree_leaves
+
+from .building import TOKENS, Candidate, candidates
 
 TOLERANCE = 1e-4  # nats
 CHECKS = ("maps", "maps, with padding", "heads")  # the strongest first
@@ -32,18 +33,21 @@ Inputs = dict[str, Tensor]
 Map = tuple[Tensor, Tensor]  # weights, and where their logits were masked; both with the keys last
 
 
-def check(name: str, *, stake: Callable[[str], None] = lambda _: None) -> Result:
-    """The verdict on an architecture. ``stake`` is told what a crash or a hang would mean from then on."""
+def check(name: str, *, on_stage: Callable[[str], None] = lambda _: None) -> Result:
+    """Return the verdict on an architecture.
+
+    Before each stage, ``on_stage`` is called with the verdict that a crash or a hang would mean from then on.
+    """
     result: Result | None = None
-    for subject in subjects(name):
-        stake("not built")
+    for candidate in candidates(name):
+        on_stage("not built")
         try:
-            model = subject.build("eager")
-            inputs = _first_that_runs(model, subject.inputs(model))
+            model = candidate.build("eager")
+            inputs = _first_that_runs(model, candidate.inputs(model))
         except Exception as error:
-            result = result or {"verdict": "not built", "reason": brief(error)}
+            result = result or {"verdict": "not built", "reason": one_line(error)}
             continue
-        result = _check_subject(subject, model, inputs, stake)
+        result = _check_candidate(candidate, model, inputs, on_stage)
         # Fewer layers may have lost the only ones with attention.
         if result["verdict"] != "no attention" or name.startswith("timm/"):
             break
@@ -51,8 +55,8 @@ def check(name: str, *, stake: Callable[[str], None] = lambda _: None) -> Result
     return result
 
 
-def brief(error: BaseException) -> str:
-    """One line, without the paths of this machine."""
+def one_line(error: BaseException) -> str:
+    """Describe an error in one line, without the paths of this machine."""
     return re.sub(r"(/[\w.-]+){3,}", "...", " ".join(f"{type(error).__name__}: {error}".split()))[:160]
 
 
@@ -73,8 +77,8 @@ def _first_that_runs(model: nn.Module, guesses: Iterator[Inputs]) -> Inputs:
     raise errors[0]
 
 
-def _check_subject(
-    subject: Subject, eager: nn.Module, inputs: Inputs, stake: Callable[[str], None]
+def _check_candidate(
+    candidate: Candidate, eager: nn.Module, inputs: Inputs, on_stage: Callable[[str], None]
 ) -> Result:
     batches = {"": inputs}
     if "input_ids" in inputs and inputs.keys() <= {"input_ids", "decoder_input_ids"}:
@@ -82,14 +86,14 @@ def _check_subject(
     runs, findings = [], []
     for attention in "eager", "default":
         for suffix, batch in batches.items():
-            stake("not built")
+            on_stage("not built")
             try:
                 if not suffix:
-                    model = eager if attention == "eager" else subject.build(attention)
-                own, plain = _OwnMaps(model, batch), _run(model, batch)
+                    model = eager if attention == "eager" else candidate.build(attention)
+                own, plain = _ReferenceMaps(model, batch), _run(model, batch)
             except Exception:  # the model's own failure, with nothing of the library involved
                 break
-            stake("wrong")
+            on_stage("wrong")
             runs.append(attention + suffix)
             findings += compare(model, batch, own, plain)
         if not findings:
@@ -106,7 +110,7 @@ def _check_subject(
     return result
 
 
-class _OwnMaps(TorchDispatchMode):
+class _ReferenceMaps(TorchDispatchMode):
     """The output of every softmax in one run, by module, then by call of the module."""
 
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
@@ -139,17 +143,19 @@ class _OwnMaps(TorchDispatchMode):
         return result
 
 
-def compare(model: nn.Module, inputs: Inputs, own: _OwnMaps, plain: list[Tensor]) -> list[tuple[str, str]]:
+def compare(
+    model: nn.Module, inputs: Inputs, own: _ReferenceMaps, plain: list[Tensor]
+) -> list[tuple[str, str]]:
     """For each layer the strongest of the ``CHECKS`` that it passed, else "declined" or "wrong" and why."""
     try:
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            with measure(model) as layers:
+            with stabilizer.measure(model) as layers:
                 watched = _run(model, inputs)
         torch.testing.assert_close(watched, plain, atol=0, rtol=0, equal_nan=True)
     except Exception as error:
-        return [("wrong", f"measuring changed the run: {brief(error)}")]
-    reasons = [m[1] for w in said if (m := re.search(r"cannot measure .*?: (.*?)\. ", str(w.message)))]
+        return [("wrong", f"measuring changed the run: {one_line(error)}")]
+    reasons = [m[1] for w in caught if (m := re.search(r"cannot measure .*?: (.*?)\. ", str(w.message)))]
     findings = [("declined", reason) for reason in reasons]
     modules = dict(model.named_modules())
     for layer, stats in layers.items():
@@ -158,7 +164,7 @@ def compare(model: nn.Module, inputs: Inputs, own: _OwnMaps, plain: list[Tensor]
             heads = _declared_heads(modules, name)
             if len(stats.entropy) == 1 and sum(other.partition("/")[0] == name for other in layers) == heads:
                 heads = 1  # the module runs its heads one after another
-            kind, why = _judge(stats.entropy, heads, own.calls[name], "attention_mask" in inputs)
+            kind, why = _check_layer(stats.entropy, heads, own.calls[name], "attention_mask" in inputs)
             findings.append((kind, f"{layer}: {why}"))
         elif not reasons:
             findings.append(("wrong", f"{layer}: no entropy, and no reason"))
@@ -171,7 +177,8 @@ def compare(model: nn.Module, inputs: Inputs, own: _OwnMaps, plain: list[Tensor]
     return findings
 
 
-def _judge(entropy: Tensor, heads: int | None, calls: list[list[Map]], padded: bool) -> tuple[str, str]:
+def _check_layer(entropy: Tensor, heads: int | None, calls: list[list[Map]], padded: bool) -> tuple[str, str]:
+    """Return the strongest check that a layer's entropy [heads] passes, or "wrong" and why."""
     if heads is not None and len(entropy) != heads:
         return "wrong", f"{len(entropy)} heads, not {heads}"
     error = _error(entropy, heads, calls, _REAL if padded else None)

@@ -18,10 +18,11 @@ import torch
 from .checking import TOLERANCE, Result, check
 
 VERDICTS = ("right", "declined", "wrong", "no attention", "not built")
-_MEMORY = 4 * 2**30  # bytes of data for one model, with the libraries
+_MAX_MEMORY = 4 * 2**30  # bytes of data for one model, with the libraries
 
 
-def isolated(name: str, *, seconds: float, work: Callable[..., Result] = check) -> Result:
+def check_in_subprocess(name: str, *, seconds: float, work: Callable[..., Result] = check) -> Result:
+    """Check one architecture in a process of its own, which may be silent for at most ``seconds``."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([f"{__package__}.preload"])
     ours, theirs = context.Pipe(duplex=False)
@@ -47,29 +48,30 @@ def isolated(name: str, *, seconds: float, work: Callable[..., Result] = check) 
 def _work(work: Callable[..., Result], name: str, pipe: Connection) -> None:
     import resource
 
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     for stream in 1, 2:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    pipe.send(work(name, stake=pipe.send))
+    pipe.send(work(name, on_stage=pipe.send))
 
 
 def summarize(results: dict[str, Result]) -> dict[str, Any]:
+    """Count the verdicts by library, and return the summary."""
     libraries = sorted({name.partition("/")[0] for name in results})
 
     def counts(prefix: str) -> dict[str, int]:
         found = Counter(result["verdict"] for name, result in results.items() if name.startswith(prefix))
         return {verdict: found[verdict] for verdict in VERDICTS}
 
-    def tally(verdict: str, field: str) -> dict[str, int]:
+    def count_by(verdict: str, field: str) -> dict[str, int]:
         return dict(Counter(r[field] for r in results.values() if r["verdict"] == verdict).most_common())
 
     return {
         "versions": {library: version(library) for library in ("torch", *libraries)},
         "tolerance": TOLERANCE,
         "counts": {**{library: counts(library) for library in libraries}, "all": counts("")},
-        "right_by_check": tally("right", "check"),
-        "declined_by_reason": tally("declined", "reason"),
+        "right_by_check": count_by("right", "check"),
+        "declined_by_reason": count_by("declined", "reason"),
         "architectures": dict(sorted(results.items())),
     }

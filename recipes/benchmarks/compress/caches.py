@@ -19,9 +19,12 @@ from stabilizer.compress.decoder_hooks import watch_prompts
 from stabilizer.compress.eviction import WINDOW, sequence_budgets, shrink
 from stabilizer.compress.key_scores import Evidence
 
-from .passages import change, perplexity
+from .passages import perplexity, perplexity_change
 
-FULL, SIMILARITY, EQUAL, RECENT = "full cache", "q-similarity", "equal budgets", "sink + recent"
+FULL = "full cache"
+SIMILARITY = "q-similarity"
+EQUAL = "equal budgets"
+RECENT = "sink + recent"
 _SINKS = 4  # as in StreamingLLM
 Setting = tuple[str, int]  # (method, mean tokens a layer)
 
@@ -52,8 +55,10 @@ def compare_caches(
             "tokens": tokens,
             "bytes": max(held[method, tokens]),
             "perplexity": perplexity(values),
-            "against_full": change(values, losses[FULL, prompt_tokens]),
-            "against_equal": change(values, losses[EQUAL, tokens]) if method == SIMILARITY else None,
+            "against_full": perplexity_change(values, losses[FULL, prompt_tokens]),
+            "against_equal": perplexity_change(values, losses[EQUAL, tokens])
+            if method == SIMILARITY
+            else None,
             "keys_found": sum(found[method, tokens]),
             "keys_by_depth": "".join(str(int(hit)) for hit in found[method, tokens]),
             "losses": [round(value, 4) for value in values],

@@ -11,15 +11,12 @@ from tqdm import tqdm
 
 from stabilizer.compress import prune_layers, rank_layers
 
-from .passages import change, perplexity
+from .passages import perplexity, perplexity_change
 
-UNPRUNED, COMBINED, INFLUENCE, EVEN = (
-    "unpruned",
-    "influence + q-similarity",
-    "influence alone",
-    "evenly spaced",
-)
-
+UNPRUNED = "unpruned"
+COMBINED = "influence + q-similarity"
+INFLUENCE = "influence alone"
+EVEN = "evenly spaced"
 
 BETA = 0.2  # the middle of the values in the TAPPA paper
 
@@ -61,7 +58,9 @@ def compare_pruning(model: Any, calibration: Tensor, passages: Tensor) -> dict[s
             "method": method,
             "removed": removed,
             "perplexity": perplexity(losses(*removed)),
-            "against_influence": change(losses(*removed), losses(*sorted(by_influence[: len(removed)]))),
+            "against_influence": perplexity_change(
+                losses(*removed), losses(*sorted(by_influence[: len(removed)]))
+            ),
             "losses": [round(value, 4) for value in losses(*removed)],
         }
         for method, removed in tqdm(choices, desc="Pruned models", disable=None)

@@ -19,13 +19,13 @@ def token_ids(tokenizer: Any, text: str) -> Tensor:
     return torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, dtype=torch.long)
 
 
-def opening(tokenizer: Any) -> Tensor:
-    """The start token, for a tokenizer that puts one before every text; else nothing."""
+def start_tokens(tokenizer: Any) -> Tensor:
+    """Return the start token [1] of a tokenizer that puts one before every text, or an empty tensor."""
     return torch.tensor([i for i in tokenizer("a").input_ids[:1] if i == tokenizer.bos_token_id]).long()
 
 
-def cut(ids: Tensor, start: Tensor, *, count: int, length: int) -> Tensor:
-    """[count, length]: passages that begin with ``start``, spread evenly over ``ids`` with no overlap."""
+def cut_passages(ids: Tensor, start: Tensor, *, count: int, length: int) -> Tensor:
+    """Return passages [count, length] that begin with ``start``, spread over ``ids`` with no overlap."""
     if len(ids) < count * length:
         raise InputError(
             f"The text has {len(ids):,} tokens, and {count} passages of {length:,} take {count * length:,}. "
@@ -38,7 +38,7 @@ def cut(ids: Tensor, start: Tensor, *, count: int, length: int) -> Tensor:
 def pass_keys(
     tokenizer: Any, passages: Tensor, *, count: int, length: int, seed: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """Prompts of ``length`` tokens that hide five digits at evenly spaced depths, each with its answer."""
+    """Make prompts of ``length`` tokens that hide five digits at evenly spaced depths, with the answers."""
     draw, question, cases = random.Random(seed), token_ids(tokenizer, _QUESTION), []
     for index in range(count):
         key = draw.randrange(10_000, 100_000)
@@ -51,12 +51,12 @@ def pass_keys(
 
 
 def perplexity(losses: Sequence[float]) -> float:
-    """From the mean losses (nats) of equally long passages."""
+    """Return the perplexity of equally long passages, from their mean losses in nats."""
     return math.exp(statistics.fmean(losses))
 
 
-def change(losses: Sequence[float], baseline: Sequence[float]) -> dict[str, float | None]:
-    """The relative change in perplexity on the same passages, and its standard error over them."""
+def perplexity_change(losses: Sequence[float], baseline: Sequence[float]) -> dict[str, float | None]:
+    """Return the relative change in perplexity on the same passages, and its standard error over them."""
     differences = [loss - base for loss, base in zip(losses, baseline, strict=True)]
     ratio = perplexity(differences)
     measurable = len(differences) > 1 and math.isfinite(ratio)

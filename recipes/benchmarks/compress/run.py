@@ -14,7 +14,7 @@ from stabilizer.errors import InputError
 
 from .caches import compare_caches
 from .layers import compare_pruning
-from .passages import cut, opening, pass_keys, token_ids
+from .passages import cut_passages, pass_keys, start_tokens, token_ids
 
 CONTINUATION = 128  # tokens scored after each prompt
 PRUNING_TOKENS = 256  # scored in each passage by each pruned model
@@ -23,6 +23,8 @@ _CHARACTERS = 2_000_000  # of the text that are used
 
 @dataclass(frozen=True)
 class Workload:
+    """The token ids that the benchmark runs on."""
+
     prompt_tokens: int
     passages: Tensor  # [passages, prompt and continuation]
     calibration: Tensor  # other passages, which rank the layers
@@ -32,7 +34,7 @@ class Workload:
 def prepare(
     model: Any, tokenizer: Any, text: str, *, prompt_tokens: int, passages: int, keys: int, seed: int
 ) -> Workload:
-    """Everything that can be refused is refused here, before any output exists."""
+    """Cut the text into a workload. Whatever can be refused is refused here, before any output exists."""
     try:
         with kv_budget(model, prompt_tokens):
             pass
@@ -47,7 +49,7 @@ def prepare(
         )
     count = passages + -(-passages // 4)
     ids = token_ids(tokenizer, text[:_CHARACTERS])
-    pieces = cut(ids, opening(tokenizer), count=count, length=prompt_tokens + extra)
+    pieces = cut_passages(ids, start_tokens(tokenizer), count=count, length=prompt_tokens + extra)
     calibrates = torch.arange(count) % 5 == 0
     scored = pieces[~calibrates]
     hidden = pass_keys(tokenizer, scored, count=keys, length=prompt_tokens, seed=seed)
@@ -55,6 +57,7 @@ def prepare(
 
 
 def run(model: Any, work: Workload, *, caches: bool = True) -> dict[str, Any]:
+    """Compare the ways to shrink the cache and to prune layers, and return the summary."""
     return {
         "device": model.device.type,
         "versions": {

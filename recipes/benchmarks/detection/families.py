@@ -14,7 +14,7 @@ import stabilizer
 from ...data.images import Classify, digits
 from ...data.tokens import Copy, NextToken, Reverse, library_source, python_manual
 from ...model import GPT, Architecture
-from ...runner import Run, Schedule, Task, train, warmup_cosine
+from ...runner import Schedule, Task, TrainingResult, train, warmup_cosine
 from ...setups import build_model
 from .models import (
     Encoder,
@@ -37,6 +37,8 @@ def _doublings(lowest: float, count: int = 6) -> tuple[float, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """One model, task and schedule, with the learning rates and seeds at which it is trained."""
+
     model: Callable[[], nn.Module]
     task: Callable[[], Task]
     rates: tuple[float, ...] = _doublings(0.004)
@@ -60,12 +62,14 @@ class Family:
         return "pretrained" if self.held_out else "early" if self.raised_from is None else "late"
 
     def schedule(self, lr: float) -> Schedule:
-        if self.raised_from is None or (turn := self.raised_at) is None:
+        if self.raised_from is None or (raised_at := self.raised_at) is None:
             return warmup_cosine(self.steps, warmup=self.warmup)
-        early, late = self.raised_from / lr, warmup_cosine(max(self.steps - turn, 1), warmup=0)
-        return lambda step: early * min(1, (step + 1) / self.warmup) if step < turn else late(step - turn)
+        early, late = self.raised_from / lr, warmup_cosine(max(self.steps - raised_at, 1), warmup=0)
+        return lambda step: (
+            early * min(1, (step + 1) / self.warmup) if step < raised_at else late(step - raised_at)
+        )
 
-    def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> Run:
+    def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> TrainingResult:
         model, task = build_model(self.model, seed, reparam=self.reparam), self.task()
         options: dict[str, Any] = {"schedule": self.schedule(lr), "muon": self.muon, "monitor": monitor}
         run = train(model, task, lr=lr, steps=self.steps, seed=seed, **options)
@@ -86,7 +90,7 @@ def _prose() -> Task:
     return NextToken(python_manual(layout=False), 32, 16)
 
 
-def _counts() -> nn.Module:
+def _gpt_with_frequencies() -> nn.Module:
     """It knows the bytes' frequencies from the start, so that even a good run never halves its loss."""
     counts = python_manual(layout=False).bincount(minlength=256)
     return GPT(Architecture(layers=3, width=32, heads=2), counts=counts)
@@ -97,14 +101,14 @@ def _digits() -> Task:
 
 
 def _fine_tuning(name: str, seed: int) -> Family:
-    def stretches() -> Tensor:
+    def chunks() -> Tensor:
         """[n, 10, 1024]. The first of each ten is held out."""
         return manual_tokens(name)[1].unfold(0, 10240, 10240).unflatten(1, (10, -1))
 
     return Family(
         model=partial(pretrained, name),
-        task=lambda: NextToken(stretches()[:, 1:].flatten(), 64, 2),
-        held_out=lambda: stretches()[:, 0].unfold(1, 65, 192).flatten(0, 1),
+        task=lambda: NextToken(chunks()[:, 1:].flatten(), 64, 2),
+        held_out=lambda: chunks()[:, 0].unfold(1, 65, 192).flatten(0, 1),
         rates=(1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3),
         seeds=(seed,),
         steps=80,
@@ -155,27 +159,31 @@ TUNING = {
     "gpt-12-layers": Family(model=partial(gpt, layers=12), task=_text, seeds=(0,)),
     "gpt-late": Family(model=partial(gpt, layers=2), task=_text, seeds=(0,), **_LATE),
     "gpt-post-reparam": Family(model=partial(gpt, norm="post"), task=_text, rates=_HIGH, reparam=True),
-    "gpt-counts": Family(model=_counts, task=_prose, seeds=(0,), warmup=5),
-    "gpt-counts-muon": Family(model=_counts, task=_prose, seeds=(0,), warmup=5, muon=True),
-    "gpt-counts-reparam": Family(model=_counts, task=_prose, rates=_HIGH, seeds=(0,), warmup=5, reparam=True),
+    "gpt-counts": Family(model=_gpt_with_frequencies, task=_prose, seeds=(0,), warmup=5),
+    "gpt-counts-muon": Family(model=_gpt_with_frequencies, task=_prose, seeds=(0,), warmup=5, muon=True),
+    "gpt-counts-reparam": Family(
+        model=_gpt_with_frequencies, task=_prose, rates=_HIGH, seeds=(0,), warmup=5, reparam=True
+    ),
     "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
     "pythia-70m-no-warmup": replace(_fine_tuning("EleutherAI/pythia-70m", 1), warmup=0),
 }
 
-_held = partial(Family, task=_text, seeds=(11, 12))
-_llama = partial(_held, model=decoder, needs="transformers")
+_held_out_family = partial(Family, task=_text, seeds=(11, 12))
+_llama = partial(_held_out_family, model=decoder, needs="transformers")
 HELD_OUT = {
-    "encoder": _held(model=_pre),
-    "encoder-reparam": _held(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
-    "encoder-raised": _held(model=_pre, rates=_HIGH, raised_from=0.008),
-    "gpt-reverse": _held(model=_toy, task=_reverse),
+    "encoder": _held_out_family(model=_pre),
+    "encoder-reparam": _held_out_family(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
+    "encoder-raised": _held_out_family(model=_pre, rates=_HIGH, raised_from=0.008),
+    "gpt-reverse": _held_out_family(model=_toy, task=_reverse),
     "llama": _llama(),
     "llama-copy": _llama(model=partial(decoder, vocab=32, layers=2), task=_copy),
     "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
     "llama-long": _llama(model=partial(decoder, layers=2), seeds=(11,), steps=4000, warmup=400),
-    "gpt1": _held(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
-    "encoder-dropout": _held(model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)),
-    "gpt2": _held(model=gpt2, task=_prose, needs="transformers"),
+    "gpt1": _held_out_family(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
+    "encoder-dropout": _held_out_family(
+        model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)
+    ),
+    "gpt2": _held_out_family(model=gpt2, task=_prose, needs="transformers"),
     "llama-muon": _llama(muon=True),
     "qwen3": _llama(model=partial(decoder, "qwen3"), rates=_HIGH),
     "gemma2": _llama(model=partial(soft_capped, "gemma2"), rates=_HIGH),

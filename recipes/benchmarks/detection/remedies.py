@@ -14,11 +14,11 @@ from stabilizer.errors import InputError
 from .families import FAMILIES
 from .scores import REMEDIES, Row, first_alarm
 
-_UNWATCHED = 30  # steps after the alarm, before a monitor first meets the run
+_STEPS_BEFORE_MONITORING = 30  # steps after the alarm, before a monitor first meets the run
 
 
-class _Newcomer(stabilizer.EntropyCallback):
-    """Sees nothing before ``step``, like one that is added to a run whose only checkpoint is sick."""
+class _LateCallback(stabilizer.EntropyCallback):
+    """Sees nothing before ``step``, like a callback added to a run whose only checkpoint has collapsed."""
 
     def __init__(self, step: int) -> None:
         super().__init__(on_collapse="repair")
@@ -40,8 +40,11 @@ class _Newcomer(stabilizer.EntropyCallback):
             super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
 
-def treated(row: Row, remedy: str, store: Path) -> Row:
-    """The final loss under one of the ``REMEDIES``, and the steps at which it acted."""
+def train_with_remedy(row: Row, remedy: str, store: Path) -> Row:
+    """Return a run's final loss under one of the ``REMEDIES``, and the steps at which that acted.
+
+    The run is trained again only if it raised an alarm, and its result is not yet in ``store``.
+    """
     name, lr, seed, alarm = row["family"], row["lr"], row["seed"], first_alarm(row)
     loss_key, steps_key = REMEDIES[remedy]
     if alarm is None:
@@ -51,7 +54,11 @@ def treated(row: Row, remedy: str, store: Path) -> Row:
     path = store / f"{name}_{lr:g}_{seed}.{remedy}-{_version()}.json"
     if not path.exists():
         is_late = remedy == "repair_when_sick"
-        monitor = _Newcomer(alarm + _UNWATCHED) if is_late else stabilizer.EntropyCallback(on_collapse=remedy)
+        monitor = (
+            _LateCallback(alarm + _STEPS_BEFORE_MONITORING)
+            if is_late
+            else stabilizer.EntropyCallback(on_collapse=remedy)
+        )
         trained = FAMILIES[name].train(lr, seed, monitor)
         steps = [event.step for event in trained.events if event.kind in ("rescued", "repaired")]
         write_summary(path, {"final_loss": trained.final_loss, "steps": steps})
@@ -65,7 +72,7 @@ def treated(row: Row, remedy: str, store: Path) -> Row:
 
 @cache
 def _version() -> str:
-    """A digest of the code that decides a remedy, since a change to it makes treated runs stale."""
+    """Hash the code that decides a remedy, since a change to it makes the stored results stale."""
     root, parts = Path(stabilizer.__file__).parent, ("detect", "remedies", "reparam", "monitor")
     files = sorted(file for part in parts for file in root.glob(f"{part}/*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

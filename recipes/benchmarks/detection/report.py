@@ -38,8 +38,11 @@ def remedy_table(summary: dict[str, Any]) -> Table:
         *((f"  {onset}", onset, ".0%") for onset in ONSETS),
         ("cost after a false alarm", "cost_to_fine_runs_with_an_alarm", "+.1%"),
     ]
-    sick = [("those with an alarm", "after_an_alarm", ".0%"), ("where it acted", "where_it_acted", ".0%")]
-    for remedy, lines in [("rescue", both), ("repair", both), ("repair_when_sick", sick)]:
+    unhealthy = [
+        ("those with an alarm", "after_an_alarm", ".0%"),
+        ("where it acted", "where_it_acted", ".0%"),
+    ]
+    for remedy, lines in [("rescue", both), ("repair", both), ("repair_when_sick", unhealthy)]:
         table.add_row(remedy.replace("_", " ").capitalize(), style="bold")
         for title, key, style in lines:
             table.add_row(f"  {title}", *(_spread(summary[part][remedy][key], style) for part in _PARTS))

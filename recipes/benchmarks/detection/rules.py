@@ -13,7 +13,8 @@ from .traces import Trace
 Rule = Callable[[Trace], int | None]
 
 
-def ours(trace: Trace, *, every: int = 10) -> int | None:
+def stabilizer_rule(trace: Trace, *, every: int = 10) -> int | None:
+    """Return the step of the detector's first alarm, with a sample every ``every`` steps."""
     return next((event.step for event in trace.events(every=every) if event.kind in ALARMS), None)
 
 
@@ -38,6 +39,8 @@ def six_sigma(trace: Trace) -> int | None:
 
 
 def _threshold(crossed: Callable[[Sample], bool], *, running: int = 1) -> Rule:
+    """Make a rule that fires once ``crossed`` has held for ``running`` samples in a row."""
+
     def rule(trace: Trace) -> int | None:
         count = 0
         for sample in trace.replay():
@@ -55,7 +58,7 @@ def _lowest_head(sample: Sample) -> float:
 
 
 RULES: dict[str, Rule] = {
-    "stabilizer": ours,
+    "stabilizer": stabilizer_rule,
     "Lightning's SpikeDetection": lightning_spike,
     "Loss 6σ above its window": six_sigma,
     "Any logit above 100": _threshold(lambda s: max(s.layer_means("max_logit").values()) > 100),

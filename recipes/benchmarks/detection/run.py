@@ -12,23 +12,25 @@ from tqdm import tqdm
 import stabilizer
 
 from .families import FAMILIES, TUNING
-from .remedies import treated
+from .remedies import train_with_remedy
 from .scores import REMEDIES, Row, score, totals
 from .traces import FORMAT, INTERVAL, Trace
 
 
 def run(names: Sequence[str], store: Path, *, rescue: bool, jobs: int = 1) -> dict[str, Any]:
-    """Each run is stored as it ends, so an interrupted benchmark goes on from there."""
+    """Train and score these families. Each run is stored as it ends, so an interrupted benchmark goes on."""
     rows: list[Row] = []
     groups = [(name, seed) for name in names for seed in FAMILIES[name].seeds]
     if jobs > 1:
-        _side_by_side([(name, lr, seed) for name, seed in groups for lr in FAMILIES[name].rates], store, jobs)
+        _train_in_parallel(
+            [(name, lr, seed) for name, seed in groups for lr in FAMILIES[name].rates], store, jobs
+        )
     for name, seed in tqdm(groups, unit="group", disable=None):
         family = FAMILIES[name]
         for row in score([_trace(name, lr, seed, store) for lr in family.rates]):
             row |= {"held_out": name not in TUNING, "raised_at": family.raised_at, "onset": family.onset}
             for remedy in REMEDIES if rescue else ():
-                row |= treated(row, remedy, store)
+                row |= train_with_remedy(row, remedy, store)
             rows.append(row)
     parts = {"held_out": True, "tuning": False}
     return {
@@ -37,8 +39,8 @@ def run(names: Sequence[str], store: Path, *, rescue: bool, jobs: int = 1) -> di
     }
 
 
-def _side_by_side(runs: list[tuple[str, float, int]], store: Path, jobs: int) -> None:
-    """Spawned, since a forked process cannot use CUDA."""
+def _train_in_parallel(runs: list[tuple[str, float, int]], store: Path, jobs: int) -> None:
+    """Train the missing runs in ``jobs`` processes: spawned ones, since a forked one cannot use CUDA."""
     missing = [run for run in runs if not _path(*run, store).exists()]
     with ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         try:

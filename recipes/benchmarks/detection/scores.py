@@ -7,8 +7,8 @@ from typing import Any
 
 from stabilizer.records import ALARMS
 
-from ...experiments.harm import label
-from .rules import RULES, ours
+from ...experiments.harm import classify_harm
+from .rules import RULES, stabilizer_rule
 from .traces import Trace
 
 INTERVALS = (5, 10, 20, 50)
@@ -22,7 +22,7 @@ ONSETS = ("early", "late", "pretrained")
 
 
 def score(traces: Sequence[Trace]) -> list[Row]:
-    """A row for each run of one family and seed."""
+    """Return a row for each run of one family and seed: its label, events and each rule's first alarm."""
     best = min(traces, key=lambda trace: trace.final_loss)
     rows = []
     for trace in traces:
@@ -34,17 +34,17 @@ def score(traces: Sequence[Trace]) -> list[Row]:
                 "steps": len(trace.losses),
                 "final_loss": round(trace.final_loss, 5),
                 "best_loss": round(best.final_loss, 5),
-                "label": label(trace.final_loss, trace.lr, best=best.final_loss, best_lr=best.lr),
+                "label": classify_harm(trace.final_loss, trace.lr, best=best.final_loss, best_lr=best.lr),
                 "events": [[event.step, event.kind] for event in trace.events()],
                 "alarms": {rule: step for rule, first in RULES.items() if (step := first(trace)) is not None},
-                "alarm_by_interval": [ours(trace, every=every) for every in INTERVALS],
+                "alarm_by_interval": [stabilizer_rule(trace, every=every) for every in INTERVALS],
             }
         )
     return rows
 
 
 def totals(rows: Sequence[Row]) -> dict[str, Any]:
-    """Counts of runs, and of runs with an alarm, by label."""
+    """Count the runs, and those with an alarm, by label, and sum up the timing and the remedies."""
 
     def count(flagged: Sequence[Row]) -> dict[str, int]:
         return {name: sum(row["label"] == name for row in flagged) for name in ("harmed", "fine", "between")}
@@ -63,11 +63,12 @@ def totals(rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def first_alarm(row: Row) -> int | None:
+    """Return the step of a run's first alarm, if it had one."""
     return next((step for step, kind in row["events"] if kind in ALARMS), None)
 
 
-def won_back(row: Row, remedy: str = "rescue") -> float | None:
-    """The share of the gap to the best run that a remedy closed. None where the gap is infinite."""
+def loss_recovered(row: Row, remedy: str = "rescue") -> float | None:
+    """Return the share of the gap to the best run that a remedy closed, or None if the gap is infinite."""
     gap = row["final_loss"] - row["best_loss"]
     return (row["final_loss"] - row[REMEDIES[remedy][0]]) / gap if math.isfinite(gap) else None
 
@@ -85,14 +86,14 @@ def _timing(caught: Sequence[Row]) -> dict[str, Any]:
 
 
 def _remedy(rows: Sequence[Row], remedy: str) -> dict[str, Any]:
-    """``won_back`` is over all harmed runs: one without an alarm is one that a remedy leaves as it is."""
+    """Sum up a remedy. ``won_back`` is over all harmed runs, also those that it left alone."""
     loss, steps = REMEDIES[remedy]
     known = [row for row in rows if loss in row]
     harmed = [row for row in known if row["label"] == "harmed"]
     alarmed = [row for row in harmed if first_alarm(row) is not None]
 
     def shares(chosen: Sequence[Row]) -> dict[str, float] | None:
-        return _spread([share for row in chosen if (share := won_back(row, remedy)) is not None])
+        return _spread([share for row in chosen if (share := loss_recovered(row, remedy)) is not None])
 
     costs = [
         row[loss] / row["final_loss"] - 1

@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import torch
 
+from stabilizer import Event, LayerStats
 from stabilizer.detect import Detector
 from stabilizer.errors import InputError
-from stabilizer.records import Event, LayerStats, Sample, loss_noise
+from stabilizer.records import Sample, loss_noise
 
-from ...runner import Run, final_loss
+from ...runner import TrainingResult, final_loss
 
 FORMAT = 2  # which added `signals` and `held_out_loss`
 INTERVAL = 5  # steps between stored samples
@@ -22,6 +23,8 @@ _STATISTICS = ("entropy", "normalized_entropy", "max_logit", "q_similarity")
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
+    """One run's losses and samples, rounded, in a form that is stored as JSON."""
+
     family: str
     lr: float
     seed: int
@@ -30,7 +33,7 @@ class Trace:
     held_out_loss: float | None = None
 
     @classmethod
-    def of(cls, run: Run, *, family: str, lr: float, seed: int) -> Self:
+    def of(cls, run: TrainingResult, *, family: str, lr: float, seed: int) -> Self:
         samples = [
             {
                 "step": sample.step,
@@ -71,7 +74,7 @@ class Trace:
         return final_loss(self.losses, self.held_out_loss)
 
     def replay(self, *, every: int = 10) -> Iterator[Sample]:
-        """The samples of a monitor with ``every_n_steps=every``, a multiple of ``INTERVAL``."""
+        """Yield the samples of a monitor with ``every_n_steps=every``, a multiple of ``INTERVAL``."""
         for sample in self.samples:
             step = sample["step"]
             if step % every == 0:
@@ -91,6 +94,7 @@ class Trace:
                 )
 
     def events(self, *, every: int = 10) -> list[Event]:
+        """Return the events that the detector raises on those samples."""
         detector = Detector()
         return [event for sample in self.replay(every=every) for event in detector.update(sample)]
 
@@ -103,5 +107,5 @@ def _heads(stats: LayerStats) -> dict[str, list[float]]:
 
 
 def _rounded(value: float) -> float:
-    """Four digits, and more just below 1, where the distance to 1 is what matters."""
+    """Round to four digits, and to more just below 1, where the distance to 1 is what matters."""
     return round(value, 7) if 0.99 < value < 1 else float(f"{value:.4g}")

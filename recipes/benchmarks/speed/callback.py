@@ -26,12 +26,12 @@ from ...data.tokens import NextToken, python_manual
 from ...model import GPT, Architecture, Attention
 from ...runner import train
 from .plan import Plan
-from .timing import Figure, now, percent_more, summarise, turns
+from .timing import Measurement, now, percent_more, schedule_arms, summarise
 
 _NEVER = 10**9
 
 
-def figures(plan: Plan) -> Iterator[Figure]:
+def measurements(plan: Plan) -> Iterator[Measurement]:
     short, long = plan.train_lengths
     yield from _case(plan, plan.layers, short, peer=True, share=2.0)
     yield from _case(plan, plan.layers, long, peer=True, share=2.5)
@@ -39,23 +39,23 @@ def figures(plan: Plan) -> Iterator[Figure]:
     yield from _case(plan, plan.layers, 10 * short, peer=False, share=1.5)
 
 
-def _case(plan: Plan, layers: int, length: int, *, peer: bool, share: float) -> Iterator[Figure]:
+def _case(plan: Plan, layers: int, length: int, *, peer: bool, share: float) -> Iterator[Measurement]:
     torch.manual_seed(0)
     arch = plan.architecture(layers=layers)
     model = GPT(arch, length=length)
     for block in model.blocks:
         block.attn = SwitchedAttention(arch)
     arms = ["plain", "sampled", "unsampled", *(["eager"] if peer else [])]
-    director = Director(plan, turns(arms, plan, share=share))
+    timer = StepTimer(plan, schedule_arms(arms, plan, share=share))
     with TemporaryDirectory() as folder:
         task = NextToken(python_manual(), length=length, batch_size=plan.sequences)
-        train(model, task, lr=3e-4, steps=_NEVER, seed=0, callbacks=director.cast, logdir=Path(folder))
-    sample = director.monitors["sampled"].latest
+        train(model, task, lr=3e-4, steps=_NEVER, seed=0, callbacks=timer.callbacks, logdir=Path(folder))
+    sample = timer.monitors["sampled"].latest
     if sample is None or len(sample.layer_means("entropy")) != layers:
         raise RuntimeError("The callback did not measure every layer, so its time would mean nothing.")
 
     case = f"{layers} layer{'s' * (layers > 1)}, {length:,} tokens"
-    whole, rest = director.whole, director.rest
+    whole, rest = timer.whole, timer.rest
     plain = whole["plain"]
     every = inspect.signature(stabilizer.EntropyCallback).parameters["every_n_steps"].default
     yield summarise(case, "step with no callback", "ms", [1000 * seconds for seconds in plain])
@@ -125,7 +125,7 @@ class Stopwatch(TorchFunctionMode, lightning.Callback):
         self.stop()
 
 
-class Director(lightning.Callback):
+class StepTimer(lightning.Callback):
     """The last callback: it times each step, and sets the Trainer up for the next arm."""
 
     def __init__(self, plan: Plan, schedule: Iterator[tuple[str, bool]]) -> None:
@@ -136,7 +136,7 @@ class Director(lightning.Callback):
         self.whole: dict[str, list[float]] = defaultdict(list)  # seconds of each step, by arm
         self.rest: dict[str, list[float]] = defaultdict(list)  # the same, less the model's own
         self._plan, self._schedule, self._stopwatch, self._forward = plan, schedule, Stopwatch(), ExitStack()
-        self.cast: list[lightning.Callback] = [self._stopwatch, *self.monitors.values(), self]
+        self.callbacks: list[lightning.Callback] = [self._stopwatch, *self.monitors.values(), self]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._next(trainer, pl_module)
@@ -165,7 +165,7 @@ class Director(lightning.Callback):
     def _next(self, trainer: Any, pl_module: Any) -> None:
         turn = next(self._schedule, None)
         if turn is None:
-            trainer.callbacks, trainer.should_stop = list(self.cast), True
+            trainer.callbacks, trainer.should_stop = list(self.callbacks), True
             return
         self._arm, self._counts = turn
         monitor = [self.monitors[self._arm]] if self._arm in self.monitors else []

@@ -22,43 +22,43 @@ from stabilizer.records import AttentionCall
 from stabilizer.stats import totals
 from stabilizer.stats.masks import Rows
 
-from ...console import console
+from ...console import quiet_libraries
 from ...model import GPT, Attention
 from .plan import Plan
-from .timing import Figure
+from .timing import Measurement
 
 _DOCUMENTS = 4  # in each packed sequence, on average
 _NO_KERNEL = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
 
 
-def figures(plan: Plan) -> Iterator[Figure]:
+def measurements(plan: Plan) -> Iterator[Measurement]:
     for layers in plan.count_layers:
         for packed in (False, True):
             case = f"{layers} layer{'s' * (layers > 1)}, {'packed' if packed else 'dense'}"
             model = _model(plan, layers, packed=packed)
             plain = count(model, plan, watched=False)
-            yield Figure(case, "the model's forward, launches", "", plain.launches)
+            yield Measurement(case, "the model's forward, launches", "", plain.launches)
             for triton in (False, True) if find_spec("triton") else (False,):
                 step, what = count(model, plan, triton=triton), "Triton kernel" if triton else "default"
-                yield Figure(case, f"{what}, launches", "", step.launches - plain.launches)
-                yield Figure(case, f"{what}, host waits", "", step.waits - plain.waits, target=1)
-                yield Figure(case, f"{what}, peak memory", "MB", step.peak / 1e6)
+                yield Measurement(case, f"{what}, launches", "", step.launches - plain.launches)
+                yield Measurement(case, f"{what}, host waits", "", step.waits - plain.waits, target=1)
+                yield Measurement(case, f"{what}, peak memory", "MB", step.peak / 1e6)
 
 
-class Counter:
+class OperationCounter:
     """Operations on the meta device. Memory is counted for what the monitor makes, while it is alive."""
 
     def __init__(self) -> None:
         self.launches = self.waits = self.peak = self._bytes = 0
-        self._ours = False
+        self._counts_memory = False
 
     @contextmanager
-    def ours(self) -> Iterator[None]:
-        before, self._ours = self._ours, True
+    def counting_memory(self) -> Iterator[None]:
+        before, self._counts_memory = self._counts_memory, True
         try:
             yield
         finally:
-            self._ours = before
+            self._counts_memory = before
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, inputs = func.__name__.partition(".")[0], _storages((args, kwargs))
@@ -73,7 +73,7 @@ class Counter:
         if name == "_to_copy" and outputs and not inputs and not kwargs.get("non_blocking"):
             self.waits += 1  # a plain copy to the device waits too
         self.launches += bool(outputs) and not func.is_view and name not in _NO_KERNEL
-        if self._ours:
+        if self._counts_memory:
             for storage in outputs - inputs:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
@@ -96,13 +96,13 @@ def _storages(tree: Any) -> set[torch.UntypedStorage]:
     return {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_meta}
 
 
-def count(model: GPT, plan: Plan, *, watched: bool = True, triton: bool = False) -> Counter:
-    """One step at the monitor's defaults, without the backward pass, in which the monitor does nothing."""
-    counter, monitor = Counter(), stabilizer.AttentionMonitor(model)
+def count(model: GPT, plan: Plan, *, watched: bool = True, triton: bool = False) -> OperationCounter:
+    """Count one step at the monitor's defaults, without the backward pass, in which it does nothing."""
+    counter, monitor = OperationCounter(), stabilizer.AttentionMonitor(model)
     tokens = torch.zeros(plan.count_batch, dtype=torch.long, device="meta")
-    with console(messages=True), ExitStack() as stack:
+    with quiet_libraries(show_warnings=True), ExitStack() as stack:
         # The library hides its own operations from dispatch modes.
-        stack.enter_context(patch.object(listeners, "without_dispatch_modes", counter.ours))
+        stack.enter_context(patch.object(listeners, "without_dispatch_modes", counter.counting_memory))
         if triton:
             stack.enter_context(patch.object(totals, "row_statistics", counter.triton_kernel))
         stack.enter_context(DispatchMode(counter))
@@ -111,7 +111,7 @@ def count(model: GPT, plan: Plan, *, watched: bool = True, triton: bool = False)
             return counter
         with monitor.watch(0):
             loss = model(tokens).sum()
-        with counter.ours():
+        with counter.counting_memory():
             monitor.update(0, loss=loss)
     if monitor.latest is None or len(monitor.latest.layer_means("entropy")) != len(model.blocks):
         raise RuntimeError("The monitor did not measure every layer, so its counts would mean nothing.")

@@ -14,13 +14,13 @@ from torch.autograd.profiler import profile
 import stabilizer
 
 from .plan import HEAD_SIZE, Plan
-from .timing import Figure, interleave, ratios, summarise
+from .timing import Measurement, interleave, ratios, summarise
 
 # Logits this wide put about a fifth of a row's weights between 1e-45 and 1e-38, where fp32 is denormal.
 _COLLAPSED = 30.0
 
 
-def time_figures(plan: Plan) -> Iterator[Figure]:
+def time_measurements(plan: Plan) -> Iterator[Measurement]:
     kernel = plan.device == "cuda" and os.environ.get("STABILIZER_TRITON") == "1"
     target = 1.2 if kernel else 1.3
     for length in plan.measure_lengths:
@@ -43,15 +43,15 @@ def time_figures(plan: Plan) -> Iterator[Figure]:
     yield summarise(f"{length:,} tokens, collapsed", "measure, beside usual logits", "×", slowdown)
 
 
-def memory_figures(plan: Plan) -> Iterator[Figure]:
+def memory_measurements(plan: Plan) -> Iterator[Measurement]:
     for length in plan.memory_lengths:
         q, k, _ = _inputs(plan, length, plan.dtype)
         peak = peak_bytes(partial(measured, q, k), plan.device)
-        yield Figure(f"{length:,} tokens", "measure", "MB", peak / 1e6, target=256.0)
+        yield Measurement(f"{length:,} tokens", "measure", "MB", peak / 1e6, target=256.0)
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int:
-    """The most tensor memory that ``work`` holds at once, the temporaries inside operations included."""
+    """Return the most tensor memory that ``work`` holds at once, temporaries inside operations included."""
     if device == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -64,14 +64,14 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
     return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
-class _Handover(nn.Module):
+class _ObservedAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, mask: Tensor | None) -> None:
         stabilizer.observe_attention(q, k, layout="bhtd", causal=mask is None, mask=mask)
 
 
 def measured(q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Each head's entropy. ``measure`` computes max logit and q-similarity too."""
-    model = _Handover()
+    """Return each head's entropy from ``measure``, which computes max logit and q-similarity too."""
+    model = _ObservedAttention()
     with stabilizer.measure(model) as layers:
         model(q, k, mask)
     entropy = layers[""].entropy
@@ -81,7 +81,7 @@ def measured(q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
 
 
 def whole_matrix(q: Tensor, k: Tensor) -> Tensor:
-    """Each head's entropy, the usual way."""
+    """Return each head's entropy the usual way, from the whole attention matrix."""
     future = torch.full((q.shape[2], k.shape[2]), -math.inf, device=q.device).triu_(1)
     logits = (q.float() * HEAD_SIZE**-0.5 @ k.float().mT).add_(future)
     return torch.special.entr(logits.softmax(-1)).sum(-1).mean((0, 2))
@@ -96,7 +96,7 @@ def _inputs(plan: Plan, length: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
 
 def _against_fused(
     plan: Plan, case: str, inputs: tuple[Tensor, ...], mask: Tensor | None, *, peer: bool, target: float
-) -> Iterator[Figure]:
+) -> Iterator[Measurement]:
     q, k, v = inputs
     arms = {
         "fused": partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=mask is None),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from .plan import Plan
-from .timing import Figure, percent_more, summarise, turns
+from .timing import Measurement, percent_more, schedule_arms, summarise
 
 # An installed package has its bytecode, as torch has. A checkout gets it from the first run.
 _SCRIPT = """
@@ -20,8 +20,8 @@ print(middle - start, perf_counter() - start)
 """
 
 
-def figures(plan: Plan) -> Iterator[Figure]:
-    runs = [_in_fresh_process() for _ in turns(["import"], plan, share=0.4)]
+def measurements(plan: Plan) -> Iterator[Measurement]:
+    runs = [_in_fresh_process() for _ in schedule_arms(["import"], plan, share=0.4)]
     alone, both = zip(*runs[1:], strict=True)  # the first warms the caches
     yield summarise("fresh process", "import torch", "ms", [1000 * seconds for seconds in alone])
     yield summarise("fresh process", "import stabilizer", "%", percent_more(both, alone), target=10.0)

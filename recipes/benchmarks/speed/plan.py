@@ -37,7 +37,7 @@ class Plan:
 
 
 def choose_plan(*, quick: bool) -> Plan:
-    """The full sizes, or with ``quick`` some that only show that everything runs."""
+    """Return the full sizes, or with ``quick`` some that only show that everything runs."""
     plan = Plan(device="cuda", layers=4, sequences=4, seconds=5.0) if torch.cuda.is_available() else Plan()
     if not quick:
         return plan

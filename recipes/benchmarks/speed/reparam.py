@@ -14,42 +14,48 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import stabilizer
 
-from ...console import console
+from ...console import quiet_libraries
 from ...data.tokens import NextToken, python_manual
 from ...model import GPT, LINEAR_STD
 from .plan import Plan
-from .timing import Figure, interleave, percent_more, summarise
+from .timing import Measurement, interleave, percent_more, summarise
 
-_WRAPPER, _INSIDE, _PEER = "wrapper", "in the optimizer", "spectral_norm"
+_WRAPPER = "wrapper"
+_IN_OPTIMIZER = "in the optimizer"
+_PEER = "spectral_norm"
 _BATCHES = 8  # in a step with accumulation
 
 
-def figures(plan: Plan) -> Iterator[Figure]:
+def measurements(plan: Plan) -> Iterator[Measurement]:
     sequences, length = plan.reparam_batch
     task = NextToken(python_manual(), length=length, batch_size=sequences)
     for width in plan.reparam_widths:
         case, models = f"width {width:,}", _models(plan, width)
-        steps = {arm: _stepper(model, task, plan, inside=arm == _INSIDE) for arm, model in models.items()}
-        yield from _beside_peer(case, steps, plan, targets={_WRAPPER: 1.0})
+        steps = {
+            arm: _make_step(model, task, plan, in_optimizer=arm == _IN_OPTIMIZER)
+            for arm, model in models.items()
+        }
+        yield from _compare_with_spectral_norm(case, steps, plan, targets={_WRAPPER: 1.0})
         tokens, _ = next(task.batches(torch.Generator(plan.device).manual_seed(0)))
         kept = {arm: kept_for_backward(model, tokens) for arm, model in models.items()}
         weights = sum(m.weight.nbytes for m in models["plain"].modules() if isinstance(m, nn.Linear))
-        for arm in (_WRAPPER, _INSIDE, _PEER):
+        for arm in (_WRAPPER, _IN_OPTIMIZER, _PEER):
             copies = (kept[arm] - kept["plain"]) / weights
-            yield Figure(case, f"{arm}, copies of the weights kept", "×", copies)
+            yield Measurement(case, f"{arm}, copies of the weights kept", "×", copies)
         steps = {arm: partial(step, _BATCHES) for arm, step in steps.items()}
-        del steps[
-            _WRAPPER
-        ]  # whose time goes to more rounds, since these steps are long and their costs small
+        # The wrapper's time goes to more rounds, since these steps are long and their costs small.
+        del steps[_WRAPPER]
         longer = replace(plan, least_rounds=3 * plan.least_rounds)
-        yield from _beside_peer(f"{case}, {_BATCHES} batches", steps, longer, targets={_INSIDE: 0.25})
+        yield from _compare_with_spectral_norm(
+            f"{case}, {_BATCHES} batches", steps, longer, targets={_IN_OPTIMIZER: 0.25}
+        )
     if plan.device == "cuda" and plan.seconds:
         yield from _compiled_gpt2(plan)
 
 
-def _beside_peer(
+def _compare_with_spectral_norm(
     case: str, steps: dict[str, Any], plan: Plan, *, targets: dict[str, float]
-) -> Iterator[Figure]:
+) -> Iterator[Measurement]:
     times = interleave(steps, plan, share=1.25)
     yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
     added = {
@@ -61,12 +67,12 @@ def _beside_peer(
     for arm, target in targets.items():
         ours, peer = added[arm].value, added[_PEER].value
         assert ours is not None and peer is not None
-        yield Figure(
+        yield Measurement(
             case, f"{arm}, added time over {_PEER}'s", "×", ours / peer if peer > 0 else None, target
         )
 
 
-def _compiled_gpt2(plan: Plan) -> Iterator[Figure]:
+def _compiled_gpt2(plan: Plan) -> Iterator[Measurement]:
     """GPT-2 small with a tied head, in mixed precision, on two batches of 32 × 1,024 tokens."""
     case, task = "compiled 124M GPT, 65,536 tokens", NextToken(python_manual(), length=1024, batch_size=32)
     model = GPT(plan.architecture(layers=12), vocab=50304, length=1024).to(plan.device)
@@ -75,16 +81,18 @@ def _compiled_gpt2(plan: Plan) -> Iterator[Figure]:
     nn.init.normal_(model.embed.weight, std=LINEAR_STD)
     loss = torch.autocast(plan.device, plan.dtype)(torch.compile(_loss))
     steps = {
-        arm: partial(_stepper(copy.deepcopy(model), task, plan, inside=arm == _INSIDE, loss=loss), 2)
-        for arm in ("plain", _INSIDE)
+        arm: partial(
+            _make_step(copy.deepcopy(model), task, plan, in_optimizer=arm == _IN_OPTIMIZER, loss=loss), 2
+        )
+        for arm in ("plain", _IN_OPTIMIZER)
     }
     times = interleave(steps, plan, share=2)
     yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
-    yield summarise(case, _INSIDE, "%", percent_more(times[_INSIDE], times["plain"]), target=1.0)
+    yield summarise(case, _IN_OPTIMIZER, "%", percent_more(times[_IN_OPTIMIZER], times["plain"]), target=1.0)
 
 
 def kept_for_backward(model: nn.Module, inputs: Tensor) -> int:
-    """Bytes that autograd saves in a forward pass, less the parameters themselves."""
+    """Return the bytes that autograd saves in a forward pass, less the parameters themselves."""
     saved = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -102,25 +110,25 @@ def _models(plan: Plan, width: int) -> dict[str, nn.Module]:
     plain = GPT(plan.architecture(layers=plan.layers, width=width), length=plan.reparam_batch[1]).to(
         plan.device
     )
-    wrapped, inside, peer = (copy.deepcopy(plain) for _ in range(3))
+    wrapped, in_optimizer, peer = (copy.deepcopy(plain) for _ in range(3))
     for layer in [module for module in peer.modules() if isinstance(module, nn.Linear)]:
         spectral_norm(layer)
-    with console(messages=True):
+    with quiet_libraries(show_warnings=True):
         stabilizer.sigma_reparam(wrapped, gamma=1.0)
-    return {"plain": plain, _WRAPPER: wrapped, _INSIDE: inside, _PEER: peer}
+    return {"plain": plain, _WRAPPER: wrapped, _IN_OPTIMIZER: in_optimizer, _PEER: peer}
 
 
 def _loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
 
-def _stepper(
-    model: nn.Module, task: NextToken, plan: Plan, *, inside: bool, loss: Callable[..., Tensor] = _loss
+def _make_step(
+    model: nn.Module, task: NextToken, plan: Plan, *, in_optimizer: bool, loss: Callable[..., Tensor] = _loss
 ) -> Callable[..., None]:
-    """One whole training step, on real text: how hard σ is to follow depends on the updates."""
+    """Return a function that takes a training step, on real text: tracking σ depends on the updates."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
-    if inside:
-        with console(messages=True):
+    if in_optimizer:
+        with quiet_libraries(show_warnings=True):
             stabilizer.sigma_reparam(model, optimizer=optimizer, gamma=1.0)
     batches = task.batches(torch.Generator(plan.device).manual_seed(0))
 

@@ -1,4 +1,4 @@
-"""Run the parts, and print and save their figures."""
+"""Run the parts, and print and save their measurements."""
 
 import os
 import platform
@@ -16,21 +16,21 @@ from stabilizer.cli.output import write_summary
 
 from . import callback, counts, exact, imports, reparam
 from .plan import Plan
-from .timing import Figure
+from .timing import Measurement
 
 PARTS = {
-    "callback": ("EntropyCallback: time added to a training step", callback.figures),
-    "measure": ("Exact measure: time beside one fused attention forward", exact.time_figures),
-    "memory": ("Exact measure: extra memory", exact.memory_figures),
-    "counts": ("One sampled step on a GPU: launches, waits and memory, counted", counts.figures),
-    "reparam": ("σReparam: time and memory added to a training step", reparam.figures),
-    "import": ("Import: time added to torch's", imports.figures),
+    "callback": ("EntropyCallback: time added to a training step", callback.measurements),
+    "measure": ("Exact measure: time beside one fused attention forward", exact.time_measurements),
+    "memory": ("Exact measure: extra memory", exact.memory_measurements),
+    "counts": ("One sampled step on a GPU: launches, waits and memory, counted", counts.measurements),
+    "reparam": ("σReparam: time and memory added to a training step", reparam.measurements),
+    "import": ("Import: time added to torch's", imports.measurements),
 }
 _FORMATS = {"": "{:,}", "%": "{:+.2f}%", "×": "{:.2f}×", "ms": "{:,.1f} ms", "MB": "{:,.1f} MB"}
 
 
 def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
-    """The summary is written after each part, so an interrupted run keeps what it had finished."""
+    """Run and print each part. The summary is written after each, so an interruption keeps those done."""
     console = Console(markup=False, highlight=False)
     machine = _machine(plan)
     summary: dict[str, Any] = {"machine": machine, "plan": asdict(plan), "parts": {}}
@@ -38,38 +38,38 @@ def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
     for part in parts:
         title, measure = PARTS[part]
         console.print(f"\n{title}", style="bold")  # no spinner: its thread would disturb the timings
-        figures = list(measure(plan))
-        summary["parts"][part] = [asdict(figure) for figure in figures]
+        measurements = list(measure(plan))
+        summary["parts"][part] = [asdict(measurement) for measurement in measurements]
         write_summary(path, summary)
-        console.print(table(figures, targets=targets))
+        console.print(table(measurements, targets=targets))
 
 
-def table(figures: Sequence[Figure], *, targets: bool) -> Table:
+def table(measurements: Sequence[Measurement], *, targets: bool) -> Table:
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("Median", "Quartiles", "Rounds")]
     drawn = Table("", *numbers, Column("Target", no_wrap=True), box=box.SIMPLE_HEAD, pad_edge=False)
     case = None
-    for figure in figures:
-        if figure.case != case:
-            case = figure.case
+    for measurement in measurements:
+        if measurement.case != case:
+            case = measurement.case
             drawn.add_row(case, style="bold")
-        show = _FORMATS[figure.unit].format
+        show = _FORMATS[measurement.unit].format
         verdict = ""
-        if targets and figure.target is not None and figure.value is not None:
-            verdict = f"{figure.target:g}: {_verdict(figure)}"
+        if targets and measurement.target is not None and measurement.value is not None:
+            verdict = f"{measurement.target:g}: {_verdict(measurement)}"
         drawn.add_row(
-            f"  {figure.what}",
-            "not measured" if figure.value is None else show(figure.value),
-            "" if figure.quartiles is None else "{:.2f} to {:.2f}".format(*figure.quartiles),
-            str(figure.rounds or ""),
+            f"  {measurement.what}",
+            "not measured" if measurement.value is None else show(measurement.value),
+            "" if measurement.quartiles is None else "{:.2f} to {:.2f}".format(*measurement.quartiles),
+            str(measurement.rounds or ""),
             verdict,
         )
     return drawn
 
 
-def _verdict(figure: Figure) -> str:
-    assert figure.value is not None and figure.target is not None
-    low, high = figure.quartiles or (figure.value, figure.value)
-    return "met" if high <= figure.target else "missed" if low > figure.target else "in noise"
+def _verdict(measurement: Measurement) -> str:
+    assert measurement.value is not None and measurement.target is not None
+    low, high = measurement.quartiles or (measurement.value, measurement.value)
+    return "met" if high <= measurement.target else "missed" if low > measurement.target else "in noise"
 
 
 def _machine(plan: Plan) -> dict[str, Any]:

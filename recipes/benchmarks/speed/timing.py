@@ -1,4 +1,4 @@
-"""Interleaved timing. Each round runs every arm once, and ratios are taken within a round."""
+"""Interleaved timing. An arm is one of the variants compared, and each round runs every arm once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import torch
 
 from .plan import Plan
 
-_MOST_ROUNDS = 400
+_MAX_ROUNDS = 400
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measurement:
     """One line of the report: a single value, or the median of several with their quartiles."""
 
     case: str
@@ -28,9 +28,10 @@ class Figure:
 
 def summarise(
     case: str, what: str, unit: str, values: Sequence[float], *, target: float | None = None
-) -> Figure:
+) -> Measurement:
+    """Reduce the rounds' values to their median, quartiles and mean."""
     low, _, high = quantiles(values, n=4, method="inclusive")
-    return Figure(case, what, unit, median(values), target, (low, high), fmean(values), len(values))
+    return Measurement(case, what, unit, median(values), target, (low, high), fmean(values), len(values))
 
 
 def ratios(times: Sequence[float], baseline: Sequence[float]) -> list[float]:
@@ -42,21 +43,21 @@ def percent_more(times: Sequence[float], baseline: Sequence[float]) -> list[floa
 
 
 def now(plan: Plan) -> float:
-    """Seconds, once the device has finished its work."""
+    """Return the time in seconds, once the device has finished its work."""
     if plan.device == "cuda":
         torch.cuda.synchronize()
     return perf_counter()
 
 
-def turns(arms: Sequence[str], plan: Plan, *, share: float = 1.0) -> Iterator[tuple[str, bool]]:
-    """Which arm runs next, and whether it counts: the first round only warms up.
+def schedule_arms(arms: Sequence[str], plan: Plan, *, share: float = 1.0) -> Iterator[tuple[str, bool]]:
+    """Yield the arm that runs next, and whether it counts: the first round only warms up.
 
-    Rounds go on for ``share`` of the plan's seconds. Their order changes, so that no arm always pays for
-    what another left in the caches.
+    Rounds go on for ``share`` of the plan's seconds. Their order changes, so that no arm always pays for what
+    another left in the caches.
     """
     yield from ((arm, False) for arm in arms)
     end = perf_counter() + share * plan.seconds
-    for done in range(_MOST_ROUNDS):
+    for done in range(_MAX_ROUNDS):
         if done >= plan.least_rounds and perf_counter() >= end:
             return
         first = done // 2 % len(arms)
@@ -67,9 +68,9 @@ def turns(arms: Sequence[str], plan: Plan, *, share: float = 1.0) -> Iterator[tu
 def interleave(
     arms: Mapping[str, Callable[[], object]], plan: Plan, *, share: float = 1.0
 ) -> dict[str, list[float]]:
-    """Each arm's seconds in each round."""
+    """Time the arms in turn, and return each one's seconds in each round."""
     times: dict[str, list[float]] = {arm: [] for arm in arms}
-    for arm, counts in turns(list(arms), plan, share=share):
+    for arm, counts in schedule_arms(list(arms), plan, share=share):
         start = now(plan)
         arms[arm]()
         if counts:
