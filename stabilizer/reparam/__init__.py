@@ -2,10 +2,18 @@
 
 It has two forms. The *wrapper* replaces a layer's weight by W and γ. The *in-optimizer* form leaves the model
 plain, and rescales its weights around each optimizer step. The rest of the library uses only the names here.
+
+- Both: api.py has the public calls, selection.py the weights that they take, spectral_state.py what is kept
+  beside each weight, and power_iteration.py how its singular vectors are found and advanced.
+- The wrapper: layer.py swaps a layer's class, wrapped_weight.py stores the state in its buffers, tracker.py
+  serves the forward pass, and wrapper_hooks.py the optimizer's step.
+- In the optimizer: in_optimizer.py enables it, batch.py stores the state in the parameter groups,
+  step_hooks.py runs around each step, and rescaling.py has that step's arithmetic.
 """
 
+from .api import decay_groups, merge_reparam, sigma_reparam
+from .devices import untracked
 from .editing import as_plain_layer, editing_wrapped_weight, plain_parameters, refit_after_edit, wrapped_gamma
-from .evidence import sign_of_training
 from .group_state import GROUP_KEY, group_states, share_loaded_state
 from .in_optimizer import (
     drop_unused_state,
@@ -18,10 +26,10 @@ from .in_optimizer import (
     select_for_optimizers,
     unsupported_optimizer,
 )
+from .layer_matrices import matrix_shape
 from .norms import estimate_spectral_norms, spectral_norms
-from .power_iteration import untracked
-from .selection import Selection, matrix_shape
-from .wrap import decay_groups, merge_reparam, sigma_reparam
+from .selection import Selection
+from .training_signs import sign_of_training
 
 __all__ = [
     "GROUP_KEY",

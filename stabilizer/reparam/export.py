@@ -1,7 +1,7 @@
-"""`save_pretrained` on a model that is still wrapped writes Ŵ under its plain key, beside the parts.
+"""`save_pretrained` on a model that is still wrapped writes Ŵ under its plain key, beside W and γ.
 
 Otherwise `from_pretrained` would start those layers at random. Refusing is no option, and neither is saving
-Ŵ alone: the Hugging Face Trainer writes its checkpoints this way, and resumes from the parts.
+Ŵ alone: the Hugging Face Trainer writes its checkpoints this way, and resumes from W and γ.
 """
 
 import functools
@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from .._torch import locals_of_caller
-from .state import merged_from, wrapped_names
+from .state_dicts import wrapped_names
+from .wrapped_weight import read_from_state_dict
 
 
 def is_being_exported() -> bool:
-    """Whether some `save_pretrained` is asking for the state dict.
+    """Return whether some `save_pretrained` is asking for the state dict.
 
     Only the stack can tell: the model being saved may be a parent of the one that `sigma_reparam` was shown.
     """
@@ -30,13 +31,15 @@ def guard_export(model: nn.Module) -> None:
 
 
 def unguard_export(model: nn.Module) -> None:
+    """Undo `guard_export`."""
     for module in model.modules():
         if getattr(vars(module).get("save_pretrained"), "func", None) is _save_pretrained:
             del module.save_pretrained
 
 
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Add Ŵ to a given state dict, and save. Pickled models name this function: it cannot move."""
     if state := kwargs.get("state_dict"):
-        plain = {name: merged_from(state, name).cpu() for name in wrapped_names(state)}
+        plain = {name: read_from_state_dict(state, name).merged().cpu() for name in wrapped_names(state)}
         kwargs["state_dict"] = {**state, **plain}
     return type(model).save_pretrained(model, *args, **kwargs)

@@ -1,6 +1,6 @@
-"""σReparam inside an optimizer, which leaves the model plain: switching it on, restarting and resuming it.
+"""σReparam inside an optimizer, which leaves the model plain: enabling, restarting and resuming it.
 
-group_state.py has where its state is kept, and stepping.py the hooks that act on that state.
+group_state.py has where its state is kept, and step_hooks.py the hooks that act on that state.
 """
 
 import copy
@@ -14,21 +14,21 @@ from torch.optim import Optimizer
 from ..distributed import reshard
 from ..optimizers import repeat_on_copies
 from ..patterns import Patterns
-from .group_state import GROUP_KEY, batches, new_batches
+from .devices import untracked
+from .group_state import GROUP_KEY, add_to_groups, batches_of, group_states, reparametrized_ids, start_batches
 from .layer import Wrapped
-from .power_iteration import untracked
-from .selection import Scope, Selection, choose
-from .stepping import StepHooks
+from .selection import ALREADY_IN_OPTIMIZER, Scope, Selection, select_weights
+from .step_hooks import StepHooks
 
-_HOOKS = "stabilizer_hooks"
+_HOOKS_ATTRIBUTE = "stabilizer_hooks"
 # γ has no place among the parameters, so its rule has to be known. Other packages' AdamW and Muon fit too.
-_KNOWN = re.compile(r"SGD|(Paged)?AdamW?(\d+bit|Fp8)?|\w*Muon\w*")
+_SUPPORTED_OPTIMIZERS = re.compile(r"SGD|(Paged)?AdamW?(\d+bit|Fp8)?|\w*Muon\w*")
 
 
 def unsupported_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
-    """The name of the first one that σReparam cannot run inside."""
+    """Return the class name of the first optimizer that σReparam cannot run inside, if there is one."""
     for optimizer in optimizers:
-        known = any(_KNOWN.fullmatch(kind.__name__) for kind in type(optimizer).__mro__)
+        known = any(_SUPPORTED_OPTIMIZERS.fullmatch(kind.__name__) for kind in type(optimizer).__mro__)
         if not known or not isinstance(optimizer, Optimizer):
             return type(optimizer).__name__
     return None
@@ -37,6 +37,7 @@ def unsupported_optimizer(optimizers: Sequence[Optimizer]) -> str | None:
 def select_for_optimizers(
     model: nn.Module, optimizers: Sequence[Optimizer], include: Patterns = None, exclude: Patterns = None
 ) -> Selection:
+    """Select the weights for `enable_in_optimizers`, or raise a ValueError that says why it cannot run."""
     if name := unsupported_optimizer(optimizers):
         raise ValueError(
             f"sigma_reparam changed nothing, because it cannot train γ inside {name}. Use Adam, AdamW, SGD "
@@ -44,102 +45,103 @@ def select_for_optimizers(
         )
     reshard(model)
     held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-    taken = {
-        id(weight) for optimizer in optimizers for batch in batches(optimizer) for weight in batch.weights
-    }
+    taken = {weight_id for optimizer in optimizers for weight_id in reparametrized_ids(optimizer)}
 
-    def unfit(weight: Tensor) -> str | None:
+    def skip_reason(weight: Tensor) -> str | None:
         if id(weight) in taken:
-            return "already in the optimizer's σReparam"
-        return (
-            "frozen" if not weight.requires_grad else None if id(weight) in held else "not in the optimizer"
-        )
+            return ALREADY_IN_OPTIMIZER
+        if not weight.requires_grad:
+            return "frozen"
+        return None if id(weight) in held else "not in the optimizer"
 
-    return choose(model, include, exclude, unfit=unfit)
+    return select_weights(model, include, exclude, optimizer_skip_reason=skip_reason)
 
 
 def enable_in_optimizers(
-    optimizers: Sequence[Optimizer], choice: Selection, gamma: float | None, *, may_resume: bool = True
+    optimizers: Sequence[Optimizer], selection: Selection, gamma: float | None, *, may_resume: bool = True
 ) -> None:
-    """Put the chosen weights under σReparam. With ``gamma``, their norms are reset to it, trained or not.
+    """Put the selected weights under σReparam. With ``gamma``, their norms are reset to it, trained or not.
 
     ``may_resume`` is whether an optimizer's state may yet be loaded, which then takes that reset back.
     """
-    shapes = {id(weight): shape for weights in choice.layers.values() for weight, shape in weights}
-    new = [(one, list(new_batches(one, shapes, gamma))) for one in optimizers]  # before anything changes
-    for optimizer, found in new:
-        for batch in found:
-            batch.group.setdefault(GROUP_KEY, []).append(batch.state)
-        attach(optimizer).take_on(found, rescale=gamma is not None, may_resume=may_resume)
-        _cover_later_weights(optimizer, choice.scope)
+    shapes = {id(weight): shape for weights in selection.layers.values() for weight, shape in weights}
+    started = [list(start_batches(one, shapes, gamma)) for one in optimizers]  # before anything changes
+    for optimizer, batches in zip(optimizers, started, strict=True):
+        add_to_groups(batches)
+        attach_hooks(optimizer).track(batches, rescale=gamma is not None, may_resume=may_resume)
+        _cover_later_weights(optimizer, selection.scope)
 
 
 def restart_in_optimizer(optimizer: Optimizer) -> None:
-    """For weights that were just edited. γ takes their σ, and forgets its moments."""
+    """Start again from weights that were just edited: γ takes their σ, and forgets its moments."""
     if is_enabled_in(optimizer):
-        for batch in batches(optimizer):
-            with untracked(batch.weights[0].device):
+        batches = batches_of(optimizer)
+        for batch in batches:
+            with untracked(batch.device):
                 batch.restart()
-        attach(optimizer).take_on(batches(optimizer))
+        attach_hooks(optimizer).track(batches)
 
 
 def resume_in_optimizer(
     optimizer: Optimizer, states: Sequence[Any], *, model: nn.Module | None = None
 ) -> None:
-    """Go on from what was `stored`, where the optimizer has not loaded a state of its own.
+    """Go on from earlier `group_states`, in each group that has not loaded a state of its own.
 
     With the ``model``, its weights that only start to train later come under σReparam too.
     """
     for group, state in zip(optimizer.param_groups, states, strict=False):
         if state:
             group.setdefault(GROUP_KEY, copy.deepcopy(state))
-    hooks = attach(optimizer)
+    hooks = attach_hooks(optimizer)
     hooks.resumed = True
     if model is not None and not hooks.scopes:  # or it would override a call's include and exclude
         _cover_later_weights(optimizer, Scope(model))
 
 
-def attach(optimizer: Optimizer) -> StepHooks:
+def attach_hooks(optimizer: Optimizer) -> StepHooks:
     """Have the optimizer's steps, and those of its copies, act on whatever state its groups hold."""
-    if _HOOKS not in vars(optimizer):
-        vars(optimizer)[_HOOKS] = StepHooks(optimizer)
-        repeat_on_copies(optimizer, _attach_to_copy, vars(optimizer)[_HOOKS].scopes)
-    hooks: StepHooks = vars(optimizer)[_HOOKS]
+    attributes = vars(optimizer)
+    if _HOOKS_ATTRIBUTE not in attributes:
+        attributes[_HOOKS_ATTRIBUTE] = StepHooks(optimizer)
+        repeat_on_copies(optimizer, _attach_to_copy, attributes[_HOOKS_ATTRIBUTE].scopes)
+    hooks: StepHooks = attributes[_HOOKS_ATTRIBUTE]
     return hooks
 
 
 def _attach_to_copy(optimizer: Optimizer, scopes: Sequence[Scope]) -> None:
-    """Pickled optimizers name this function: it cannot move."""
+    """Give a copied or unpickled optimizer its hooks. Pickles name this function: it cannot move."""
     resume_in_optimizer(optimizer, [])
-    attach(optimizer).scopes.extend(scopes)
+    attach_hooks(optimizer).scopes.extend(scopes)
 
 
 def _cover_later_weights(optimizer: Optimizer, scope: Scope) -> None:
-    """Those that already train without σReparam were left out on purpose, or are another optimizer's."""
-    taken = {id(weight) for batch in batches(optimizer) for weight in batch.weights}
+    """Have the scope's weights come under σReparam when they start to train.
+
+    Those that already train without it were left out on purpose, or are another optimizer's.
+    """
+    taken = reparametrized_ids(optimizer)
     held = (p for group in optimizer.param_groups for p in group["params"])
-    attach(optimizer).scopes.append(
-        scope.without([p for p in held if p.requires_grad and id(p) not in taken])
-    )
+    left_out = [p for p in held if p.requires_grad and id(p) not in taken]
+    attach_hooks(optimizer).scopes.append(scope.without(left_out))
 
 
 def is_enabled_in(optimizer: Optimizer) -> bool:
-    return _HOOKS in vars(optimizer) and any(group.get(GROUP_KEY) for group in optimizer.param_groups)
+    """Return whether σReparam runs inside this optimizer."""
+    return _HOOKS_ATTRIBUTE in vars(optimizer) and any(group_states(optimizer))
 
 
 def has_unused_state(optimizer: Optimizer) -> bool:
-    """Whether it has loaded a state that nothing acts on."""
-    return _HOOKS not in vars(optimizer) and any(group.get(GROUP_KEY) for group in optimizer.param_groups)
+    """Return whether the optimizer has loaded a state of σReparam that nothing acts on."""
+    return _HOOKS_ATTRIBUTE not in vars(optimizer) and any(group_states(optimizer))
 
 
 def drop_unused_state(optimizer: Optimizer) -> None:
+    """Remove a loaded state of σReparam from the optimizer, unless σReparam runs inside it."""
     if has_unused_state(optimizer):
         for group in optimizer.param_groups:
             group.pop(GROUP_KEY, None)
 
 
 def is_reparametrized(model: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
-    """In either form."""
-    return any(map(is_enabled_in, optimizers)) or any(
-        isinstance(module, Wrapped) for module in model.modules()
-    )
+    """Return whether the run has σReparam, in either form."""
+    return any(map(is_enabled_in, optimizers)) or any(isinstance(one, Wrapped) for one in model.modules())

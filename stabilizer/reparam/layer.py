@@ -5,34 +5,27 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._torch import in_func_transform
 from ..distributed import is_managed_by_fsdp
-from . import optimizer_hooks
+from .devices import reading_syncs
 from .export import is_being_exported
 from .linear import scaled_linear
-from .power_iteration import syncs
 from .readonly import read_only, refuse_write
-from .state import (
-    FROBENIUS,
-    Parts,
-    all_keys,
-    completed,
-    followed,
+from .tracker import SingularPair, Tracker, resolve_in_graph
+from .wrapped_weight import (
+    WeightNorms,
+    WrappedWeight,
     is_whole,
-    keys,
-    merged,
-    multiply_out,
-    parts_of,
-    split,
+    read_from_layer,
+    stored_keys,
+    upgraded_buffers,
 )
-from .tracker import Singular, Tracker, resolve_in_graph
-
-_COMPLETED = ("raw", "u", FROBENIUS, "leaders")
+from .wrapper_hooks import register_layer, unregister_layer
 
 
 class Wrapped(nn.Module):
@@ -51,7 +44,8 @@ class Wrapped(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for name in self._wrapped_names:
-            _complete(self, name)
+            for key, buffer in upgraded_buffers(lambda key: getattr(self, key, None), name).items():
+                self.register_buffer(key, buffer)
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("TorchScript cannot compile σReparam layers. Call merge_reparam(model) first.")
@@ -63,8 +57,8 @@ class Wrapped(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Let `.half()` and `.bfloat16()` cast W, but not the few numbers that need their precision."""
-        small = [part for name in self._wrapped_names for part in _own_small_parts(self, name)]
-        precise = {id(tensor) for part in small for tensor in (part, part.grad)}
+        state = [tensor for name in self._wrapped_names for tensor in _own_state_tensors(self, name)]
+        precise = {id(one) for tensor in state for one in (tensor, tensor.grad)}
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -78,7 +72,7 @@ class Wrapped(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if is_being_exported():
             for name in self._wrapped_names:
-                destination[prefix + name] = self._merged(name).cpu()
+                destination[prefix + name] = self._merged_weight(name).cpu()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take a plain weight as well. `state_dict` is torch's own copy, which is there to be edited."""
@@ -94,101 +88,100 @@ class Wrapped(nn.Module):
             elif plain.is_meta or not is_whole(plain):
                 errors.append(f"{key} is sharded or empty. Load a plain checkpoint before sharding.")
             else:
-                parts = split(plain.to(raw.dtype))
-                state_dict.update(zip(keys(key), parts, strict=True))
-            _complete_state(state_dict, key)
+                state_dict.update(_without_none(WrappedWeight.start(plain.to(raw.dtype)).by_key(key)))
+            state_dict.update(_without_none(upgraded_buffers(state_dict.get, key)))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _weight(self, name: str) -> Tensor:
-        """Ŵ, differentiable in W and γ."""
+    def _computed_weight(self, name: str) -> Tensor:
+        """Return Ŵ, differentiable in W and γ."""
         if torch.compiler.is_compiling():
-            parts, sharded = parts_of(self, name), is_managed_by_fsdp(self)
-            if self.training and not sharded and syncs(parts.raw):
-                return multiply_out(parts, parts.u.clone())
-            handle, raw = self._trackers[name].handle, parts.raw.detach()
-            u = resolve_in_graph(handle, raw, *followed(self, name), self.training, sharded)
-            return multiply_out(parts, u)
-        parts = self._whole_parts(name)
-        if in_func_transform() or parts.raw.is_meta:  # No value can be read.
-            return multiply_out(parts, parts.u)
-        return read_only(multiply_out(parts, self._resolve(name, parts).u))
+            return self._compiled_weight(name)
+        weight = self._whole_weight(name)
+        if in_func_transform() or weight.raw.is_meta:  # No value can be read.
+            return weight.multiply_out(weight.state.vectors.u)
+        return read_only(weight.multiply_out(self._singular_pair(name, weight).u))
 
-    def _merged(self, name: str) -> Tensor:
-        return merged(self._whole_parts(name), followed(self, name).frobenius)
+    def _compiled_weight(self, name: str) -> Tensor:
+        """Return Ŵ in a way that ``torch.compile`` can trace."""
+        weight, sharded = read_from_layer(self, name), is_managed_by_fsdp(self)
+        u, subspace = weight.state.vectors
+        if self.training and not sharded and reading_syncs(weight.raw):
+            return weight.multiply_out(u.clone())
+        handle, raw, sigma = self._trackers[name].handle, weight.raw.detach(), weight.state.sigma
+        u = resolve_in_graph(handle, raw, u, sigma, weight.frobenius, subspace, self.training, sharded)
+        return weight.multiply_out(u)
 
-    def _whole_parts(self, name: str) -> Parts:
-        parts = parts_of(self, name)
-        if not is_whole(parts.raw):
+    def _merged_weight(self, name: str) -> Tensor:
+        """Return Ŵ as a plain tensor."""
+        return self._whole_weight(name).merged()
+
+    def _whole_weight(self, name: str) -> WrappedWeight:
+        """Return the weight's tensors, or raise if W is sharded at the moment."""
+        weight = read_from_layer(self, name)
+        if not is_whole(weight.raw):
             raise RuntimeError(
                 f"σReparam cannot compute {name!r} while it is sharded. FSDP gathers it during the layer's "
                 f"forward; elsewhere, read {name}_raw, or pass a full state dict to merge_reparam. "
                 "For tensor parallelism, exclude the layer from sigma_reparam."
             )
-        return parts
+        return weight
 
-    def _resolve(self, name: str, parts: Parts) -> Singular:
+    def _singular_pair(self, name: str, weight: WrappedWeight) -> SingularPair:
+        """Return the top singular pair that a forward pass uses for this weight."""
+        norms = WeightNorms(weight.state.sigma, cast(Tensor, weight.frobenius))
         return self._trackers[name].resolve(
-            parts.raw, followed(self, name), training=self.training, sharded=is_managed_by_fsdp(self)
+            weight.raw, weight.state.vectors, norms, training=self.training, sharded=is_managed_by_fsdp(self)
         )
 
 
-def _complete(layer: nn.Module, name: str) -> None:
-    raw, u, size, leaders = (getattr(layer, f"{name}_{field}", None) for field in _COMPLETED)
-    if raw is not None and u is not None:
-        for field, value in completed(raw, u, size, leaders).items():
-            layer.register_buffer(f"{name}_{field}", value)
+def _without_none(tensors: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in tensors.items() if tensor is not None}
 
 
-def _complete_state(state: dict[str, Any], name: str) -> None:
-    raw, u, size, leaders = (state.get(f"{name}_{field}") for field in _COMPLETED)
-    if raw is not None and u is not None:
-        found = completed(raw, u, size, leaders)
-        state.update({f"{name}_{field}": value for field, value in found.items() if value is not None})
+def _own_state_tensors(layer: nn.Module, name: str) -> list[Tensor]:
+    """List the weight's tensors but W. FSDP1 takes γ out of the layer, and then casts it itself."""
+    found = [layer._parameters.get(key, layer._buffers.get(key)) for key in stored_keys(name)[1:]]
+    return [tensor for tensor in found if tensor is not None and tensor.is_leaf]
 
 
-def _own_small_parts(layer: nn.Module, name: str) -> list[Tensor]:
-    """All but W. FSDP1 takes γ out of the layer, and then casts it itself."""
-    found = [layer._parameters.get(key, layer._buffers.get(key)) for key in all_keys(name)[1:]]
-    return [part for part in found if part is not None and part.is_leaf]
-
-
-def _is_ordinary(layer: nn.Module, x: Tensor) -> bool:
-    """Whether the lean autograd function may stand in for the layer's own forward."""
+def _can_use_scaled_linear(layer: nn.Module, x: Tensor) -> bool:
+    """Return whether `scaled_linear` may stand in for the layer's own forward on this input."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or in_func_transform():
         return False
     dense = type(x) is Tensor and not x.is_nested and x.layout == torch.strided and not x.is_meta
     return dense and x.numel() > 0 and isinstance(layer, Wrapped)  # A bound forward can outlive the merge.
 
 
-def _product(layer: Any, x: Tensor, *, transposed: bool) -> Tensor:
-    parts = layer._whole_parts("weight")
-    return scaled_linear(x, layer.bias, parts, layer._resolve("weight", parts), transposed=transposed)
+def _scaled_forward(layer: Any, x: Tensor, *, transposed: bool) -> Tensor:
+    weight = layer._whole_weight("weight")
+    return scaled_linear(x, layer.bias, weight, layer._singular_pair("weight", weight), transposed=transposed)
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    if _is_ordinary(self, input):
-        return _product(self, input, transposed=False)
+    if _can_use_scaled_linear(self, input):
+        return _scaled_forward(self, input, transposed=False)
     return nn.Linear.forward(self, input)
 
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    if _is_ordinary(self, x):
-        return _product(self, x, transposed=True)
+    if _can_use_scaled_linear(self, x):
+        return _scaled_forward(self, x, transposed=True)
     return nn.functional.linear(x, self.weight.T, self.bias)
 
 
 def is_conv1d(cls: type) -> bool:
-    """Whether this is Hugging Face's Conv1D, a linear layer stored as [in, out], without importing it."""
+    """Return whether this is Hugging Face's Conv1D, a linear layer stored as [in, out]."""
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
-def _computed(name: str) -> property:
-    return property(lambda self: self._weight(name))
+def _weight_property(name: str) -> property:
+    return property(lambda self: self._computed_weight(name))
 
 
 @functools.cache
 def _wrapped_class(plain: Any, names: tuple[str, ...]) -> type[Wrapped]:
-    members: dict[str, Any] = {name: _computed(name) for name in names}
+    """Create the subclass of ``plain`` that computes the weights with these names."""
+    members: dict[str, Any] = {name: _weight_property(name) for name in names}
     members.update(_plain_class=plain, _wrapped_names=names, __module__=__name__)
     if plain.forward is nn.Linear.forward:
         members["forward"] = _linear_forward
@@ -199,43 +192,47 @@ def _wrapped_class(plain: Any, names: tuple[str, ...]) -> type[Wrapped]:
 
 
 def _blank(plain: Any, names: tuple[str, ...]) -> Wrapped:
-    """What pickle and deepcopy fill in. Saved models name this function: it cannot move."""
+    """Create the empty layer that pickle and deepcopy fill in. Pickles name this function: it cannot move."""
     layer = object.__new__(_wrapped_class(plain, names))
-    optimizer_hooks.follow(layer)
+    register_layer(layer)
     return layer
 
 
-def wrap_layer(layer: nn.Module, weights: dict[str, Parts]) -> None:
-    """W stays the same Parameter, in the same place among the layer's parameters."""
-    for name, parts in weights.items():
-        raw, gamma, *buffers = keys(name)
-        _rename(layer, name, raw)
-        layer.register_parameter(gamma, nn.Parameter(parts.gamma, requires_grad=parts.raw.requires_grad))
-        for key, buffer in zip(buffers, parts[2:], strict=True):
+def wrap_layer(layer: nn.Module, weights: dict[str, WrappedWeight]) -> None:
+    """Wrap these weights of the layer. W stays the same Parameter, in the same place among the parameters."""
+    for name, weight in weights.items():
+        (raw_key, _), (gamma_key, _), *buffers = weight.by_key(name).items()
+        _rename_parameter(layer, name, raw_key)
+        gamma = nn.Parameter(weight.state.gamma, requires_grad=weight.raw.requires_grad)
+        layer.register_parameter(gamma_key, gamma)
+        for key, buffer in buffers:
             layer.register_buffer(key, buffer)
-        _complete(layer, name)
     vars(layer)["_trackers"] = {name: Tracker() for name in weights}
     plain: Any = type(layer)
     layer.__class__ = _wrapped_class(plain, tuple(weights))
-    optimizer_hooks.follow(layer)
+    register_layer(layer)
 
 
 def unwrap_layer(layer: Wrapped, weights: dict[str, Tensor]) -> None:
-    """Ŵ goes into a new Parameter, since W may be shared with a module that we were never shown."""
-    optimizer_hooks.retire(layer)
+    """Make the layer plain again, with these merged weights.
+
+    Each goes into a new Parameter, since W may be shared with a module that we were never shown.
+    """
+    unregister_layer(layer)
     plain: nn.Module = layer
     plain.__class__ = layer._plain_class
     del layer._trackers
     for name, weight in weights.items():
-        raw, *others = all_keys(name)
-        trains = getattr(layer, raw).requires_grad
-        _rename(layer, raw, name)
+        raw_key, *others = stored_keys(name)
+        trains = getattr(layer, raw_key).requires_grad
+        _rename_parameter(layer, raw_key, name)
         setattr(layer, name, nn.Parameter(weight, requires_grad=trains))
         for key in others:
             delattr(layer, key)
 
 
-def _rename(layer: nn.Module, old: str, new: str) -> None:
+def _rename_parameter(layer: nn.Module, old: str, new: str) -> None:
+    """Rename a parameter, and keep its place in the order."""
     renamed = {new if key == old else key: value for key, value in layer._parameters.items()}
     layer._parameters.clear()
     layer._parameters.update(renamed)

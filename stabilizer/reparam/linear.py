@@ -11,26 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .power_iteration import as_matrix, syncs
-from .state import LEAST_SIGMA, Parts, divisor, multiply_out
-from .tracker import Singular
+from .devices import reading_syncs
+from .products import as_matrix
+from .spectral_state import MIN_SIGMA, floored
+from .tracker import SingularPair
+from .wrapped_weight import WrappedWeight, reparametrize
+
+_MIN_SCALE_TO_DIVIDE = 1e-3  # Below it, ⟨G,W⟩ cannot be recovered precisely from the input's gradient.
 
 
-def scaled_linear(x: Tensor, bias: Tensor | None, parts: Parts, top: Singular, *, transposed: bool) -> Tensor:
-    """`transposed` says that W is [in, out], as in Hugging Face's Conv1D."""
-    raw, dtype, device = parts.raw, parts.raw.dtype, x.device.type
+def scaled_linear(
+    x: Tensor, bias: Tensor | None, weight: WrappedWeight, pair: SingularPair, *, transposed: bool
+) -> Tensor:
+    """Apply a wrapped linear layer to x [..., in]. With ``transposed``, W is [in, out], as in Conv1D."""
+    raw, state = weight.raw, weight.state
+    dtype, device = raw.dtype, x.device.type
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    y = _ScaledLinear.apply(rows, raw, parts.gamma, bias, (parts.floor, top, transposed, dtype))
+    y = _ScaledLinear.apply(rows, raw, state.gamma, bias, (state.floor, pair, transposed, dtype))
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _matmul(
+def _scaled_matmul(
     x: Tensor, raw: Tensor, scale: Tensor | float, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
-    """x·(scale·W) + bias, with the product in ``dtype``. A scale that is a tensor has shape [1]."""
+    """Return x·(scale·W) + bias, with the product in ``dtype``. A scale that is a tensor has shape [1]."""
     if isinstance(scale, Tensor):
         weight = torch.mul(raw, scale, out=torch.empty_like(raw, dtype=dtype))
         return x @ weight if bias is None else torch.addmm(bias, x, weight)
@@ -39,7 +46,7 @@ def _matmul(
     return torch.addmm(bias, x, raw, alpha=scale)
 
 
-def _inner(a: Tensor, b: Tensor) -> Tensor:
+def _inner_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.dot(a.flatten(), b.flatten())
 
 
@@ -47,18 +54,18 @@ class _ScaledLinear(torch.autograd.Function):
     """With G = ∂L/∂Ŵ: ∂L/∂γ = ⟨G,W⟩/σ and ∂L/∂W = (γ/σ)·(G − (⟨G,W⟩/σ)·uvᵀ)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, raw: Tensor, gamma: Any, bias: Tensor | None, fixed: Any) -> Tensor:
-        ctx.floor, ctx.top, ctx.transposed, ctx.dtype = fixed
+    def forward(ctx: Any, x: Tensor, raw: Tensor, gamma: Any, bias: Tensor | None, constants: Any) -> Tensor:
+        ctx.floor, ctx.pair, ctx.transposed, ctx.dtype = constants
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, raw, gamma)
-        sigma = ctx.top.sigma
-        if syncs(raw) or ctx.dtype.itemsize < 4:
-            ctx.below = divisor(sigma, ctx.floor)
+        sigma = ctx.pair.sigma
+        if reading_syncs(raw) or ctx.dtype.itemsize < 4:
+            ctx.divisor = floored(sigma, ctx.floor)
         else:  # BLAS scales for nothing, but it takes a number.
             sigma, gamma = sigma.item(), gamma.item()
-            ctx.below = max(sigma, ctx.floor.item(), LEAST_SIGMA)
-        ctx.scale = gamma / ctx.below
-        ctx.pull = -ctx.scale * (sigma >= ctx.below)  # Under the floor, σ plays no part.
-        return _matmul(x, raw if ctx.transposed else raw.T, ctx.scale, ctx.dtype, bias)
+            ctx.divisor = max(sigma, ctx.floor.item(), MIN_SIGMA)
+        ctx.scale = gamma / ctx.divisor
+        ctx.rank_one_factor = -ctx.scale * (sigma >= ctx.divisor)  # Under the floor, σ plays no part.
+        return _scaled_matmul(x, raw if ctx.transposed else raw.T, ctx.scale, ctx.dtype, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,33 +74,34 @@ class _ScaledLinear(torch.autograd.Function):
         grad_bias = grad.sum(0) if needs_bias else None
         if torch.is_grad_enabled():
             return *_differentiable_gradients(ctx, grad, x, raw, gamma), grad_bias, None
-        scale, below, (u, product, _) = ctx.scale, ctx.below, ctx.top
-        grad_x = _matmul(grad, raw.T if ctx.transposed else raw, scale, ctx.dtype) if needs_x else None
+        scale, divisor, (u, product, _) = ctx.scale, ctx.divisor, ctx.pair
+        grad_x = _scaled_matmul(grad, raw.T if ctx.transposed else raw, scale, ctx.dtype) if needs_x else None
         if not (needs_raw or needs_gamma):
             return grad_x, None, None, grad_bias, None
         grad_raw = x.T @ grad if ctx.transposed else grad.T @ x
         if isinstance(scale, Tensor):
             grad_raw = as_matrix(grad_raw)  # Autograd rounds it to W's dtype, once.
-            grad_gamma = _inner(grad_raw, as_matrix(raw)) / below
-            left = u * (grad_gamma * ctx.pull)
-            grad_raw.mul_(scale).addcmul_(left[:, None], product / below)
+            grad_gamma = _inner_product(grad_raw, as_matrix(raw)) / divisor
+            left = u * (grad_gamma * ctx.rank_one_factor)
+            grad_raw.mul_(scale).addcmul_(left[:, None], product / divisor)
             return grad_x, grad_raw, grad_gamma, grad_bias, None
-        if grad_x is not None and abs(scale) > 1e-3 and x.numel() < raw.numel():
-            slope = _inner(grad_x, x).item() / scale / below  # The same ⟨G,W⟩ from fewer numbers.
+        if grad_x is not None and abs(scale) > _MIN_SCALE_TO_DIVIDE and x.numel() < raw.numel():
+            # The same ⟨G,W⟩ from fewer numbers.
+            gamma_slope = _inner_product(grad_x, x).item() / scale / divisor
         else:
-            slope = _inner(grad_raw, raw).item() / below
-        left = u * (slope * ctx.pull / below)
+            gamma_slope = _inner_product(grad_raw, raw).item() / divisor
+        left = u * (gamma_slope * ctx.rank_one_factor / divisor)
         grad_raw.addr_(left, product, beta=scale)
-        return grad_x, grad_raw, gamma.new_tensor([slope]), grad_bias, None
+        return grad_x, grad_raw, gamma.new_tensor([gamma_slope]), grad_bias, None
 
 
 def _differentiable_gradients(
     ctx: Any, grad: Tensor, x: Tensor | None, raw: Tensor, gamma: Tensor
 ) -> list[Tensor | None]:
-    """For `create_graph=True`, as in a gradient penalty: let autograd differentiate the definition."""
+    """Let autograd differentiate the definition, for ``create_graph=True`` as in a gradient penalty."""
     # Fresh views, or a layer that is used twice would be differentiated through x as well.
     raw, gamma = raw.view_as(raw), gamma.view_as(gamma)
-    weight = multiply_out(Parts(raw, gamma, ctx.top.u, ctx.top.sigma, ctx.floor), ctx.top.u).to(ctx.dtype)
+    weight = reparametrize(raw, ctx.pair.u, gamma, ctx.floor).to(ctx.dtype)
     grad_x = grad @ (weight.T if ctx.transposed else weight) if ctx.needs_input_grad[0] else None
     if x is None:
         return [grad_x, None, None]

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import Matrix
+from .devices import untracked
 from .layer import Wrapped
-from .power_iteration import batches, estimate, untracked
-from .selection import weight_names
-from .state import is_whole
+from .layer_matrices import wrappable_names
+from .power_iteration import estimate_singular_values
+from .products import stackable_groups
+from .wrapped_weight import is_whole, read_from_layer
 
 
 def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
-    """Spectral norms by layer name, as 0-d tensors on the device: |γ| if wrapped, else σ(W) within 1%.
+    """Return spectral norms by layer name, 0-d on the device: |γ| if wrapped, else σ(W) within 1%.
 
     A layer with several matrices gives the largest. Sharded, quantised and computed weights are left out.
     Nothing is changed, and nothing waits for the device or for another process.
@@ -23,10 +25,10 @@ def spectral_norms(model: nn.Module) -> dict[str, Tensor]:
     weights: list[Tensor] = []
     for name, layer in model.named_modules():
         norms[name] = []
-        for matrix in weight_names(layer):
+        for matrix in wrappable_names(layer):
             wrapped = isinstance(layer, Wrapped)
             weight = layer._parameters.get(f"{matrix}_raw" if wrapped else matrix)
-            if weight is None or not _measurable(weight):
+            if weight is None or not _is_measurable(weight):
                 continue
             if wrapped:
                 norms[name].append(_wrapped_norm(layer, matrix))
@@ -44,14 +46,14 @@ def estimate_spectral_norms(matrices: Sequence[Matrix]) -> list[Tensor]:
     The matrices may differ in shape, dtype and device. Like ones are iterated together.
     """
     norms: dict[int, Tensor] = {}
-    for batch in batches(matrices):
-        with untracked(matrices[batch[0]].device):
-            sigmas = estimate([matrices[i] for i in batch]).view(len(batch), -1).amax(1, keepdim=True)
-        norms.update(zip(batch, sigmas, strict=True))
+    for indices in stackable_groups(matrices):
+        with untracked(matrices[indices[0]].device):
+            sigmas = estimate_singular_values([matrices[i] for i in indices])
+        norms.update(zip(indices, sigmas.view(len(indices), -1).amax(1, keepdim=True), strict=True))
     return [norms[i] for i in range(len(matrices))]
 
 
-def _measurable(weight: Tensor) -> bool:
+def _is_measurable(weight: Tensor) -> bool:
     plain = type(weight) is nn.Parameter and weight.layout == torch.strided and not weight.is_meta
     return (
         plain
@@ -63,8 +65,7 @@ def _measurable(weight: Tensor) -> bool:
 
 
 def _wrapped_norm(layer: nn.Module, name: str) -> Tensor:
-    gamma, sigma, floor = (
-        getattr(layer, f"{name}_{field}").detach() for field in ("gamma", "sigma", "floor")
-    )
+    """Return σ(Ŵ) [1] of a wrapped weight, from its state alone."""
+    _, sigma, gamma, floor = read_from_layer(layer, name).state
     # A layer that began as zeros is below |γ| until σ reaches the floor.
-    return gamma.float().abs() * torch.where(sigma < floor, sigma / floor, 1.0).float()
+    return gamma.detach().float().abs() * torch.where(sigma < floor, sigma / floor, 1.0).float()

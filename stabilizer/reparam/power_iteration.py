@@ -1,147 +1,151 @@
-"""The top singular vector of a weight, with a fixed amount of work and without waiting for the device.
+"""The top singular vector of any matrices, with a fixed amount of work and without waiting for the device.
 
-From the matrix alone (`converge`, `estimate`): a small matrix iterates from every direction at once, by
-squaring its Gram matrix. A large one takes the best combination of all its power iterates (Lanczos) instead
-of the last.
+From the matrix alone (`top_singular_vector`, `estimate_singular_values`): a small matrix iterates from every
+direction at once, by squaring its Gram matrix. A large one takes the best combination of all its power
+iterates (Lanczos) instead of the last.
 
-From one optimizer step to the next (`advance`): training drives the largest singular values together and
-swaps them, so a single vector keeps being overtaken by a direction that it knows nothing of. A large matrix
-therefore carries *leaders*, right vectors that span its top few directions. Each step multiplies them by W
-four times, and takes the best combination of what comes out (block Lanczos).
+From one optimizer step to the next (`advance_vectors`): training drives the largest singular values together
+and swaps them, so a single vector keeps being overtaken by a direction that it knows nothing of. A large
+matrix therefore carries a *subspace*, right vectors that span its top few directions. Each step multiplies
+them by W four times, and takes the best combination of what comes out (block Lanczos).
 
 That needs only products with a few vectors, so a large matrix may stay sharded. A small one is gathered.
+Nothing here knows of γ, layers or optimizers. Call it inside `untracked`.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._torch import has_dispatch_modes, without_dispatch_modes
 from ..distributed import Matrix, ShardedMatrix
+from .devices import untracked
+from .products import concatenate, is_small, left_product, row_block_count, stack_matrices, stack_size
 
-_TINY = 1e-30
-_HOST_DEVICES = ("cpu",)
-_LEADERS = 4  # Fewer end at a higher loss, and more at no lower one: see docs/results/reparam.md.
-_SMALL = 128  # Up to this many rows or columns, squaring the Gram matrix is cheap.
+SUBSPACE_SIZE = 4  # Fewer vectors end at a higher loss, and more at no lower one.
+_WARM_UP_STEPS = 3  # that a new subspace takes before it is used
 _RIDGE = 1e-5  # Above the rounding of a Gram matrix, so that a direction made of noise cannot win.
-_WARM_ROUNDS = 3
+_TINY = 1e-30  # keeps zeros from being divided by zero
 
 
-def syncs(tensor: Tensor) -> bool:
-    """Whether reading a value of this tensor waits for a device."""
-    return tensor.device.type not in _HOST_DEVICES
+class SingularVectors(NamedTuple):
+    """What power iteration carries from step to step, for one matrix or with a first axis for a stack."""
+
+    u: Tensor  # [..., rows], the top left singular vector
+    subspace: Tensor | None  # [..., SUBSPACE_SIZE, columns], or None for small matrices
+
+    @classmethod
+    def find(cls, matrix: Matrix) -> Self:
+        """Find the vectors of a matrix or a stack, from it alone."""
+        u = top_singular_vector(matrix)
+        return cls(u, find_subspace(matrix, u))
+
+    @classmethod
+    def stack(cls, vectors: Sequence[Self]) -> Self:
+        """Join the vectors of single matrices of one shape."""
+        subspaces = [one.subspace for one in vectors if one.subspace is not None]
+        return cls(torch.stack([one.u for one in vectors]), torch.stack(subspaces) if subspaces else None)
+
+    def select(self, index: int) -> "SingularVectors":
+        """Return the vectors of one matrix of a stack, as views."""
+        return SingularVectors(self.u[index], None if self.subspace is None else self.subspace[index])
+
+    def copy_(self, source: "SingularVectors") -> None:
+        """Overwrite these vectors in place. The subspace stays if ``source`` has none."""
+        self.u.copy_(source.u)
+        if self.subspace is not None and source.subspace is not None:
+            self.subspace.copy_(source.subspace)
 
 
-def untracked(device: torch.device) -> AbstractContextManager[None]:
-    """Compute unseen by autograd, autocast and the cache of selective checkpointing."""
-    if has_dispatch_modes() or torch.is_autocast_enabled(device.type):
-        return _past_every_mode(device)
-    return torch.no_grad()  # The usual case, at a fraction of the cost.
+def top_singular_vector(matrix: Matrix) -> Tensor:
+    """Find the top left singular vector [rows] from the matrix alone, or [matrices, rows] for a stack."""
+    stack = stack_matrices([matrix])
+    u, _ = _iterate(stack, _start_u(stack), lanczos_steps=64, rounds=7)
+    return u.view(matrix.shape[:-1])
 
 
-@contextmanager
-def _past_every_mode(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), without_dispatch_modes():
-        yield
+def estimate_singular_values(matrices: Sequence[Matrix]) -> Tensor:
+    """Return σ [n] of matrices or stacks of one shape, within 1% even for random ones, the hardest kind."""
+    stack = stack_matrices(matrices)
+    _, sigma = _iterate(stack, _start_u(stack))
+    return sigma[:, 0]
 
 
-def as_matrix(weight: Tensor) -> Tensor:
-    """[rows, ...] -> [rows, columns], in at least single precision."""
-    matrix = weight if weight.ndim == 2 else weight.flatten(1)
-    return matrix if matrix.itemsize >= 4 else matrix.float()
+def start_subspace(shape: Sequence[int], *, like: Matrix) -> Tensor | None:
+    """Return arbitrary subspaces [n, SUBSPACE_SIZE, columns] for a stack of this shape, if it needs them."""
+    if is_small(shape):
+        return None
+    count, _, columns = shape
+    return _start_vectors(SUBSPACE_SIZE, columns, like=like).repeat(count, 1, 1)
 
 
-def _pieces_for(matrix: Matrix) -> int:
-    """Into how many to cut the rows: a CPU's BLAS gives a thin product to one thread unless it is a batch."""
-    if (
-        isinstance(matrix, ShardedMatrix)
-        or not matrix.is_cpu
-        or _is_small(matrix)
-        or torch.compiler.is_compiling()
-    ):
-        return 1
-    return math.gcd(matrix.shape[-2], 8)
+def find_subspace(matrix: Matrix, u: Tensor) -> Tensor | None:
+    """Find the subspace [..., SUBSPACE_SIZE, columns] of a matrix or a stack of which only u is known."""
+    if is_small(matrix.shape):  # before `stack_matrices`, which would gather it
+        return None
+    with untracked(matrix.device):
+        stack = stack_matrices([matrix])
+        subspace = start_subspace(stack.shape, like=stack)
+        assert subspace is not None
+        u = u.reshape(stack.shape[:2])
+        product = left_product(stack, u.to(stack.dtype))
+        sigma = vector_norm(product, dim=-1, keepdim=True)
+        subspace[:, 0] = torch.where(sigma > 0, product / sigma, subspace[:, 0])
+        vectors = SingularVectors(u, subspace)
+        for _ in range(_WARM_UP_STEPS):
+            [vectors] = advance_vectors([([stack], vectors)])
+        return (vectors if matrix.ndim == 3 else vectors.select(0)).subspace
 
 
-def left_product(matrix: Matrix, u: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Wᵀu [columns], or [matrices, columns] for a stack."""
-    if isinstance(matrix, ShardedMatrix) or matrix.ndim == 3:
-        product = (u.reshape(-1, 1, u.shape[-1]) @ matrix).view(*matrix.shape[:-2], -1)
-        return product if out is None else out.copy_(product)
-    if (pieces := _pieces_for(matrix)) > 1:
-        parts = torch.bmm(u.reshape(pieces, 1, -1), matrix.reshape(pieces, -1, matrix.shape[1]))
-        return torch.sum(parts, (0, 1), out=out)
-    return torch.mv(matrix.T, u, out=out)
+def advance_vectors(groups: Sequence[tuple[Sequence[Matrix], SingularVectors]]) -> list[SingularVectors]:
+    """Return each group's vectors for its matrices as they are now, given those of one step ago.
+
+    A group is matrices or stacks of one shape, with their stacked vectors. All have one dtype and device.
+    """
+    advanced: dict[int, SingularVectors] = {}
+    large: dict[int, _KrylovSpan] = {}
+    for i, (matrices, old) in enumerate(groups):
+        size = stack_size(matrices[0])
+        per_stack = size * len(old.u) // len(matrices)
+        stacks = (stack_matrices(matrices[first : first + size]) for first in range(0, len(matrices), size))
+        if old.subspace is None:
+            pairs = zip(stacks, old.u.split(per_stack), strict=True)
+            found = [_iterate(stack, u.to(stack.dtype))[0] for stack, u in pairs]
+            advanced[i] = SingularVectors(concatenate(found), None)
+        else:
+            pairs = zip(stacks, old.subspace.split(per_stack), strict=True)
+            spans = [_krylov_span(stack, subspace.to(stack.dtype)) for stack, subspace in pairs]
+            large[i] = _KrylovSpan(*map(concatenate, zip(*spans, strict=True)))
+    if large:
+        best = _best_in_spans(list(large.values()), [groups[i][1] for i in large])
+        advanced.update(zip(large, best, strict=True))
+    return [advanced[i] for i in range(len(groups))]
 
 
-def stretch(matrix: Matrix, u: Tensor) -> tuple[Tensor, Tensor]:
-    """Wᵀu [columns] and its length σ [1]. With v = Wᵀu/σ, that length is uᵀWv."""
-    product = left_product(matrix, u.to(matrix.dtype))
-    return product, vector_norm(product, dim=-1, keepdim=True)
+def _start_vectors(count: int, length: int, *, like: Matrix) -> Tensor:
+    """Return arbitrary vectors [count, length], without a random generator.
 
-
-def batches(weights: Sequence[Matrix]) -> Iterator[list[int]]:
-    """Which weights to iterate together."""
-    alike: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
-    for i, weight in enumerate(weights):
-        alike[weight.shape, weight.dtype, weight.device].append(i)
-    for found in alike.values():
-        size = _at_once(weights[found[0]])
-        yield from (found[first : first + size] for first in range(0, len(found), size))
-
-
-def _at_once(weight: Matrix) -> int:
-    """How many weights to copy into one stack: many to save launches, on a CPU few enough to stay cached."""
-    if isinstance(weight, ShardedMatrix) and not _is_small(weight):
-        return 1 << 16  # nothing is copied
-    return max(1, (1 << 18 if weight.device.type == "cpu" else 1 << 26) // weight.shape.numel())
-
-
-def _is_small(matrix: Matrix) -> bool:
-    return min(matrix.shape[-2:]) <= _SMALL
-
-
-def _joined(weights: Sequence[Any]) -> Matrix:
-    """Matrices or stacks of them -> [n, rows, columns], in at least single precision. One is not copied."""
-    if any(isinstance(weight, ShardedMatrix) for weight in weights):
-        sharded = ShardedMatrix.stack(weights)
-        return sharded.gather() if _is_small(sharded) else sharded
-    stacks = [weight if weight.ndim == 3 else weight[None] for weight in weights]
-    stack = stacks[0] if len(stacks) == 1 else torch.cat(stacks)
-    return stack if stack.itemsize >= 4 else stack.float()
-
-
-def _chirps(count: int, length: int, *, like: Matrix) -> Tensor:
-    """[count, length]. As unlikely as noise to be orthogonal to the answer, and they need no generator."""
+    They are chirps, which are as unlikely as noise to be orthogonal to the answer.
+    """
     index = torch.arange(1, count * length + 1, device=like.device).view(count, length)
     return (index * index % 65521).to(like.dtype).sin()
 
 
-def converge(matrix: Matrix) -> Tensor:
-    """The left singular vector [rows] of σ(matrix), from the matrix alone; [matrices, rows] for a stack."""
-    stack = _joined([matrix])
-    start = _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1)
-    return _iterate(stack, start, steps=64, rounds=7)[0].view(matrix.shape[:-1])
+def _start_u(stack: Matrix) -> Tensor:
+    """Return the same arbitrary vector for each matrix [n, rows]."""
+    return _start_vectors(1, stack.shape[1], like=stack).expand(len(stack), -1)
 
 
-def estimate(matrices: Sequence[Matrix]) -> Tensor:
-    """σ [n] of matrices or stacks of one shape, within 1% even for random ones, which are the hardest."""
-    stack = _joined(matrices)
-    return _iterate(stack, _chirps(1, stack.shape[1], like=stack).expand(len(stack), -1))[1][:, 0]
-
-
-def _iterate(stack: Matrix, start: Tensor, *, steps: int = 24, rounds: int = 2) -> tuple[Tensor, Tensor]:
-    """u [n, rows] and σ [n, 1] of a stack, for a fixed amount of work."""
-    start = _unit(start[:, None])
+def _iterate(
+    stack: Matrix, start: Tensor, *, lanczos_steps: int = 24, rounds: int = 2
+) -> tuple[Tensor, Tensor]:
+    """Return u [n, rows] and σ [n, 1] of a stack, starting from ``start`` [n, rows]."""
+    start = _normalize(start[:, None])
     rows, columns = stack.shape[1:]
-    if isinstance(stack, ShardedMatrix) or not _is_small(stack):
-        best = _lanczos(stack, start, steps, rounds + 1)
+    if isinstance(stack, ShardedMatrix) or not is_small(stack.shape):
+        best = _lanczos(stack, start, lanczos_steps, rounds + 1)
     elif rows <= columns:
         best = _top_eigenvector(stack @ stack.mT, rounds)
     else:
@@ -154,11 +158,12 @@ def _iterate(stack: Matrix, start: Tensor, *, steps: int = 24, rounds: int = 2) 
 
 
 def _lanczos(stack: Matrix, start: Tensor, steps: int, rounds: int) -> Tensor:
-    """[n, rows, columns] and [n, 1, rows] -> [n, 1, rows]."""
-    basis, products = start.to(_exact_dtype(start)), start @ stack
+    """Return the best combination [n, 1, rows] of the power iterates of ``start`` [n, 1, rows]."""
+    basis = start.to(_exact_dtype(start))
+    products = start @ stack
     noise = 8 * torch.finfo(stack.dtype).eps
     for _ in range(steps - 1):
-        vector = (_unit(products[:, -1:]) @ stack.mT).to(basis.dtype)
+        vector = (_normalize(products[:, -1:]) @ stack.mT).to(basis.dtype)
         least = vector_norm(vector, dim=2, keepdim=True) * noise
         for _ in range(2):  # Near convergence, the first pass leaves mostly its own rounding error.
             vector = torch.baddbmm(vector, vector @ basis.mT, basis, alpha=-1)
@@ -169,122 +174,90 @@ def _lanczos(stack: Matrix, start: Tensor, steps: int, rounds: int) -> Tensor:
     return _top_eigenvector(products @ products.mT, rounds) @ basis.to(stack.dtype)
 
 
-def _top_eigenvector(small: Tensor, rounds: int) -> Tensor:
-    """[n, k, k], positive semi-definite -> [n, 1, k], from its 2·8^rounds-th power. `eigh` would sync."""
-    for _ in range(rounds):
-        small = torch.linalg.matrix_power(_unit_trace(small), 8)
-    small = _unit_trace(small)
-    row = small.diagonal(dim1=1, dim2=2).argmax(dim=1)
-    return _unit(small.take_along_dim(row[:, None, None], dim=1) @ small)
+def _top_eigenvector(gram: Tensor, rounds: int) -> Tensor:
+    """Return the top eigenvector [n, 1, k] of positive semi-definite matrices [n, k, k].
 
-
-def _unit_trace(small: Tensor) -> Tensor:
-    return small / small.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
-
-
-def _unit(vector: Tensor) -> Tensor:
-    return vector / vector_norm(vector, dim=-1, keepdim=True).clamp_min(_TINY)
-
-
-class Vectors(NamedTuple):
-    """What is followed of n matrices of one shape."""
-
-    u: Tensor  # [n, rows]
-    leaders: Tensor | None  # [n, leaders, columns], unless the matrices are small
-
-
-def blank_leaders(shape: Sequence[int], *, like: Matrix) -> Tensor | None:
-    """Leaders [n, leaders, columns] that know nothing yet, for weights of shape [n, rows, columns]."""
-    if min(shape[1:]) <= _SMALL:
-        return None
-    return _chirps(_LEADERS, shape[2], like=like).repeat(shape[0], 1, 1)
-
-
-def first_leaders(matrix: Matrix, u: Tensor) -> Tensor | None:
-    """Leaders [leaders, columns] for a matrix of which only u is known; with one more axis for a stack."""
-    if _is_small(matrix):  # before `_joined`, which would gather it
-        return None
-    with untracked(matrix.device):
-        stack = _joined([matrix])
-        leaders = blank_leaders(stack.shape, like=stack)
-        assert leaders is not None
-        u = u.reshape(stack.shape[:2])
-        product, sigma = stretch(stack, u)
-        leaders[:, 0] = torch.where(sigma > 0, product / sigma, leaders[:, 0])
-        vectors = Vectors(u, leaders)
-        for _ in range(_WARM_ROUNDS):
-            [vectors] = advance([([stack], vectors)])
-        assert vectors.leaders is not None
-        return vectors.leaders if matrix.ndim == 3 else vectors.leaders[0]
-
-
-def enough_leaders(stored: Tensor) -> Tensor:
-    """Earlier releases followed twelve, the strongest first."""
-    return stored[:_LEADERS].clone() if len(stored) > _LEADERS else stored
-
-
-def advance(groups: Sequence[tuple[Sequence[Matrix], Vectors]]) -> list[Vectors]:
-    """The vectors of each group of weights, given those of one step ago. Call it `untracked`.
-
-    A group's weights have one shape, as matrices or as stacks. All have one dtype and device.
+    It comes from their 2·8^rounds-th power, since ``eigh`` would wait for the device.
     """
-    after, large, spans = [before for _, before in groups], [], []
-    for i, (weights, before) in enumerate(groups):
-        size = _at_once(weights[0])
-        rows = size * len(before.u) // len(weights)
-        stacks = (_joined(weights[first : first + size]) for first in range(0, len(weights), size))
-        if before.leaders is None:
-            pairs = zip(stacks, before.u.split(rows), strict=True)
-            after[i] = Vectors(_cat([_iterate(stack, u.to(stack.dtype))[0] for stack, u in pairs]), None)
-        else:
-            pairs = zip(stacks, before.leaders.split(rows), strict=True)
-            found = [_span(stack, leaders.to(stack.dtype)) for stack, leaders in pairs]
-            large.append((i, before.u, before.leaders))
-            spans.append([_cat(side) for side in zip(*found, strict=True)])
-    if not large:
-        return after
-    # These are 8 × 8 whatever the weight's shape, so all are solved together.
-    lengths, stretches = (_cat([_gram(side) for side in sides]) for sides in zip(*spans, strict=True))
-    sizes = [len(u) for _, u, _ in large]
-    dtype = spans[0][0].dtype
-    bests, leadings = (found.to(dtype).split(sizes) for found in _combinations(lengths, stretches))
-    for (i, u, leaders), (left, right), best, leading in zip(large, spans, bests, leadings, strict=True):
-        after[i] = Vectors(_unit_or((best @ left)[:, 0], u), _unit_or(leading @ right, leaders))
-    return after
+    for _ in range(rounds):
+        gram = torch.linalg.matrix_power(_normalize_trace(gram), 8)
+    gram = _normalize_trace(gram)
+    row = gram.diagonal(dim1=1, dim2=2).argmax(dim=1)
+    return _normalize(gram.take_along_dim(row[:, None, None], dim=1) @ gram)
 
 
-def _cat(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+class _KrylovSpan(NamedTuple):
+    """Two power iterates of each vector of a subspace, so k = 2·SUBSPACE_SIZE vectors for each matrix."""
+
+    left: Tensor  # [n, k, rows]
+    right: Tensor  # [n, k, columns], their products with W, up to a common factor
 
 
-def _span(stack: Matrix, leaders: Tensor) -> tuple[Tensor, Tensor]:
-    """Left vectors [n, 8, rows], and their products with W [n, 8, columns] up to a common factor."""
+def _krylov_span(stack: Matrix, subspace: Tensor) -> _KrylovSpan:
     count = len(stack)
-    pieces = _pieces_for(stack) if count == 1 else 1
+    blocks = row_block_count(stack) if count == 1 else 1
     if isinstance(stack, Tensor):
-        stack = stack.reshape(count * pieces, -1, stack.shape[2])
-    flipped = stack.mT
+        stack = stack.reshape(count * blocks, -1, stack.shape[2])
+    transposed = stack.mT
 
-    def there_and_back(right: Tensor) -> tuple[Tensor, Tensor]:
-        left = right.expand(len(stack), -1, -1) @ flipped  # [n · pieces, 4, rows of a piece]
-        back = left @ stack
-        return left, back.sum(0, keepdim=True) if pieces > 1 else back
+    def power_step(right: Tensor) -> tuple[Tensor, Tensor]:
+        left = right.expand(len(stack), -1, -1) @ transposed  # [n · blocks, SUBSPACE_SIZE, rows of a block]
+        product = left @ stack
+        return left, product.sum(0, keepdim=True) if blocks > 1 else product
 
-    first, first_right = there_and_back(leaders)
+    first_left, first_right = power_step(subspace)
     square = first_right.abs().amax((1, 2), keepdim=True)  # Of the order of σ², whose powers would overflow.
-    second, second_right = there_and_back(first_right.div_(square))
-    left = torch.cat([first, second], dim=1).transpose(0, 1).reshape(2 * _LEADERS, count, -1).transpose(0, 1)
-    return left, torch.cat([first_right, second_right.div_(square)], dim=1)
+    second_left, second_right = power_step(first_right.div_(square))
+    by_block = torch.cat([first_left, second_left], dim=1)
+    left = by_block.transpose(0, 1).reshape(2 * SUBSPACE_SIZE, count, -1).transpose(0, 1)
+    return _KrylovSpan(left, torch.cat([first_right, second_right.div_(square)], dim=1))
+
+
+def _best_in_spans(spans: Sequence[_KrylovSpan], old: Sequence[SingularVectors]) -> list[SingularVectors]:
+    """Combine each span's vectors into a new u and subspace (Rayleigh-Ritz)."""
+    # The Gram matrices are k × k whatever the weight's shape, so all are solved together.
+    left_gram = concatenate([_gram(span.left) for span in spans])
+    right_gram = concatenate([_gram(span.right) for span in spans])
+    counts, dtype = [len(span.left) for span in spans], spans[0].left.dtype
+    for_u, for_subspace = (one.to(dtype).split(counts) for one in _ritz_coefficients(left_gram, right_gram))
+    best = []
+    for span, before, u_weights, subspace_weights in zip(spans, old, for_u, for_subspace, strict=True):
+        assert before.subspace is not None
+        u = _normalize_or((u_weights @ span.left)[:, 0], before.u)
+        best.append(SingularVectors(u, _normalize_or(subspace_weights @ span.right, before.subspace)))
+    return best
+
+
+def _ritz_coefficients(left_gram: Tensor, right_gram: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights on a span's vectors that give u [n, 1, k] and the subspace [n, SUBSPACE_SIZE, k]."""
+    whiten = _whitening(left_gram)
+    projected = whiten @ right_gram @ whiten.mT  # ∝ WWᵀ in an orthonormal basis, the old subspace first
+    best = _top_eigenvector(projected, rounds=3)
+    projected = projected / (best @ projected @ best.mT)
+    # Without this shift, every vector would turn into one dominant direction.
+    projected.diagonal(dim1=1, dim2=2).add_(0.5)
+    leading = torch.linalg.matrix_power(projected, 8)[:, :SUBSPACE_SIZE]
+    return best @ whiten, _whitening(leading @ leading.mT) @ leading @ whiten
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """Return the triangular [n, k, k] that makes vectors with this Gram matrix orthonormal."""
+    diagonal = torch.diag_embed(gram.diagonal(dim1=1, dim2=2) + _TINY)
+    lower, failed = torch.linalg.cholesky_ex(gram.add(diagonal, alpha=_RIDGE))
+    lower = torch.where(failed[:, None, None] == 0, lower, diagonal.sqrt())  # Then they are only scaled.
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
 def _gram(vectors: Tensor) -> Tensor:
-    """Summed in double precision: in a long sum of like terms, rounding can exceed `_RIDGE`."""
+    """Return the inner products [n, k, k] of vectors [n, k, length]."""
+    # In a long sum of like terms, single precision can round by more than `_RIDGE`.
     wide = vectors if vectors.is_mps else vectors.double()
     return (wide @ wide.mT).to(_exact_dtype(vectors))
 
 
 def _exact_dtype(like: Tensor) -> torch.dtype:
-    """A dtype in which a matrix product does not round its operands, as TF32 does.
+    """Return a dtype in which a matrix product does not round its operands, as TF32 does.
 
     Products with W can bear that rounding. Making vectors orthogonal magnifies it, up to 1/`_RIDGE` times.
     """
@@ -294,30 +267,15 @@ def _exact_dtype(like: Tensor) -> torch.dtype:
     return like.dtype if exact else torch.float64
 
 
-def _combinations(lengths: Tensor, stretches: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights on a span's vectors that give u [n, 1, 8], and those that give leaders [n, 4, 8].
-
-    The arguments are the Gram matrices of the vectors and of their products with W.
-    """
-    whiten = _whitening(lengths)
-    small = whiten @ stretches @ whiten.mT  # ∝ WWᵀ in an orthonormal basis, the old leaders first
-    best = _top_eigenvector(small, rounds=3)
-    small = small / (best @ small @ best.mT)
-    small.diagonal(dim1=1, dim2=2).add_(0.5)  # Or under one dominant direction all of them would become it.
-    leading = torch.linalg.matrix_power(small, 8)[:, :_LEADERS]
-    return best @ whiten, _whitening(leading @ leading.mT) @ leading @ whiten
+def _normalize_trace(gram: Tensor) -> Tensor:
+    return gram / gram.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
 
 
-def _whitening(gram: Tensor) -> Tensor:
-    """The triangular [n, k, k] that makes vectors with this Gram matrix orthonormal."""
-    diagonal = torch.diag_embed(gram.diagonal(dim1=1, dim2=2) + _TINY)
-    lower, failed = torch.linalg.cholesky_ex(gram.add(diagonal, alpha=_RIDGE))
-    lower = torch.where(failed[:, None, None] == 0, lower, diagonal.sqrt())  # Then they are only scaled.
-    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    return torch.linalg.solve_triangular(lower, identity, upper=False)
+def _normalize(vectors: Tensor) -> Tensor:
+    return vectors / vector_norm(vectors, dim=-1, keepdim=True).clamp_min(_TINY)
 
 
-def _unit_or(vectors: Tensor, old: Tensor) -> Tensor:
-    """A matrix of zeros or NaNs says nothing, and must not spoil the vectors for the steps after it."""
+def _normalize_or(vectors: Tensor, old: Tensor) -> Tensor:
+    """Normalize the vectors, but keep the ``old`` ones where a matrix of zeros or NaNs has spoilt them."""
     lengths = vector_norm(vectors, dim=-1, keepdim=True)
     return torch.where(lengths > 0, vectors / lengths, old)

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from .._torch import called_by_torch_forward, tree_leaves, tree_map_only, without_subclass_overrides
 
-_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in _ARITHMETIC}
 
 
 def refuse_write() -> NoReturn:
+    """Raise for a write to a computed weight, and say what to do instead."""
     raise RuntimeError(
         "This weight is computed by σReparam as γ·W/σ(W), so a change to it would be lost. Initialise, tie "
         "and resize weights before sigma_reparam(model). Call merge_reparam(model) before merging a LoRA "
@@ -30,12 +32,12 @@ def read_only(weight: Tensor) -> Tensor:
     Those never write to it, and nn.Transformer would answer a tensor subclass by leaving its fused inference
     path, which changes the outputs at padded positions.
     """
-    if called_by_torch_forward(3):  # Past Wrapped._weight and the property.
+    if called_by_torch_forward(3):  # Past Wrapped._computed_weight and the property.
         return weight
     return weight.as_subclass(ReadOnlyWeight)
 
 
-def _memory(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -49,7 +51,7 @@ class ReadOnlyWeight(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         in_place = name.endswith("_") and not name.endswith("__")
-        if in_place or name in _OPERATORS or name in ("__setitem__", "__set__"):
+        if in_place or name in _IN_PLACE_OPERATORS or name in ("__setitem__", "__set__"):
             written = args[0] if args else kwargs.get("tensor")  # nn.init passes it by keyword.
         else:
             written = kwargs.get("out")
@@ -61,7 +63,9 @@ class ReadOnlyWeight(Tensor):
                 return result
 
             def guard(tensor: Tensor) -> Tensor:
-                shared = tensor.layout == torch.strided and _memory(tensor) == _memory(args[0])
+                shared = tensor.layout == torch.strided and _storage_address(tensor) == _storage_address(
+                    args[0]
+                )
                 return tensor.as_subclass(cls) if shared and not isinstance(tensor, cls) else tensor
 
             return tree_map_only(Tensor, guard, result) if isinstance(result, Tensor | tuple) else result

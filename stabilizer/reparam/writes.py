@@ -15,19 +15,19 @@ from torch import Tensor
 
 from .._torch import version
 from ..distributed import sum_over_shards
-from .power_iteration import left_product, syncs
-from .rescaling import Batch, per_weight
-from .state import divisor
+from .batch import COLUMNS, GAMMA_MOMENTS, ROWS, Batch
+from .devices import reading_syncs
+from .products import left_product
 
-_ROUNDING = 3e-6  # A product that moves by less than this share has not changed.
-_REPLACED = 0.5  # One that moves by more is of another matrix altogether.
-_OFFSET = 3e-4  # Added to u, so that the product also shows rows where u is zero.
-_CATCH_UP = 8  # steps
-_ROUTINE = 16  # Writes this many steps apart, as of a pruning mask, must not keep σReparam switched off.
+_MAX_ROUNDING = 3e-6  # A product that moves by less than this share has not changed.
+_MAX_EDIT = 0.5  # One that moves by more is of another matrix altogether.
+_PROBE_OFFSET = 3e-4  # Added to u, so that the product also shows rows where u is zero.
+_CATCH_UP_STEPS = 8  # that a written matrix takes as a plain one
+_ROUTINE_STEPS = 16  # Writes closer than this, as of a pruning mask, must not keep σReparam switched off.
 
 
 class _Changes(NamedTuple):
-    """One row for each matrix."""
+    """What has happened to each matrix since it was recorded. All are [matrices, 1]."""
 
     written: Tensor
     replaced: Tensor
@@ -38,91 +38,108 @@ class WriteTracker:
     """What the weights of one batch were like when σReparam last left them. Use it `untracked`."""
 
     def __init__(self, batch: Batch) -> None:
-        self._plain_steps = torch.zeros_like(batch.state["scale"])  # that each matrix has yet to take
-        self._quiet_steps = torch.full_like(self._plain_steps, _ROUTINE)  # since its last write
+        self._plain_steps_left = torch.zeros_like(batch.stored["scale"])
+        self._steps_since_write = torch.full_like(self._plain_steps_left, _ROUTINE_STEPS)
         self.record(batch)
 
     def record(self, batch: Batch) -> None:
         """Remember the weights as they are, which the batch's state describes."""
-        self._probe, self._scale = batch.state["u"] + _OFFSET, batch.state["scale"].clone()
-        self._products = _products(batch, self._probe)
-        self.versions = list(map(version, batch.weights))
+        self._probe, self._scale = _probe(batch), batch.stored["scale"].clone()
+        self._products = _local_products(batch, self._probe)
+        self.record_versions(batch)
 
-    def record_only(self, batch: Batch, chosen: Sequence[bool]) -> None:
-        """As `record` for the chosen weights. A write to any other will still be found."""
+    def record_versions(self, batch: Batch) -> None:
+        """Accept the writes that torch has counted so far."""
+        self._versions = list(map(version, batch.weights))
+
+    def record_chosen(self, batch: Batch, chosen: Sequence[bool]) -> None:
+        """Remember the chosen weights as they are. A write to any other will still be found."""
         if not self.is_comparable(batch):
             return
-        self._scale, probe = batch.state["scale"].clone(), batch.state["u"] + _OFFSET
-        for old, new in ((self._probe, probe), (self._products, _products(batch, probe))):
-            rows = per_weight(old, batch.shapes), per_weight(new, batch.shapes)
-            for wanted, ours, theirs in zip(chosen, *rows, strict=True):
-                if wanted:
-                    ours.copy_(theirs)
-        found = zip(chosen, batch.weights, self.versions, strict=True)
-        self.versions = [version(weight) if wanted else old for wanted, weight, old in found]
+        self._scale, probe = batch.stored["scale"].clone(), _probe(batch)
+        for recorded, current in ((self._probe, probe), (self._products, _local_products(batch, probe))):
+            views = batch.per_weight(recorded), batch.per_weight(current)
+            for is_chosen, old, new in zip(chosen, *views, strict=True):
+                if is_chosen:
+                    old.copy_(new)
+        weights = zip(chosen, batch.weights, self._versions, strict=True)
+        self._versions = [version(weight) if is_chosen else old for is_chosen, weight, old in weights]
 
-    def describes(self, batch: Batch) -> bool:
-        """Whether the batch's state is the one that was recorded. Waits for the device."""
-        now = batch.state["u"] + _OFFSET, batch.state["scale"]
-        pairs = zip((self._probe, self._scale), now, strict=True)
-        return all(torch.equal(old.to(new.device), new) for old, new in pairs)
-
-    def counted_writes(self, batch: Batch) -> list[bool]:
-        """Which weights torch has counted a write to. It misses those through ``.data``."""
-        return [version(weight) != old for weight, old in zip(batch.weights, self.versions, strict=True)]
-
-    def follow(self, batch: Batch) -> Tensor:
-        """Move the state to whatever was written. Returns which matrices [matrices, 1] take a plain step."""
-        changes = self._changes(batch)
-        if any(self.counted_writes(batch)) or (not syncs(changes.written) and changes.written.any()):
-            # The host knows, so σ can be found at once for the weights that have changed much.
-            batch.start(misfits := batch.misfits())
-            self.record_only(batch, misfits)
-            changes = self._changes(batch)
-        return self._follow_on_device(batch, changes)
-
-    def after_step(self, batch: Batch) -> None:
-        self._plain_steps.sub_(batch.live.to(self._plain_steps.dtype)).clamp_min_(0)
+    def record_step(self, batch: Batch, is_updated: Tensor) -> None:
+        """Remember the weights after a step, which counts for the matrices that it updated [matrices, 1]."""
+        self._plain_steps_left.sub_(is_updated.to(self._plain_steps_left.dtype)).clamp_min_(0)
         self.record(batch)
 
+    def has_recorded(self, batch: Batch) -> bool:
+        """Return whether the batch's state is the one that was recorded. It waits for the device."""
+        pairs = (self._probe, _probe(batch)), (self._scale, batch.stored["scale"])
+        return all(torch.equal(old.to(new.device), new) for old, new in pairs)
+
     def is_comparable(self, batch: Batch) -> bool:
-        """False once the model was moved or cast, which changes how its products round."""
+        """Return False once the model was moved or cast, which changes how its products round."""
         weight = batch.weights[0]
         return (self._products.device, self._products.dtype) == (weight.device, weight.dtype)
 
-    def _changes(self, batch: Batch) -> _Changes:
-        v = batch.state["v"]
-        # Weights that stay NaN have not changed.
-        old, new = (
-            torch.stack([self._products, _products(batch, self._probe)]).to(v.dtype).nan_to_num_(0, 0, 0)
-        )
+    def counted_writes(self, batch: Batch) -> list[bool]:
+        """Return which weights torch has counted a write to. It misses those through ``.data``."""
+        return [version(weight) != old for weight, old in zip(batch.weights, self._versions, strict=True)]
+
+    def follow_writes(self, batch: Batch) -> Tensor:
+        """Move the state to whatever was written. Return which matrices [matrices, 1] take a plain step."""
+        changes = self._measure_changes(batch)
+        if any(self.counted_writes(batch)) or (not reading_syncs(changes.written) and changes.written.any()):
+            # The host knows, so σ can be found at once for the weights that have changed much.
+            mismatched = batch.find_mismatched()
+            batch.start(mismatched)
+            self.record_chosen(batch, mismatched)
+            changes = self._measure_changes(batch)
+        return self._follow_on_device(batch, changes)
+
+    def _measure_changes(self, batch: Batch) -> _Changes:
+        v = batch.stored["v"]
+        products = torch.stack([self._products, _local_products(batch, self._probe)]).to(v.dtype)
+        old, new = products.nan_to_num_(0, 0, 0)  # Weights that stay NaN have not changed.
         moved = new - old
         sums = torch.stack([moved * moved, old * old, new * v, old * v], dim=1).sum(2)
-        distance, size, sigma, sigma_before = sum_over_shards(sums, batch.parts).split(1, dim=1)
-        return _Changes(distance > _ROUNDING**2 * size, distance > _REPLACED**2 * size, sigma / sigma_before)
+        distance, size, sigma, sigma_before = sum_over_shards(sums, batch.shards).split(1, dim=1)
+        return _Changes(
+            written=distance > _MAX_ROUNDING**2 * size,
+            replaced=distance > _MAX_EDIT**2 * size,
+            growth=sigma / sigma_before,
+        )
 
     def _follow_on_device(self, batch: Batch, changes: _Changes) -> Tensor:
-        state, (written, replaced, growth) = batch.state, changes
-        self._plain_steps.masked_fill_(replaced | (written & (self._quiet_steps >= _ROUTINE)), _CATCH_UP)
-        self._quiet_steps.add_(1).masked_fill_(written, 0)
-        state["sigma"].mul_(torch.where(written & ~replaced, growth.abs().nan_to_num_(1, 1), 1))
-        for name, start in (("scale", 1), ("step", 0), ("exp_avg", 0), ("exp_avg_sq", 0)):
-            state[name].masked_fill_(replaced, start)
-        gamma = state["scale"] * divisor(state["sigma"], state["floor"])
-        torch.where(written, gamma, state["gamma"], out=state["gamma"])
-        return self._plain_steps > 0
+        """Adjust σ and γ of the written matrices, without reading any value on the host."""
+        stored, state = batch.stored, batch.state
+        written, replaced, growth = changes
+        is_rare = self._steps_since_write >= _ROUTINE_STEPS
+        self._plain_steps_left.masked_fill_(replaced | (written & is_rare), _CATCH_UP_STEPS)
+        self._steps_since_write.add_(1).masked_fill_(written, 0)
+        state.sigma.mul_(torch.where(written & ~replaced, growth.abs().nan_to_num_(1, 1), 1))
+        stored["scale"].masked_fill_(replaced, 1)
+        for name in GAMMA_MOMENTS:
+            stored[name].masked_fill_(replaced, 0)
+        torch.where(written, stored["scale"] * state.divisor(), state.gamma, out=state.gamma)
+        return self._plain_steps_left > 0
 
 
-def _products(batch: Batch, probe: Tensor) -> Tensor:
-    """This rank's share of Ŵᵀ·probe [matrices, padded columns], in the weights' dtype to spare a copy."""
+def _probe(batch: Batch) -> Tensor:
+    """Return the vectors [matrices, padded rows] whose products with the weights are recorded."""
+    probe: Tensor = batch.stored["u"] + _PROBE_OFFSET
+    return probe
+
+
+def _local_products(batch: Batch, probe: Tensor) -> Tensor:
+    """Return this rank's share of Ŵᵀ·probe [matrices, padded columns], in Ŵ's dtype to spare a copy."""
     probe = probe.to(batch.weights[0].dtype)
-    products = torch.zeros_like(batch.state["v"], dtype=probe.dtype)
-    rows = per_weight(probe, batch.shapes, -2), per_weight(products, batch.shapes, -1)
-    for part, left, out in zip(batch.parts, *rows, strict=True):
-        matrix = part.matrix().to(probe.dtype)
-        if part.groups:
-            own = out[part.experts] if out.ndim > 1 else out
-            own[..., part.columns] = (part.local_entries(left, part.rows).unsqueeze(-2) @ matrix).squeeze(-2)
+    products = torch.zeros_like(batch.stored["v"], dtype=probe.dtype)
+    views = batch.per_weight(probe, ROWS), batch.per_weight(products, COLUMNS)
+    for shard, left, out in zip(batch.shards, *views, strict=True):
+        matrix = shard.matrix().to(probe.dtype)
+        if shard.groups:
+            own = out[shard.experts] if out.ndim > 1 else out
+            left = shard.local_entries(left, shard.rows)
+            own[..., shard.columns] = (left.unsqueeze(-2) @ matrix).squeeze(-2)
         else:
             left_product(matrix, left, out=out)
     return products

@@ -1,10 +1,10 @@
 import pytest
 
-from stabilizer.reparam import power_iteration
+from stabilizer.reparam import devices
 
 
 @pytest.fixture(params=["host", "accelerator"])
 def either_path(request, monkeypatch):
     """Also run, on the CPU, the code for devices whose values cannot be read without waiting."""
     if request.param == "accelerator":
-        monkeypatch.setattr(power_iteration, "_HOST_DEVICES", ())
+        monkeypatch.setattr(devices, "_HOST_DEVICES", ())

@@ -57,7 +57,7 @@ def tracking():
 
 def vectors():
     for count in (1, 2, 4, 12):
-        power_iteration._LEADERS, losses, errors = count, [], []
+        power_iteration.SUBSPACE_SIZE, losses, errors = count, [], []
         for seed in range(6):
             torch.manual_seed(seed)
             model, steps = sigma_reparam(GPT(192, 1), gamma=1.0), itertools.count()

@@ -42,8 +42,8 @@ def test_a_plain_checkpoint_gives_the_same_outputs(dtype, assign):
     torch.testing.assert_close(model(IDS), plain.float()(IDS))
 
 
-@pytest.mark.parametrize("kind", ["plain", "without leaders"])
-def test_large_weights_load_without_their_leaders_and_merge_without_a_trace(kind):
+@pytest.mark.parametrize("kind", ["plain", "without a subspace"])
+def test_large_weights_load_without_their_subspace_and_merge_without_a_trace(kind):
     source, (model, optimizer) = trained(136, steps=0)[0], trained(136, steps=1)
     state = {key: value for key, value in source.state_dict().items() if not key.endswith("_leaders")}
     assert len(state) < len(source.state_dict())

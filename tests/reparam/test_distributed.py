@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's l
 
 
 def build():
-    """Double precision, so that only a real difference shows. The head is large enough to have leaders."""
+    """Double precision, so that only a real difference shows. The head is large enough for a subspace."""
     torch.manual_seed(0)
     model = GPT(16, 2)
     model.blocks[1] = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)

@@ -125,7 +125,7 @@ def test_backward_keeps_no_second_copy_of_the_weight(build, either_path):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = layer(x)
-    saved += [*y.grad_fn.top, *(t for t in vars(y.grad_fn).values() if isinstance(t, torch.Tensor))]
+    saved += [*y.grad_fn.pair, *(t for t in vars(y.grad_fn).values() if isinstance(t, torch.Tensor))]
     large = {t.untyped_storage().data_ptr() for t in saved if t.numel() > 96}
     assert large == {x.data_ptr(), layer.weight_raw.data_ptr()}
 

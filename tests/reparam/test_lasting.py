@@ -98,8 +98,8 @@ def test_a_run_with_an_added_group_resumes_bit_for_bit(saved_after):
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_remedy_covers_an_added_group_too(resumed):
     model, optimizer = head_only(call=False)
-    choice = reparam.select_for_optimizers(model, [optimizer])
-    reparam.enable_in_optimizers([optimizer], choice, 1.0, may_resume=False)
+    selection = reparam.select_for_optimizers(model, [optimizer])
+    reparam.enable_in_optimizers([optimizer], selection, 1.0, may_resume=False)
     train(model, optimizer, range(2))
     if resumed:
         weights, state = model.state_dict(), optimizer.state_dict()
@@ -115,7 +115,7 @@ def test_a_remedy_covers_an_added_group_too(resumed):
 def test_a_full_state_dict_resumes_bit_for_bit(call_first):
     def build():
         model = GPT(16, 1)
-        model.head = nn.Sequential(nn.Linear(16, 136), nn.Linear(136, 256))  # The second has leaders.
+        model.head = nn.Sequential(nn.Linear(16, 136), nn.Linear(136, 256))  # The second has a subspace.
         return model, torch.optim.AdamW(model.parameters(), 0.02)
 
     options = checkpointing.StateDictOptions(full_state_dict=True)

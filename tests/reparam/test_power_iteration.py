@@ -1,4 +1,4 @@
-"""Matrices of more than 128 rows and columns, which carry leaders and take another path than small ones."""
+"""Matrices of more than 128 rows and columns, which carry a subspace and take a path of their own."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stabilizer import merge_reparam, sigma_reparam
-from stabilizer.reparam import power_iteration, tracker
+from stabilizer.reparam import power_iteration, products, tracker
 from tests.reparam.tiny import (
     GPT,
     advanced,
@@ -28,7 +28,7 @@ SHAPES = [(129, 136), (130, 520), (131, 144), (1001, 136), (256, 256)]
 @pytest.mark.parametrize("shape", [(1, 8), (5, 16), *SHAPES])
 def test_the_product_agrees_with_float64(shape):
     matrix, u = torch.randn(shape), torch.randn(shape[0])
-    product, length = power_iteration.stretch(matrix, u)
+    product, length = products.left_product(matrix, u), products.singular_value(matrix, u)
     expected = u.double() @ matrix.double()
     torch.testing.assert_close(product.double(), expected, rtol=0, atol=1e-4)
     assert length.item() == pytest.approx(expected.norm().item(), rel=1e-6)
@@ -71,7 +71,7 @@ def test_sigma_at_any_rank_and_scale(kind, scale):
 @pytest.mark.parametrize("shape", [(1, 8), (140, 136)])
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
 def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
-    before = power_iteration.Vectors(torch.randn(1, shape[0]), torch.randn(1, 4, shape[1]))
+    before = power_iteration.SingularVectors(torch.randn(1, shape[0]), torch.randn(1, 4, shape[1]))
     after, sigma = advanced(torch.full(shape, value), before)
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert sigma == 0 if value == 0 else not math.isfinite(sigma)
@@ -80,7 +80,7 @@ def test_a_weight_that_says_nothing_leaves_the_vectors(shape, value):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ordinary_training_never_starts_afresh(dtype, monkeypatch):
     model = sigma_reparam(GPT(136, 1).to(dtype), gamma=1.0)
-    monkeypatch.delattr(tracker, "converge")
+    monkeypatch.delattr(tracker, "top_singular_vector")
     assert max(norm_errors(train(model, torch.optim.AdamW(model.parameters()), range(4)))) < 0.03
 
 

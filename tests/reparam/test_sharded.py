@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as checkpointing
 
 from stabilizer import sigma_reparam
-from stabilizer.reparam import power_iteration
+from stabilizer.reparam import devices
 from tests.reparam.test_distributed import fsdp2, gathered
 from tests.reparam.tiny import GPT, assert_same_state, bare, svd_norm, train
 from tests.sharded.launch import on_ranks
@@ -64,7 +64,7 @@ def every_case(folder):
     results = {kind: gathered(switched_on(fsdp2(build(kind)))[0]) for kind in ["new", *TRAINED]}
     results |= {("resumed", first): resumed_from_the_first_rank(first) for first in (False, True)}
     results["written", "host"] = written_on_the_last_rank()
-    power_iteration._HOST_DEVICES = ()
+    devices._HOST_DEVICES = ()
     results["written", "accelerator"] = written_on_the_last_rank()
     return results
 

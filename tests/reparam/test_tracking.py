@@ -48,9 +48,10 @@ def test_the_iteration_on_awkward_matrices(shape, kind):
         "huge": torch.randn(shape) * 1e7,
         "tiny": torch.randn(shape) * 1e-9,
     }[kind]
-    u = power_iteration.converge(matrix)
+    u = power_iteration.top_singular_vector(matrix)
     assert (matrix.T @ u).norm().item() == pytest.approx(svd_norm(matrix), rel=1e-5, abs=0)
-    assert power_iteration.estimate([matrix]).item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
+    estimate = power_iteration.estimate_singular_values([matrix])
+    assert estimate.item() == pytest.approx(svd_norm(matrix), rel=0.01, abs=0)
     vectors = first_vectors(matrix)
     for _ in range(20):
         vectors, sigma = advanced(matrix, vectors)
@@ -112,15 +113,14 @@ def test_matrices_are_followed_together_as_they_are_alone():
     stacks = [torch.randn(shape).double() for shape in [(4, 140, 160), (2, 8, 160), (14, 200, 130)]]
     before = []
     for stack in stacks:
-        u = power_iteration.converge(stack)
-        before.append(power_iteration.Vectors(u, power_iteration.first_leaders(stack, u)))
+        before.append(power_iteration.SingularVectors.find(stack))
         stack += 0.1 * torch.randn_like(stack)
     weights = [stacks[0].chunk(2), stacks[1].unbind(), stacks[2].unbind()]
-    after = power_iteration.advance(list(zip(weights, before, strict=True)))
+    after = power_iteration.advance_vectors(list(zip(weights, before, strict=True)))
     for stack, old, new in zip(stacks, before, after, strict=True):
         for i, matrix in enumerate(stack):
             own, expected = (
-                power_iteration.Vectors(*(x if x is None else x[[i]] for x in v)) for v in (old, new)
+                power_iteration.SingularVectors(*(x if x is None else x[[i]] for x in v)) for v in (old, new)
             )
             alone, sigma = advanced(matrix, own)
             torch.testing.assert_close(alone, expected)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stabilizer import measure, merge_reparam, sigma_reparam
-from stabilizer.reparam import decay_groups, power_iteration
+from stabilizer.reparam import decay_groups, devices
 from tests.reparam.tiny import GPT, assert_same_state, gradients, loss_of, norm_errors, svd_norm, text, train
 
 aten = torch.ops.aten
@@ -141,8 +141,8 @@ def test_an_accelerator_is_not_waited_for_after_the_first_step(monkeypatch):
             self.count += func is aten._local_scalar_dense.default
             return func(*args, **kwargs or {})
 
-    monkeypatch.setattr(power_iteration, "_HOST_DEVICES", ())
-    monkeypatch.setattr(power_iteration, "without_dispatch_modes", torch.no_grad)
+    monkeypatch.setattr(devices, "_HOST_DEVICES", ())
+    monkeypatch.setattr(devices, "without_dispatch_modes", torch.no_grad)
     model = sigma_reparam(nn.Sequential(nn.Linear(160, 160), nn.Linear(160, 4)))
     optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(3):

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stabilizer.reparam import power_iteration
+from stabilizer.reparam.power_iteration import SingularVectors, advance_vectors
+from stabilizer.reparam.products import singular_value
 
 ENGLISH = "".join(topics.values()).encode()
 
@@ -90,11 +91,10 @@ def gradients(model):
 
 
 def first_vectors(matrix):
-    u = power_iteration.converge(matrix)[None]
-    return power_iteration.Vectors(u, power_iteration.first_leaders(matrix[None], u))
+    return SingularVectors.find(matrix[None])
 
 
 def advanced(matrix, vectors):
     """The vectors one step on, and σ as a forward pass finds it from them."""
-    [vectors] = power_iteration.advance([([matrix], vectors)])
-    return vectors, power_iteration.stretch(matrix, vectors.u[0])[1].item()
+    [vectors] = advance_vectors([([matrix], vectors)])
+    return vectors, singular_value(matrix, vectors.u[0]).item()

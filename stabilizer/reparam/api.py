@@ -1,6 +1,6 @@
 """The public calls: applying σReparam, merging it back, and keeping weight decay off γ.
 
-`sigma_reparam` chooses the weights, collects every reason to refuse, and only then changes the model, so that
+`sigma_reparam` selects the weights, collects every reason to refuse, and only then changes the model, so that
 an error never leaves it half wrapped. `merge_reparam` multiplies γ/σ into W.
 """
 
@@ -16,13 +16,15 @@ from torch.optim import Optimizer
 from ..distributed import is_managed_by_fsdp, zero_optimizer
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
-from . import in_optimizer
-from .evidence import sign_of_training
 from .export import guard_export, unguard_export
 from .group_state import share_loaded_state
+from .in_optimizer import enable_in_optimizers, select_for_optimizers
 from .layer import Wrapped, unwrap_layer, wrap_layer
-from .selection import choose, weight_names
-from .state import merged_state, split
+from .layer_matrices import wrappable_names
+from .selection import select_weights
+from .state_dicts import merge_state_dict
+from .training_signs import sign_of_training
+from .wrapped_weight import WrappedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,37 +55,49 @@ def sigma_reparam(
     2.0
     """
     _check_arguments(model, gamma)
-    if optimizer is not None:
-        if any(map(zero_optimizer, listed(optimizer))):
-            raise ValueError(
-                "sigma_reparam changed nothing, because DeepSpeed's optimizer holds the weights as flat "
-                "pieces. Shard with fully_shard instead."
-            )
-        optimizers = [innermost(one) for one in listed(optimizer)]
-        for one in optimizers:
-            share_loaded_state(one)
-        choice = in_optimizer.select_for_optimizers(model, optimizers, include, exclude)
-        gamma, start = _starting_gamma(model, optimizers, gamma)
-        in_optimizer.enable_in_optimizers(optimizers, choice, gamma)
-        choice.tell(
-            "runs inside the optimizer for" if choice.layers else "goes on as it was, and adds", start
-        )
-        return model
-    choice = choose(model, include, exclude)
-    gamma, start = _starting_gamma(model, [], gamma)
-    layers = [model.get_submodule(name) for name in choice.layers]
-    weights = [{n: split(getattr(layer, n), gamma=gamma) for n in weight_names(layer)} for layer in layers]
-    for layer, parts in zip(layers, weights, strict=True):
-        wrap_layer(layer, parts)
-    guard_export(model)
-    choice.tell("wrapped", start)
+    if optimizer is None:
+        _wrap_layers(model, gamma, include, exclude)
+    else:
+        _run_in_optimizers(model, listed(optimizer), gamma, include, exclude)
     return model
+
+
+def _wrap_layers(model: nn.Module, gamma: float | None, include: Patterns, exclude: Patterns) -> None:
+    selection = select_weights(model, include, exclude)
+    gamma, start = _starting_gamma(model, [], gamma)
+    layers = [model.get_submodule(name) for name in selection.layers]
+    started = [
+        {name: WrappedWeight.start(getattr(layer, name), gamma=gamma) for name in wrappable_names(layer)}
+        for layer in layers
+    ]
+    for layer, weights in zip(layers, started, strict=True):
+        wrap_layer(layer, weights)
+    guard_export(model)
+    selection.log("wrapped", start)
+
+
+def _run_in_optimizers(
+    model: nn.Module, given: Sequence[Optimizer], gamma: float | None, include: Patterns, exclude: Patterns
+) -> None:
+    if any(map(zero_optimizer, given)):
+        raise ValueError(
+            "sigma_reparam changed nothing, because DeepSpeed's optimizer holds the weights as flat "
+            "pieces. Shard with fully_shard instead."
+        )
+    optimizers = list(map(innermost, given))
+    for optimizer in optimizers:
+        share_loaded_state(optimizer)
+    selection = select_for_optimizers(model, optimizers, include, exclude)
+    gamma, start = _starting_gamma(model, optimizers, gamma)
+    enable_in_optimizers(optimizers, selection, gamma)
+    verb = "runs inside the optimizer for" if selection.layers else "goes on as it was, and adds"
+    selection.log(verb, start)
 
 
 def _starting_gamma(
     model: nn.Module, optimizers: Sequence[Optimizer], gamma: float | None
 ) -> tuple[float | None, str]:
-    """Where γ starts, with None for σ(W), and a sentence that tells the user so."""
+    """Return where γ starts, with None for σ(W), and a sentence that tells the user so."""
     kept = "Each γ starts at σ(W), which keeps the outputs."
     if gamma is None:
         return None, kept
@@ -103,7 +117,7 @@ def merge_reparam(model: nn.Module | Mapping[str, Any]) -> nn.Module | dict[str,
     one with the plain keys is returned; so is a checkpoint that holds state dicts, such as Lightning's.
     """
     if isinstance(model, Mapping):
-        return merged_state(model)
+        return merge_state_dict(model)
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"merge_reparam takes a model or a state dict, not {type(model).__name__}. "
@@ -117,13 +131,13 @@ def merge_reparam(model: nn.Module | Mapping[str, Any]) -> nn.Module | dict[str,
         )
     # Layer by layer, so that there is never a second copy of the whole model.
     for layer in layers:
-        unwrap_layer(layer, {name: layer._merged(name) for name in layer._wrapped_names})
+        unwrap_layer(layer, {name: layer._merged_weight(name) for name in layer._wrapped_names})
     unguard_export(model)
     return model
 
 
 def decay_groups(model: nn.Module, *, weight_decay: float) -> list[dict[str, Any]]:
-    """Optimizer groups that decay the matrices, and leave γ, biases and normalisation gains alone.
+    """Return optimizer groups that decay the matrices, and leave γ, biases and normalisation gains alone.
 
     Decay cannot shrink a wrapped layer through W, whose scale is divided out. Through γ it can.
 

@@ -13,20 +13,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..distributed import any_on_mesh, gather_corner, is_flattened, local_shard
+from .devices import untracked
 from .editing import plain_parameters
-from .power_iteration import estimate, untracked
-from .selection import matrix_names
-from .stepping import has_trained
+from .layer_matrices import matrix_names
+from .power_iteration import estimate_singular_values
+from .step_hooks import any_just_stepped
 
-_SAMPLE = 512  # Only so many rows and columns are read, which bounds the time and the traffic.
-_CONSTANT = 2e-5  # A vector within this range counts as constant: timm draws some biases with std 1e-6.
-_SIGN_MARGIN = 6.0  # In Tracy-Widom units. A random matrix passes it a few times in a million.
-_ROW_ENTRIES = 32  # The fewest entries by which the size of a row is judged.
-_UNEVEN_SHARE = 0.03  # Of the pairs of rows. By chance it is about 0.003.
-_UNEVEN_PAIRS = 5  # And so many more, for small matrices.
-_UNIFORM = 0.85  # mean(|w|)/rms(w) is 0.87 for a uniform distribution, and 0.80 for a normal one.
-_EDGE_ENTRIES = 64  # The fewest entries by which the edge of a uniform distribution is judged.
-_EDGE_BLUR = 2.5  # How many times wider than at initialisation that edge must be.
+_SAMPLE_SIZE = 512  # Only so many rows and columns are read, which bounds the time and the traffic.
+_MAX_CONSTANT_RANGE = 2e-5  # A vector within it counts as constant: timm draws some biases with std 1e-6.
+_SIGN_NORM_MARGIN = 6.0  # In Tracy-Widom units. A random matrix passes it a few times in a million.
+_MIN_ROW_LENGTH = 32  # The fewest entries by which the size of a row is judged.
+_MAX_UNEVEN_SHARE = 0.03  # Of the pairs of rows. By chance it is about 0.003.
+_SPARE_UNEVEN_PAIRS = 5  # And so many more, for small matrices.
+_MIN_UNIFORM_RATIO = 0.85  # mean(|w|)/rms(w) is 0.87 for a uniform distribution, and 0.80 for a normal one.
+_MIN_EDGE_ENTRIES = 64  # The fewest entries by which the edge of a uniform distribution is judged.
+_MAX_EDGE_BLUR = 2.5  # How many times wider than at initialisation that edge must be.
 
 
 def sign_of_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> str | None:
@@ -36,56 +37,59 @@ def sign_of_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> str |
     """
     with untracked(torch.device("cpu")):
         # Lists, since a rank that stopped early would leave the others waiting for its shards.
-        signs = [*_in_optimizers(optimizers), *_in_vectors(model), *_in_matrices(model)]
-        if has_trained(model.parameters()):
+        signs = [*_signs_in_optimizers(optimizers), *_signs_in_vectors(model), *_signs_in_matrices(model)]
+        if any_just_stepped(model.parameters()):
             signs.append("σReparam has already trained it")
         if any_on_mesh(bool(signs), list(model.parameters())):
             return signs[0] if signs else "another rank's weights have been trained"
     return None
 
 
-def _in_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[str]:
-    """Moments of zero do not count: torch.distributed.checkpoint sets them up with a mock step."""
+def _signs_in_optimizers(optimizers: Sequence[Optimizer]) -> Iterator[str]:
+    """Report moments that are not zero. torch.distributed.checkpoint sets zeros up with a mock step."""
     states = (state for optimizer in optimizers for state in optimizer.state.values())
     values = (value for state in states if isinstance(state, dict) for value in state.values())
     if any(isinstance(value, Tensor) and value.ndim and local_shard(value).any() for value in values):
         yield "the optimizer has already taken a step"
 
 
-def _in_vectors(model: nn.Module) -> Iterator[str]:
-    """Normalisation layers start out constant. Other biases do too, or come from torch's default range."""
+def _signs_in_vectors(model: nn.Module) -> Iterator[str]:
+    """Report gains and biases that have moved.
+
+    Normalisation layers start out constant. Other biases do too, or come from torch's default range.
+    """
     biases, unusual = 0, []
     for path, layer in model.named_modules():
-        own, matrices = _readable(layer), matrix_names(path, layer)
+        own, matrices = _readable_parameters(layer), matrix_names(path, layer)
         if "norm" in type(layer).__name__.lower():
             for name, vector in own.items():
-                if vector.ndim == 1 and not _is_constant(gather_corner(vector, _SAMPLE)):
-                    yield f"{_join(path, name)} is no longer constant"
+                if vector.ndim == 1 and not _is_constant(gather_corner(vector, _SAMPLE_SIZE)):
+                    yield f"{_full_name(path, name)} is no longer constant"
         elif "bias" in own and matrices == ("weight",) and "weight" in own:
             biases += 1
             if not _is_initial_bias(
-                gather_corner(own["bias"], _SAMPLE), fan_in=own["weight"].shape[1:].numel()
+                gather_corner(own["bias"], _SAMPLE_SIZE), fan_in=own["weight"].shape[1:].numel()
             ):
-                unusual.append(_join(path, "bias"))
+                unusual.append(_full_name(path, "bias"))
     # Some are set by hand, as for the frequencies of the classes. Training moves nearly all.
     if len(unusual) >= 2 and 2 * len(unusual) > biases:
         yield f"{unusual[0]} and most other biases have left their initial values"
 
 
-def _in_matrices(model: nn.Module) -> Iterator[str]:
-    """The first one only. The others are still read, because each read of a shard is a collective."""
+def _signs_in_matrices(model: nn.Module) -> Iterator[str]:
+    """Report the first matrix that is not random. All are read, as each read of a shard is a collective."""
     found = False
     for path, layer in model.named_modules():
-        for name, weight in _readable(layer).items():
+        for name, weight in _readable_parameters(layer).items():
             if name in matrix_names(path, layer) and weight.ndim > 1:
-                sample = gather_corner(weight, _SAMPLE).flatten(1)
+                sample = gather_corner(weight, _SAMPLE_SIZE).flatten(1)
                 if not found and not _is_initial_matrix(sample, weight.dtype):
                     found = True
-                    yield f"{_join(path, name)} is not random as an initialiser leaves it"
+                    yield f"{_full_name(path, name)} is not random as an initialiser leaves it"
 
 
-def _readable(layer: nn.Module) -> dict[str, Tensor]:
-    """Its own parameters that have values: none that is lazy, empty, quantised or flattened by FSDP1."""
+def _readable_parameters(layer: nn.Module) -> dict[str, Tensor]:
+    """Return the layer's own parameters that have values: none that is lazy, empty, quantised or flat."""
     return {
         name: weight
         for name, weight in ({} if is_flattened(layer) else plain_parameters(layer)).items()
@@ -99,16 +103,16 @@ def _readable(layer: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _join(path: str, name: str) -> str:
+def _full_name(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
 def _is_constant(values: Tensor) -> bool:
-    return bool(values.max() - values.min() <= _CONSTANT)
+    return bool(values.max() - values.min() <= _MAX_CONSTANT_RANGE)
 
 
 def _is_initial_bias(bias: Tensor, *, fan_in: int) -> bool:
-    """Constant, or spread over torch's default range of ±1/√fan_in. A short one need not fill that."""
+    """Return whether it is constant, or spread over torch's ±1/√fan_in. A short one need not fill that."""
     reach = float(bias.abs().max()) * math.sqrt(fan_in)
     return _is_constant(bias) or 1e-6 ** (1 / len(bias)) <= reach <= 1.01
 
@@ -123,33 +127,36 @@ def _is_initial_matrix(matrix: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _has_correlated_signs(matrix: Tensor) -> bool:
-    """Whether the signs have a larger spectral norm than coin flips would, which is √rows + √columns.
+    """Return whether the signs have a larger spectral norm than the √rows + √columns of coin flips.
 
     Signs, because they are coin flips under any symmetric distribution, however its rows are scaled.
     """
     rows, columns = map(math.sqrt, matrix.shape)
     spread = (1 / rows + 1 / columns) ** (1 / 3) / 2
-    return float(estimate([matrix.sign()])) > rows + columns + _SIGN_MARGIN * spread
+    return float(estimate_singular_values([matrix.sign()])) > rows + columns + _SIGN_NORM_MARGIN * spread
 
 
 def _has_uneven_rows(matrix: Tensor) -> bool:
-    """Whether many rows differ in size from their neighbours by three standard errors. Muon shows in this.
+    """Return whether many rows differ in size from their neighbours by three standard errors.
 
-    Neighbours, because an initialiser may give each block of rows a scale of its own.
+    Muon shows in this. Neighbours, because an initialiser may give each block of rows a scale of its own.
     """
     pairs, length = len(matrix) // 2, matrix.shape[1]
-    if not pairs or length < _ROW_ENTRIES:
+    if not pairs or length < _MIN_ROW_LENGTH:
         return False
     variances, means = torch.var_mean(matrix[: 2 * pairs].abs().unflatten(0, (pairs, 2)), dim=2)
     uneven = (means[:, 0] - means[:, 1]).abs() > 3 * (variances.sum(1) / length).sqrt()
-    return int(uneven.sum()) > _UNEVEN_PAIRS + _UNEVEN_SHARE * pairs
+    return int(uneven.sum()) > _SPARE_UNEVEN_PAIRS + _MAX_UNEVEN_SHARE * pairs
 
 
 def _has_blurred_edge(matrix: Tensor, dtype: torch.dtype) -> bool:
-    """Whether entries that are otherwise uniform thin out towards their largest, as after a few steps."""
+    """Return whether otherwise uniform entries thin out towards their largest, as after a few steps."""
     sizes = matrix.abs().flatten()
-    if len(sizes) < 16 * _EDGE_ENTRIES or sizes.mean() < _UNIFORM * sizes.square().mean().sqrt():
+    if (
+        len(sizes) < 16 * _MIN_EDGE_ENTRIES
+        or sizes.mean() < _MIN_UNIFORM_RATIO * sizes.square().mean().sqrt()
+    ):
         return False
-    largest = sizes.topk(max(_EDGE_ENTRIES, len(sizes) // 200)).values
+    largest = sizes.topk(max(_MIN_EDGE_ENTRIES, len(sizes) // 200)).values
     width = 1 - float(largest[-1] / largest[0])
-    return width > _EDGE_BLUR * len(largest) / len(sizes) + torch.finfo(dtype).eps
+    return width > _MAX_EDGE_BLUR * len(largest) / len(sizes) + torch.finfo(dtype).eps
