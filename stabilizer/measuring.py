@@ -1,4 +1,4 @@
-"""Capture joined to statistics: ``measure``, and the tally that the monitor shares with it."""
+"""Capture joined to statistics: ``measure``, and the accumulator that the monitor shares with it."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,25 +24,29 @@ class StatsAccumulator:
         self._max_queries, self._phase = max_queries, phase
 
     def observe(self, layer: str, call: AttentionCall, *, layer_heads: int | None = None) -> None:
+        """Measure a call. ``layer_heads`` counts the layer's heads on all ranks."""
         totals = attention_totals(
             call, max_queries=self._max_queries, phase=self._phase, layer_heads=layer_heads
         )
         self.add(layer, totals)
 
     def add(self, layer: str, totals: Tensor) -> None:
+        """Add totals [6, heads] to a layer's, unless it has been missed."""
         if layer not in self.misses:
             earlier = self.totals.get(layer)
             self.totals[layer] = totals if earlier is None else add_totals(earlier, totals)
 
     def miss(self, layer: str, reason: str) -> None:
+        """Note that a call of the layer could not be measured, which voids all of its calls."""
         self.totals[layer] = None  # what was measured of it so far would pass for the whole
         self.misses.setdefault(layer, reason)
 
     def stats(self) -> dict[str, LayerStats]:
+        """Return each layer's statistics. A missed layer's are all None."""
         return {name: LayerStats() if t is None else layer_stats(t) for name, t in self.totals.items()}
 
     def problems(self, model: nn.Module) -> list[str]:
-        """What the user must be told: one message for each reason."""
+        """Return what the user must be told: one message for each reason."""
         if not self.totals:
             return [
                 f"stabilizer found no attention in {type(model).__name__}. If every layer was skipped this "
@@ -68,14 +72,16 @@ class StatsAccumulator:
 def measure(
     model: nn.Module, *, include: Patterns = None, exclude: Patterns = None
 ) -> Iterator[Mapping[str, LayerStats]]:
-    """Exact statistics of the attention that ``model`` runs inside the block.
+    """Measure the attention that ``model`` runs inside the block, exactly.
 
     Yields a mapping from module name to ``LayerStats``, in call order, which is filled when the block
     ends. Repeated calls of a module are pooled. ``include`` and ``exclude`` are globs on module names.
     """
-    tally, layers = StatsAccumulator(), dict[str, LayerStats]()
-    with intercept(model, include=include, exclude=exclude, observe=tally.observe, miss=tally.miss):
+    accumulator, layers = StatsAccumulator(), dict[str, LayerStats]()
+    with intercept(
+        model, include=include, exclude=exclude, observe=accumulator.observe, miss=accumulator.miss
+    ):
         yield layers
-    layers.update(tally.stats())
-    for problem in tally.problems(model):
+    layers.update(accumulator.stats())
+    for problem in accumulator.problems(model):
         warnings.warn(problem, stacklevel=3)

@@ -9,12 +9,12 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from .records import AttentionCall, checked_mask
-from .stats.similarity import adjacent_similarity, pair_similarity, recent
+from .stats.similarity import adjacent_similarity, last_real, pair_similarity
 from .stats.totals import ENTROPY, LOG_KEYS, QUERIES, attention_totals
 
 
 def _gather(state: Tensor, group: Any = None) -> list[Tensor]:
-    """Every rank's state. One that has had no update holds a single zero, and not one for each head."""
+    """Gather every rank's state. One that has had no update holds a single zero, not one for each head."""
     return list(torch.broadcast_tensors(*gather_all_tensors(state.reshape(-1), group)))
 
 
@@ -130,7 +130,7 @@ class QuerySimilarity(Metric):
             )
         real = query.new_ones(query.shape[::2], dtype=torch.bool) if real is None else real.bool()
         if self.window is not None:
-            real = recent(real, self.window)
+            real = last_real(real, self.window)
         paired = (real[:, 1:] & real[:, :-1]).any(-1) if self.adjacent else real.sum(-1) > 1
         with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
             similarity = (adjacent_similarity if self.adjacent else pair_similarity)(query, real[:, None])

@@ -37,7 +37,7 @@ from .errors import Unmeasurable, failure_reason
 from .listeners import (
     Frame,
     Listener,
-    is_exchange,
+    is_point_to_point,
     is_watched,
     listeners,
     observers,
@@ -170,7 +170,7 @@ class _WatchedCall:
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator, operands, options = inner_call(func, args, kwargs)
-        self._learned.exchanges |= is_exchange(getattr(func, "__name__", ""))
+        self._learned.exchanges |= is_point_to_point(getattr(func, "__name__", ""))
         if (backend := backend_of_compiled_operator(operator)) is not None and observers():
             with _reporting_errors():  # now, since Inductor reuses its buffers
                 self._at_kernel(partial(backend.read, backend.bind(operator, operands, options, Origins())))

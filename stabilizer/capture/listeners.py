@@ -20,10 +20,10 @@ from ..records import AttentionCall
 from .errors import SPLIT_SEQUENCES, Unmeasurable, failure_reason
 
 _ATTENTION_CLASS = re.compile(r"(Attention|Attn|MHA)\d*$")
-_EXCHANGES = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
+_POINT_TO_POINT = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
 
 
-Leave = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+AfterForward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Listener:
     temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
     learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
-    leave: Leave | None = None  # (module, args, kwargs), as each forward ends
+    leave: AfterForward | None = None  # (module, args, kwargs), as each forward ends
     zeroed_layer: str | None = None  # whose logits are to be all zeros, in a replay
 
 
@@ -57,20 +57,26 @@ class Frame:
 
     @property
     def has_attention_class_name(self) -> bool:
+        """Whether the module's class has a name such as ``LlamaAttention``."""
         return bool(_ATTENTION_CLASS.search(type(self.module).__name__))
 
     def layer(self, listener: Listener) -> str | None:
-        """The name of the next attention call: the module's, then ``name/2`` and so on."""
+        """Return the name of the next attention call: the module's, then ``name/2`` and so on.
+
+        It is None if the listener has not chosen the module.
+        """
         name = listener.names.get(id(self.module))
         return name if name is None or not self.calls else f"{name}/{self.calls + 1}"
 
 
 class _Thread(threading.local):
+    """Where one thread is in the model, and what it is doing there."""
+
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.suspended = False  # inside a module that must run exactly as it does unobserved
-        self.replaying = False
-        self.differentiating = False  # calls are read with gradients
+        self.replaying = False  # inside `replay`
+        self.differentiating = False  # calls are read with gradients, for `LayerReplay`
 
 
 listeners: list[Listener] = []
@@ -79,7 +85,7 @@ _reporting = threading.RLock()  # replicas run in threads
 
 
 def observers() -> list[Listener]:
-    """Those that measure. None do during backward, where checkpointing repeats a call already seen."""
+    """Return the listeners that measure. None do in backward, where checkpointing repeats a call."""
     return [] if in_backward() else [listener for listener in listeners if listener.observe is not None]
 
 
@@ -88,17 +94,18 @@ def is_watched(module: nn.Module) -> bool:
     return any(id(module) in listener.modules for listener in listeners)
 
 
-def is_exchange(operation: str) -> bool:
-    """Whether it hands tensors to single ranks. Sharded weights need only gathers and reductions."""
-    return operation.startswith(_EXCHANGES)
+def is_point_to_point(operation: str) -> bool:
+    """Return whether an operation hands tensors to single ranks. Sharded weights need no such thing."""
+    return operation.startswith(_POINT_TO_POINT)
 
 
 def wants_zero_logits(frame: Frame) -> bool:
-    """Whether the next attention call is to have zeros for its queries and keys."""
+    """Return whether a replay wants zeros for the queries and keys of the frame's next attention call."""
     return any(one.zeroed_layer is not None and frame.layer(one) == one.zeroed_layer for one in listeners)
 
 
 def has_temperature() -> bool:
+    """Return whether any temperature is in force."""
     return any(listener.temperature is not None for listener in listeners)
 
 
@@ -159,7 +166,7 @@ def unwind(depth: int) -> None:
 
 
 def temperature_factors(frame: Frame, heads: int) -> Tensor | None:
-    """What the temperatures in force multiply the logits of the next attention call by, per head."""
+    """Return what the temperatures multiply the next attention call's logits by: [heads], or None."""
     total = None
     for listener in listeners:
         if listener.temperature is not None and (layer := frame.layer(listener)) is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .backends import BACKENDS
 from .errors import SPLIT_SEQUENCES
-from .listeners import Frame, decline, is_exchange, thread
+from .listeners import Frame, decline, is_point_to_point, thread
 from .mode_stack import TracingMode
 from .tracing.scores import PRODUCTS
 
@@ -36,7 +36,7 @@ class AttentionMode(TracingMode):
                 return backend.run(backend.bind(func, args, kwargs, self.origins), frame)
 
         name = getattr(func, "__name__", "").strip("_")
-        if is_exchange(name):
+        if is_point_to_point(name):
             frame.exchanged = True
             for earlier in range(frame.calls):
                 decline(Frame(frame.module, calls=earlier), SPLIT_SEQUENCES)

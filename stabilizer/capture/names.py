@@ -12,7 +12,7 @@ HAND_OVER = "call stabilizer.observe_attention(q, k) beside the kernel"
 
 
 def attention_holders(model: nn.Module) -> frozenset[int]:
-    """The ids of the modules that can hold attention."""
+    """Return the ids of the modules that can hold attention."""
     # PyTorch's own leaves hold no attention, and an nn.Softmax should not lend its name to the layer.
     # torch.compile's wrapper only repeats the module inside it.
     return frozenset(
@@ -24,6 +24,7 @@ def attention_holders(model: nn.Module) -> frozenset[int]:
 
 
 def looks_like_attention(frame: Frame) -> bool:
+    """Return whether the module should have attended, by its class's name or its TorchScript graph."""
     if isinstance(frame.module, torch.jit.ScriptModule):
         return bool(
             re.search("aten::(scaled_dot_product_attention|softmax)", str(frame.module.inlined_graph))
@@ -32,6 +33,7 @@ def looks_like_attention(frame: Frame) -> bool:
 
 
 def unseen_reason(module: nn.Module) -> str:
+    """Say why no attention was found in a module that looks as if it had some."""
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript hides its operations. Pass the model from before scripting"
     return (

@@ -22,8 +22,8 @@ from ..records import AttentionCall
 from .backends import BACKENDS, backend_of_module
 from .errors import failure_reason
 from .listeners import (
+    AfterForward,
     Frame,
-    Leave,
     Listener,
     has_temperature,
     is_watched,
@@ -54,7 +54,7 @@ def intercept(
     miss: Callable[[str, str], None] | None = None,
     temperature: Callable[[str, int], Tensor | None] | None = None,
     learned: dict[Any, Any] | None = None,
-    leave: Leave | None = None,
+    leave: AfterForward | None = None,
 ) -> Iterator[None]:
     """Watch the attention that ``model`` runs inside the block, or set its temperature.
 
@@ -84,7 +84,7 @@ def intercept(
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients, for a probe. Each module gets its own mode back."""
+    """Run the block in evaluation mode without gradients, and give each module its own mode back."""
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
@@ -98,6 +98,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _hooks() -> Iterator[None]:
+    """Hold the process-wide hooks that open and close a frame for each module call."""
     # Only once: each change of the filters makes Python repeat every warning that it has already shown.
     if not any(entry[1] is not None and entry[1].pattern == _HOOK_NOTICE for entry in warnings.filters):
         warnings.filterwarnings("ignore", _HOOK_NOTICE)

@@ -39,7 +39,7 @@ class EvictedLayer(DynamicLayer):
         return super().get_seq_length() + self.seen_at_eviction - self.kept.shape[1]
 
     def real_slots(self, real: Tensor) -> Tensor:
-        """Booleans [B, slots], from booleans [B, tokens] over the whole sequence."""
+        """Mark the slots [B, slots] that are not padding, given booleans [B, tokens] for all tokens."""
         if len(real) != len(self.kept):
             raise ValueError(
                 f"This cache holds a batch of {len(self.kept)}, and the input is a batch of {len(real)}. "
@@ -48,7 +48,7 @@ class EvictedLayer(DynamicLayer):
         return torch.cat([self.kept, real[:, self.seen_at_eviction :].to(self.kept.device)], dim=1)
 
     def mask(self, shared: Tensor | None, real: Tensor) -> Tensor | None:
-        """What replaces the model's mask [B, 1, queries, tokens], in the same form."""
+        """Return what replaces the model's mask [B, 1, queries, tokens], in the same form."""
         self._masked = True
         queries = real.shape[1] - self.get_seq_length()
         if shared is None and queries == 1 and not self.has_filler:
@@ -99,17 +99,18 @@ class EvictedLayer(DynamicLayer):
 
 
 def evicted_layer(cache: DynamicCache, index: int) -> EvictedLayer | None:
-    """Layer ``index`` if tokens are missing from it. A cache made without a config starts with no layers."""
+    """Return layer ``index`` if tokens are missing from it. A cache made without a config starts empty."""
     layer = cache.layers[index] if index < len(cache.layers) else None
     return layer if isinstance(layer, EvictedLayer) and layer.seen_at_eviction else None
 
 
 def other_layers(cache: DynamicCache) -> list[str]:
-    """The classes of the layers that are not a plain list of keys and values."""
+    """Name the classes of the layers that are not a plain list of keys and values."""
     return sorted({type(x).__name__ for x in cache.layers if type(x) not in (DynamicLayer, EvictedLayer)})
 
 
 def require_dynamic(cache: Any) -> None:
+    """Raise unless it is a plain ``DynamicCache``, the only kind that can be shrunk."""
     if cache is None:
         raise ValueError(
             "kv_budget has no cache to shrink. Pass use_cache=True, and call model.eval() if gradient "
@@ -130,5 +131,5 @@ def require_dynamic(cache: Any) -> None:
 
 
 def bytes_held(cache: DynamicCache) -> int:
-    """The storage behind the keys and values, so that a view would count as all that it keeps alive."""
+    """Return the bytes of storage behind the keys and values. A view counts as all that it keeps alive."""
     return sum(x.untyped_storage().nbytes() for keys, values, *_ in cache for x in (keys, values))

@@ -1,4 +1,4 @@
-"""Hooks on a decoder's forward passes: evidence from each prompt, and a mask for each shrunk layer.
+"""Hooks on a decoder's forward passes: key scores from each prompt, and a mask for each shrunk layer.
 
 A prompt runs under capture, and the cache is shrunk only when the pass has ended, since a layer's budget
 depends on all the others. The layers then differ in length, so a hook before each attention replaces the
@@ -20,10 +20,10 @@ from transformers.cache_utils import Cache, DynamicCache
 from ..capture import intercept
 from ..records import AttentionCall
 from .cache import evicted_layer, other_layers, require_dynamic
-from .key_scores import Evidence, read_evidence
-from .stack import Stack, by_name, find_stack
+from .key_scores import KeyScores, score_keys
+from .stack import DecoderStack, arguments_by_name, find_stack
 
-OnPrompt = Callable[[DynamicCache, list[list[Evidence]]], None]  # evidence by layer, then by sequence
+OnPrompt = Callable[[DynamicCache, list[list[KeyScores]]], None]  # scores by layer, then by sequence
 Keywords = dict[str, Any]
 
 _watched: WeakSet[nn.Module] = WeakSet()
@@ -50,7 +50,7 @@ def watch_prompts(model: nn.Module, on_prompt: OnPrompt, *, window: int, longer_
         yield
 
 
-def _require_evictable(stack: Stack) -> None:
+def _require_evictable(stack: DecoderStack) -> None:
     name, config = type(stack.decoder).__name__, stack.decoder.config
     if not stack.decoder.is_backend_compatible():
         # Such models may add a bias (ALiBi) or a window by a key's place in the cache, which eviction moves.
@@ -71,27 +71,29 @@ def _require_evictable(stack: Stack) -> None:
 
 
 @dataclass
-class _Pass:
+class _ForwardPass:
     real: Tensor  # [B, tokens so far]: False at padding
     is_prompt: bool
     cache: Any = None  # the decoder may make its own, so it is known only at the first attention
-    evidence: dict[str, list[Evidence]] = field(default_factory=dict)
+    scored: dict[str, list[KeyScores]] = field(default_factory=dict)
     misses: dict[str, str] = field(default_factory=dict)
 
 
 class _Hooks:
-    def __init__(self, stack: Stack, on_prompt: OnPrompt, window: int, longer_than: int) -> None:
+    """The hooks of one `watch_prompts` block."""
+
+    def __init__(self, stack: DecoderStack, on_prompt: OnPrompt, window: int, longer_than: int) -> None:
         self.stack, self.on_prompt, self.window, self.longer_than = stack, on_prompt, window, longer_than
         self.exits = ExitStack()  # of the pass now running
         self.turn = threading.RLock()  # threads that share the model take turns, a pass each
-        self.now: _Pass | None = None
+        self.now: _ForwardPass | None = None
 
     def begin(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: Keywords) -> None:
         self.turn.acquire()
         self.exits.close()
         self.exits.callback(self.turn.release)
         self.exits.callback(setattr, self, "now", None)
-        arguments = by_name(decoder, args, kwargs)
+        arguments = arguments_by_name(decoder, args, kwargs)
         cache, tokens = _cache_in(arguments), arguments.get("input_ids")
         if cache is not None:
             require_dynamic(cache)
@@ -100,7 +102,7 @@ class _Hooks:
         sequences, queries = tokens.shape[:2]
         length = queries + (0 if cache is None else cache.get_seq_length())
         real = _real_tokens(arguments.get("attention_mask"), (sequences, length), tokens.device)
-        self.now = _Pass(real, is_prompt=queries > 1 and length > self.longer_than)
+        self.now = _ForwardPass(real, is_prompt=queries > 1 and length > self.longer_than)
         if self.now.is_prompt:  # only then: capture would slow every decoding step
             numbered = nn.ModuleList(self.stack.attentions)
             self.exits.enter_context(
@@ -114,7 +116,7 @@ class _Hooks:
             raise ValueError(
                 "kv_budget missed the start of this pass. Call model(...), not its forward method."
             )
-        arguments = by_name(attention, args, kwargs)
+        arguments = arguments_by_name(attention, args, kwargs)
         if index == 0:
             self.now.cache = _cache_in(arguments)
             require_dynamic(self.now.cache)
@@ -129,7 +131,7 @@ class _Hooks:
             raise ValueError("the layer does not run exactly one attention of its own")
         keys, layer = self.now.cache.layers[int(name)].keys, evicted_layer(self.now.cache, int(name))
         real = self.now.real.to(keys.device) if layer is None else layer.real_slots(self.now.real)
-        self.now.evidence[name] = read_evidence(call, real, kv_heads=keys.shape[1], window=self.window)
+        self.now.scored[name] = score_keys(call, real, kv_heads=keys.shape[1], window=self.window)
 
     def end(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         now = self.now
@@ -138,22 +140,23 @@ class _Hooks:
             return
         names = [str(index) for index in range(len(self.stack.attentions))]
         problems = now.misses | {
-            name: "it did not run" for name in names if name not in now.evidence | now.misses
+            name: "it did not run" for name in names if name not in now.scored | now.misses
         }
         for name, reason in problems.items():
             raise ValueError(
                 f"kv_budget cannot read the attention of layer {name} in {type(decoder).__name__}: {reason}. "
                 "Nothing was evicted. Run this model without kv_budget."
             )
-        self.on_prompt(now.cache, [now.evidence[name] for name in names])
+        self.on_prompt(now.cache, [now.scored[name] for name in names])
 
 
 def _cache_in(arguments: Keywords) -> Any:
-    """Found by type, since the argument's name differs between models and between transformers versions."""
+    """Find the cache by type, since its argument's name differs between models and versions."""
     return next((value for value in arguments.values() if isinstance(value, Cache)), None)
 
 
 def _real_tokens(mask: Any, shape: tuple[int, int], device: torch.device) -> Tensor:
+    """Return booleans [B, tokens so far] from an ``attention_mask``: False at padding."""
     if mask is None:
         return torch.ones((), dtype=torch.bool, device=device).expand(shape)
     if not isinstance(mask, Tensor) or mask.shape != shape:

@@ -17,9 +17,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from .cache import EvictedLayer, bytes_held
 from .decoder_hooks import watch_prompts
-from .key_scores import Evidence
+from .key_scores import KeyScores
 
-WINDOW = 32
+WINDOW = 32  # the last tokens, which always stay and whose queries score the rest
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ def kv_budget(model: nn.Module, tokens: int, *, window: int = WINDOW) -> Iterato
         )
     evictions: list[Eviction] = []
 
-    def evict(cache: DynamicCache, evidence: list[list[Evidence]]) -> None:
-        sequences = list(zip(*evidence, strict=True))
+    def evict(cache: DynamicCache, scored: list[list[KeyScores]]) -> None:
+        sequences = list(zip(*scored, strict=True))
         budgets = [sequence_budgets(layers, tokens, window) for layers in sequences]
-        if budgets == [_available(layers) for layers in sequences]:
+        if budgets == [_older_key_counts(layers) for layers in sequences]:
             return
         before = bytes_held(cache)
-        kept = shrink(cache, evidence, budgets)
+        kept = shrink(cache, scored, budgets)
         similarity = torch.tensor([[layer.q_similarity for layer in layers] for layers in sequences])
         evictions.append(Eviction(kept, similarity, before, bytes_held(cache)))
 
@@ -68,9 +68,9 @@ def kv_budget(model: nn.Module, tokens: int, *, window: int = WINDOW) -> Iterato
         yield evictions
 
 
-def sequence_budgets(layers: Sequence[Evidence], tokens: int, window: int) -> list[int]:
-    """How many of its older keys each layer keeps for one sequence."""
-    available = _available(layers)
+def sequence_budgets(layers: Sequence[KeyScores], tokens: int, window: int) -> list[int]:
+    """Return how many of its older keys each layer keeps for one sequence."""
+    available = _older_key_counts(layers)
     if sum(available) <= tokens * len(layers) or any(layer.scores is None for layer in layers):
         return available
     for index, layer in enumerate(layers):
@@ -82,10 +82,13 @@ def sequence_budgets(layers: Sequence[Evidence], tokens: int, window: int) -> li
     return layer_budgets([layer.q_similarity for layer in layers], tokens - window, available)
 
 
-def shrink(cache: DynamicCache, evidence: list[list[Evidence]], budgets: list[list[int]]) -> Tensor:
-    """Evict in place, given evidence [layer][sequence] and budgets [sequence][layer]. Returns tokens kept."""
+def shrink(cache: DynamicCache, scored: list[list[KeyScores]], budgets: list[list[int]]) -> Tensor:
+    """Evict in place, given scores [layer][sequence] and budgets [sequence][layer].
+
+    Returns the tokens that are kept, [sequences, layers].
+    """
     kept = []
-    for index, sequences in enumerate(evidence):
+    for index, sequences in enumerate(scored):
         slots = [found.best(budget[index]) for found, budget in zip(sequences, budgets, strict=True)]
         # A layer at a time, so that the old and the new cache are never both whole.
         cache.layers[index] = EvictedLayer(cast(DynamicLayer, cache.layers[index]), slots)
@@ -93,12 +96,12 @@ def shrink(cache: DynamicCache, evidence: list[list[Evidence]], budgets: list[li
     return torch.tensor(kept).T
 
 
-def _available(layers: Sequence[Evidence]) -> list[int]:
+def _older_key_counts(layers: Sequence[KeyScores]) -> list[int]:
     return [len(layer.older) for layer in layers]
 
 
 def layer_budgets(similarity: Sequence[float], mean: int, available: Sequence[int]) -> list[int]:
-    """Keys for each layer, ``mean`` on average, in proportion to 1 − q-similarity and at most ``available``.
+    """Share out keys, ``mean`` a layer, in proportion to 1 − q-similarity and at most ``available``.
 
     A layer whose queries are alike will go on looking where it has looked, and so needs fewer keys.
 
@@ -109,12 +112,12 @@ def layer_budgets(similarity: Sequence[float], mean: int, available: Sequence[in
     total, whole = mean * len(preference), sum(preference)
     wanted = [int(total * part / whole) for part in preference]
     budgets = [min(pair) for pair in zip(wanted, available, strict=True)]
-    _share(sum(wanted) - sum(budgets), budgets, available)
-    _share(total - sum(budgets), budgets, available)
+    _distribute(sum(wanted) - sum(budgets), budgets, available)
+    _distribute(total - sum(budgets), budgets, available)
     return budgets
 
 
-def _share(extra: int, budgets: list[int], available: Sequence[int]) -> None:
+def _distribute(extra: int, budgets: list[int], available: Sequence[int]) -> None:
     """Add ``extra`` equally to the layers with room, the remainder to the earliest."""
     while extra and (roomy := [i for i, budget in enumerate(budgets) if budget < available[i]]):
         each, remainder = divmod(extra, len(roomy))

@@ -16,14 +16,17 @@ from ..stats.logits import attention_map
 from ..stats.similarity import pair_similarity
 
 _VARIANCE_WEIGHT = 200.0  # CAKE's, which TAPPA keeps
-# A key passes its score on to its neighbours: so many of them, fading by this factor with each. Mostly to
-# the later ones, because a head that copies from the prompt reads on from where it looked last.
-_EARLIER, _LATER = (2, 0.5), (47, 0.9)
+# A key passes its score on to its neighbours. Mostly to the later ones, because a head that copies from the
+# prompt reads on from where it looked last.
+_EARLIER_KEYS = 2
+_EARLIER_DECAY = 0.5  # for each key of distance
+_LATER_KEYS = 47
+_LATER_DECAY = 0.9
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """One sequence in one layer. Slots are indices along the cache's token axis; padding is in none."""
+class KeyScores:
+    """One sequence's keys in one layer. A slot is an index along the cache's tokens; padding has none."""
 
     recent: Tensor  # slots that always stay
     older: Tensor  # slots that compete
@@ -31,15 +34,15 @@ class Evidence:
     q_similarity: float = math.nan
 
     def best(self, count: int) -> Tensor:
-        """The slots [KV heads or 1, count + recent] that stay, in their order."""
+        """Return the slots [KV heads or 1, count + recent] that stay, in their order."""
         if self.scores is None:
             return torch.cat([self.older, self.recent])[None]
         chosen = self.older[self.scores.topk(count).indices.sort().values]
         return torch.cat([chosen, self.recent.expand(len(chosen), -1)], dim=1)
 
 
-def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: int) -> list[Evidence]:
-    """The evidence for each sequence. ``real`` [B, slots] is False at padding, and ends with the queries."""
+def score_keys(call: AttentionCall, real: Tensor, *, kv_heads: int, window: int) -> list[KeyScores]:
+    """Score each sequence's keys. ``real`` [B, slots] is False at padding, and ends with the queries."""
     if call.query is None:
         raise ValueError("its queries cannot be told apart by head")
     if call.packing is not None:
@@ -51,19 +54,19 @@ def read_evidence(call: AttentionCall, real: Tensor, *, kv_heads: int, window: i
         older, recent = slots[:-window], slots[-window:]
         queries = recent[recent >= past] - past
         if len(queries) < 2 or not len(older):
-            found.append(Evidence(recent, older))
+            found.append(KeyScores(recent, older))
             continue
         with torch.autocast(real.device.type, enabled=False):
             similarity = float(pair_similarity(call.query[row][:, queries]).mean())
             scores = key_scores(attention_map(call, row, None, queries)[..., older], kv_heads)
-        found.append(Evidence(recent, older, scores, similarity))
+        found.append(KeyScores(recent, older, scores, similarity))
     return found
 
 
 def key_scores(weights: Tensor, kv_heads: int) -> Tensor:
-    """How much each key matters [KV heads, keys], from the attention paid to it [heads, queries, keys]."""
+    """Return how much each key matters [KV heads, keys], from the attention on it [heads, queries, keys]."""
     variance, mean = torch.var_mean(weights, dim=1)
     own = (mean + _VARIANCE_WEIGHT * variance).unflatten(0, (kv_heads, -1)).mean(1)
-    offsets = torch.arange(-_LATER[0], _EARLIER[0] + 1, device=own.device)
-    shares = torch.where(offsets < 0, _LATER[1], _EARLIER[1]) ** offsets.abs()
-    return F.conv1d(F.pad(own, (_LATER[0], _EARLIER[0]))[:, None], shares.to(own.dtype)[None, None])[:, 0]
+    offsets = torch.arange(-_LATER_KEYS, _EARLIER_KEYS + 1, device=own.device)
+    shares = torch.where(offsets < 0, _LATER_DECAY, _EARLIER_DECAY) ** offsets.abs()
+    return F.conv1d(F.pad(own, (_LATER_KEYS, _EARLIER_KEYS))[:, None], shares.to(own.dtype)[None, None])[:, 0]

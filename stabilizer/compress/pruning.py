@@ -23,9 +23,10 @@ from .._torch import tree_map_only
 from ..capture import evaluating, intercept
 from ..records import AttentionCall
 from ..stats.similarity import pair_similarity
-from .stack import Stack, by_name, find_stack
+from .stack import DecoderStack, arguments_by_name, find_stack
 
-_WINDOW, _STRIDE = 1024, 256
+_WINDOW = 1024  # the most tokens in one forward pass
+_STRIDE = 256  # tokens between the starts of two windows
 Texts = Tensor | Iterable[Tensor | Sequence[int]]
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -69,6 +70,7 @@ def rank_layers(model: nn.Module, texts: Texts, *, beta: float = 0.0) -> Ranking
 
 
 def ranking(influence: Tensor, similarity: Tensor, beta: float) -> Ranking:
+    """Rank the layers, given their block influence and q-similarity, both [layers]."""
     score = _unit_range(influence) + beta * (1 - _unit_range(similarity))
     return Ranking(influence, similarity, score, score.argsort(stable=True).tolist())
 
@@ -79,13 +81,15 @@ def _unit_range(values: Tensor) -> Tensor:
 
 
 @contextmanager
-def watch_blocks(stack: Stack, observe: Callable[[int, Tensor, Tensor, Tensor], None]) -> Iterator[None]:
+def watch_blocks(
+    stack: DecoderStack, observe: Callable[[int, Tensor, Tensor, Tensor], None]
+) -> Iterator[None]:
     """Evaluate without gradients, calling ``observe(layer, input, output, queries before RoPE)``."""
     latest: dict[str, Any] = {}
 
     def remember(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         latest.clear()
-        latest.update(by_name(attention, args, kwargs))
+        latest.update(arguments_by_name(attention, args, kwargs))
 
     def finish(
         index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
@@ -104,7 +108,7 @@ def watch_blocks(stack: Stack, observe: Callable[[int, Tensor, Tensor, Tensor], 
 
 
 def _unrotated_queries(attention: nn.Module, arguments: dict[str, Any]) -> Tensor:
-    """[B, H, T, D], from running the attention again with every token at the first position.
+    """Return the queries [B, H, T, D] before RoPE, by running the attention with every token at position 0.
 
     That holds for any pairing of coordinates, partial rotation, fused projection or query norm.
     """
@@ -126,7 +130,8 @@ def _repeat_first(tensor: Tensor, axis: int) -> Tensor:
     return tensor.narrow(axis, 0, 1).expand_as(tensor)
 
 
-def _windows(texts: Texts, stack: Stack) -> list[Tensor]:
+def _windows(texts: Texts, stack: DecoderStack) -> list[Tensor]:
+    """Check the texts, and cut them into overlapping windows of token ids."""
     config = stack.decoder.config
     size = min(_WINDOW, getattr(config, "max_position_embeddings", _WINDOW))
     stride = min(_STRIDE, size - 1)
@@ -154,12 +159,12 @@ def prune_layers(model: Model, layers: Iterable[int]) -> Model:
     It then generates, saves and reloads as a plain Hugging Face model with fewer layers.
     """
     stack = find_stack(model)
-    kept = _kept(layers, len(stack.blocks))
+    kept = _kept_layers(layers, len(stack.blocks))
     # Copies, because other models may have been built from the same config object.
     holders: list[Any] = [m for m in model.modules() if isinstance(vars(m).get("config"), PreTrainedConfig)]
     configs = copy.deepcopy([holder.config for holder in holders])
     config = configs[holders.index(stack.decoder)]
-    _shorten(config, kept, len(stack.blocks))
+    _shorten_config(config, kept, len(stack.blocks))
     _require_reloadable(stack, config, kept)
 
     for holder, new in zip(holders, configs, strict=True):
@@ -174,7 +179,7 @@ def prune_layers(model: Model, layers: Iterable[int]) -> Model:
     return model
 
 
-def _kept(layers: Iterable[int], count: int) -> list[int]:
+def _kept_layers(layers: Iterable[int], count: int) -> list[int]:
     try:
         removed = [operator.index(layer) for layer in layers]
     except TypeError:
@@ -189,16 +194,16 @@ def _kept(layers: Iterable[int], count: int) -> list[int]:
     return [index for index in range(count) if index not in removed]
 
 
-def _shorten(config: PreTrainedConfig, kept: list[int], count: int) -> None:
+def _shorten_config(config: PreTrainedConfig, kept: list[int], count: int) -> None:
     for name, value in list(vars(config).items()):
         if "layer" in name and isinstance(value, (list, tuple)) and len(value) == count:  # as layer_types
             setattr(config, name, type(value)(value[index] for index in kept))
     config.num_hidden_layers = len(kept)
 
 
-def _require_reloadable(stack: Stack, config: PreTrainedConfig, kept: list[int]) -> None:
+def _require_reloadable(stack: DecoderStack, config: PreTrainedConfig, kept: list[int]) -> None:
     """Refuse where a block is built from its number, so that the saved model would load as another."""
-    before, after = (_blueprints(type(stack.decoder), c) for c in (stack.decoder.config, config))
+    before, after = (_block_structures(type(stack.decoder), c) for c in (stack.decoder.config, config))
     for new, old in enumerate(kept):
         differences = sorted({name for name, _ in before[old] ^ after[new]})
         if differences:
@@ -209,8 +214,8 @@ def _require_reloadable(stack: Stack, config: PreTrainedConfig, kept: list[int])
             )
 
 
-def _blueprints(cls: type[PreTrainedModel], config: PreTrainedConfig) -> list[set[tuple[str, Any]]]:
-    """For each block that this config builds: its classes, weights' shapes and settings, by name."""
+def _block_structures(cls: type[PreTrainedModel], config: PreTrainedConfig) -> list[set[tuple[str, Any]]]:
+    """Describe each block that this config builds: its classes, weights' shapes and settings, by name."""
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         blocks = find_stack(cls(copy.deepcopy(config))).blocks
     return [

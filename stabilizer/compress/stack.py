@@ -15,14 +15,16 @@ from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
-class Stack:
+class DecoderStack:
+    """The blocks of a decoder, and the attention in each."""
+
     decoder: PreTrainedModel  # calls the blocks
     blocks: nn.ModuleList
     attentions: list[nn.Module]  # one a block
 
 
-def find_stack(model: nn.Module) -> Stack:
-    """The one list of blocks that each hold a causal self-attention, under any wrapper (PEFT, compile)."""
+def find_stack(model: nn.Module) -> DecoderStack:
+    """Find the one list of blocks that each hold a causal self-attention, under any wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a Hugging Face model, got {type(model).__name__}. Pass the model itself.")
     owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -32,7 +34,7 @@ def find_stack(model: nn.Module) -> Stack:
             if isinstance(blocks, nn.ModuleList) and len(blocks):
                 attentions = [_attention(block, index) for index, block in enumerate(blocks)]
                 if None not in attentions:
-                    found.append(Stack(owner, blocks, [a for a in attentions if a is not None]))
+                    found.append(DecoderStack(owner, blocks, [a for a in attentions if a is not None]))
     if len(found) != 1 or any(owner.config.is_encoder_decoder for owner in owners):
         raise ValueError(
             f"stabilizer.compress does not support {type(model).__name__}. It takes a decoder-only "
@@ -50,8 +52,8 @@ def _attention(block: nn.Module, index: int) -> nn.Module | None:
     return found[0] if len(found) == 1 else None
 
 
-def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call to ``module``, all as keywords."""
+def arguments_by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a call to ``module``, all as keywords."""
     return dict(zip(_parameters(type(module).forward), args, strict=False)) | kwargs
 
 

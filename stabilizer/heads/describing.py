@@ -19,15 +19,15 @@ from ..module_names import module_names
 from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import attention_map
-from ..stats.masks import real_queries, source_of
+from ..stats.masks import real_queries, scores_or_queries
 from ..stats.packing import one_sequence, sequence_count
 from ..stats.similarity import adjacent_similarity, pair_similarity
 from .labels import MIN_TOKENS, Pattern, classify
 from .rope import Rope, channel_weights, find_rope, periods, unrotate
 
 MAX_TOKENS = 4096  # one head's map is held whole
-_WINDOW = 32
-_THUMBNAIL = 128
+_WINDOW = 32  # the last queries, for ``window_similarity``
+_THUMBNAIL = 128  # the most rows and columns of a map that is kept
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def describe(
 
     def observe(layer: str, call: AttentionCall) -> None:
         if layer not in layers:
-            device = source_of(call).device
+            device = scores_or_queries(call).device
             with torch.autocast(device.type, enabled=False):
                 layers[layer] = _describe(call, sequence, rope or ropes.get(layer), device)
 

@@ -13,14 +13,16 @@ from torch import Tensor
 from ..stats.similarity import lag_similarity
 
 LABELS = ("re-access", "sequential", "periodic", "seasonal", "unpredictable")
-MIN_TOKENS = 32
+MIN_TOKENS = 32  # a smaller map has too few rows to show a pattern
 
-_ENOUGH = 0.25  # the share that earns a pattern's label
+_MIN_SHARE = 0.25  # the share that earns a pattern's label
 _BAND = 16  # tokens either side of the diagonal, or an eighth of a short sequence
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """What one head's map looks like."""
+
     label: str
     share: float  # of the strongest pattern, even if that was too weak to give its name
     spacing: float | None = None  # tokens between diagonals (periodic) or recurring rows (seasonal)
@@ -28,7 +30,7 @@ class Pattern:
 
 
 def classify(weights: Tensor, query: Tensor | None = None) -> Pattern:
-    """The pattern of a self-attention map [T, T]. Seasons are looked for in ``query`` [T, D], before RoPE."""
+    """Label a self-attention map [T, T]. Seasons are looked for in ``query`` [T, D], before RoPE."""
     count = len(weights)
     causal = not weights.triu(1).any()
     # A causal head's early rows have few keys to choose from, and all of them are both first and near.
@@ -41,8 +43,8 @@ def classify(weights: Tensor, query: Tensor | None = None) -> Pattern:
     stripes = float(columns.sum())
     by_distance = _by_distance(rows, first)
     diagonals = (by_distance.median(0).values - uniform).clamp(min=0)
-    reach = min(_BAND, count // 8)
-    near = slice(count - 1 - (0 if causal else reach), count + reach)
+    half_width = min(_BAND, count // 8)
+    near = slice(count - 1 - (0 if causal else half_width), count + half_width)
     band = float((by_distance[:, near].mean(0) - uniform).sum())
     shifting = max(band, float(diagonals[near].sum())) + float(diagonals.sum() - diagonals[near].sum())
 
@@ -50,9 +52,9 @@ def classify(weights: Tensor, query: Tensor | None = None) -> Pattern:
     season = None if query is None else _season(query)
     if season is not None:
         recurring = _overlap(weights, season, first) - _overlap(weights, 1, first)
-        if recurring >= max(_ENOUGH, stripes):
+        if recurring >= max(_MIN_SHARE, stripes):
             return Pattern("seasonal", recurring, float(season))
-    if max(stripes, shifting) < _ENOUGH:
+    if max(stripes, shifting) < _MIN_SHARE:
         return Pattern("unpredictable", max(stripes, shifting))
     if stripes >= shifting:
         return Pattern("re-access", stripes, stripe_key=int(columns.argmax()))
@@ -61,7 +63,7 @@ def classify(weights: Tensor, query: Tensor | None = None) -> Pattern:
 
 
 def _by_distance(rows: Tensor, first: int) -> Tensor:
-    """[rows, 2T − 1], where column T − 1 + d is the weight on the key d places back, or else 0."""
+    """Shift the rows into [rows, 2T − 1]: column T − 1 + d is the weight on the key d places back, or 0."""
     count = rows.shape[1]
     padded = F.pad(rows.flip(1), (count - 1, count - 1))
     width = padded.shape[1]
@@ -69,7 +71,7 @@ def _by_distance(rows: Tensor, first: int) -> Tensor:
 
 
 def _spacing(profile: Tensor) -> float | None:
-    """The distance between the peaks of ``profile`` [distances], if at least three are evenly spaced."""
+    """Return the distance between the peaks of ``profile`` [distances], if at least 3 are evenly spaced."""
     profile = profile.cpu()
     raised = profile > 0.1 * profile.max()
     peak = (raised & ~F.pad(raised, (1, 0))[:-1]).cumsum(0)[raised] - 1
@@ -87,7 +89,7 @@ def _spacing(profile: Tensor) -> float | None:
 
 
 def _season(query: Tensor) -> int | None:
-    """The shortest lag at which queries are much more alike than neighbours are."""
+    """Return the shortest lag at which queries are much more alike than neighbours are."""
     similarity = lag_similarity(query, len(query) // 3)[1:]
     usual = float(similarity.mean())
     gain = similarity - max(float(similarity[0]), usual)
@@ -98,6 +100,6 @@ def _season(query: Tensor) -> int | None:
 
 
 def _overlap(weights: Tensor, lag: int, first: int) -> float:
-    """The attention that a row shares with the row ``lag`` earlier, key by key."""
+    """Return the attention that a row shares with the row ``lag`` earlier, key by key."""
     start = max(first, lag)
     return float(torch.minimum(weights[start:], weights[start - lag : -lag]).sum(1).mean())

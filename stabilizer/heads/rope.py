@@ -15,8 +15,8 @@ from ..capture import evaluating, intercept
 from ..capture.replay import HookFilter, ReachableState
 from ..records import AttentionCall
 
-_PROBE_TOKENS = 16
-_UNEXPLAINED = 0.05  # of the probe's change with position; bf16 rounding alone leaves about 0.02
+_PROBE_TOKENS = 16  # positions over which the fast channels turn far
+_MAX_UNEXPLAINED = 0.05  # of the probe's change with position; bf16 rounding alone leaves about 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +33,14 @@ class Rope:
 
     @classmethod
     def from_base(cls, base: float, width: int, *, interleaved: bool = False) -> "Rope":
-        """The usual frequencies, base^(−2m/width), for ``width`` rotated coordinates."""
+        """Build the usual frequencies, base^(−2m/width), for ``width`` rotated coordinates."""
         if base <= 0 or width < 2 or width % 2:
             raise ValueError(f"Rope needs a positive base and an even width, got {base} and {width}.")
         return cls(base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width), interleaved)
 
 
 def _coordinates(rope: Rope, size: int) -> tuple[slice, slice]:
+    """Return the first and the second coordinate of every channel, in a head of this size."""
     start, count = rope.start, len(rope.frequencies)
     end = start + 2 * count
     if end > size:
@@ -50,7 +51,7 @@ def _coordinates(rope: Rope, size: int) -> tuple[slice, slice]:
 
 
 def unrotate(vectors: Tensor, rope: Rope) -> Tensor:
-    """``vectors`` [..., T, D] of consecutive positions as they were before RoPE, up to one common turn."""
+    """Undo RoPE on ``vectors`` [..., T, D] of consecutive positions, up to one common turn."""
     first, second = _coordinates(rope, vectors.shape[-1])
     angles = torch.arange(vectors.shape[-2], dtype=torch.float64)[:, None] * rope.frequencies.cpu().double()
     cos, sin = (x.float().to(vectors.device) for x in (angles.cos(), angles.sin()))
@@ -61,7 +62,10 @@ def unrotate(vectors: Tensor, rope: Rope) -> Tensor:
 
 
 def channel_weights(query: Tensor, key: Tensor, rope: Rope) -> Tensor:
-    """Each channel's share [H, channels] of mean‖q‖ × mean‖k‖, for [H, T, D] and [H / groups, S, D]."""
+    """Return each channel's share [H, channels] of mean‖q‖ × mean‖k‖.
+
+    ``query`` is [H, T, D] and ``key`` is [H / groups, S, D].
+    """
     first, second = _coordinates(rope, query.shape[-1])
     q, k = (torch.hypot(x[..., first].float(), x[..., second].float()).mean(-2) for x in (query, key))
     weights = q * k.repeat_interleave(len(q) // len(k), 0)
@@ -69,12 +73,12 @@ def channel_weights(query: Tensor, key: Tensor, rope: Rope) -> Tensor:
 
 
 def periods(rope: Rope) -> Tensor:
-    """Tokens between the diagonals that each channel would draw: [channels]."""
+    """Return the tokens between the diagonals that each channel would draw: [channels]."""
     return (2 * math.pi / rope.frequencies.cpu().double()).float()
 
 
 def find_rope(model: nn.Module) -> dict[str, Rope]:
-    """The rotation of each layer that has one, among the frequencies in the model's ``inv_freq`` buffers.
+    """Find each layer's rotation, if it has one, among the frequencies in the ``inv_freq`` buffers.
 
     Configs do not say how coordinates are paired, and layers may differ, so each is tried on one token
     repeated. Every position then holds the same state, and the right rotation, undone, makes all
@@ -103,16 +107,18 @@ def find_rope(model: nn.Module) -> dict[str, Rope]:
 
 
 def _best_fit(query: Tensor, tables: set[tuple[float, ...]]) -> Rope | None:
+    """Return the rotation that, undone, makes the queries [H, T, D] equal, if any does."""
+
     def change(vectors: Tensor) -> float:
         return float((vectors - vectors[:, :1]).norm())
 
     size = query.shape[-1]
-    left = {
+    residuals = {
         rope: change(unrotate(query, rope))
         for table in tables
         if 2 * len(table) <= size
         for start in {0, size - 2 * len(table)}
         for rope in (Rope(torch.tensor(table), interleaved, start) for interleaved in (False, True))
     }
-    best = min(left, key=left.__getitem__, default=None)
-    return best if best is not None and left[best] < _UNEXPLAINED * change(query) else None
+    best = min(residuals, key=residuals.__getitem__, default=None)
+    return best if best is not None and residuals[best] < _MAX_UNEXPLAINED * change(query) else None

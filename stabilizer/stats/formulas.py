@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 # A weight of 2**-60 adds nothing to a row's sum, and stays clear of denormal numbers, which are slow.
-_FLOOR = -60.0
+_MIN_EXPONENT = -60.0
 _BITS_PER_NAT = 1 / math.log(2)
 
 
@@ -25,7 +25,7 @@ class RowSums(NamedTuple):
 
 
 def row_sums_(logits: Tensor) -> RowSums:
-    """The sums of each row of ``logits`` [..., S], which may be overwritten. Hidden keys are -inf.
+    """Return the sums of each row of ``logits`` [..., S], which may be overwritten. Hidden keys are -inf.
 
     Working relative to the row's maximum keeps the precision at any logit size.
     """
@@ -37,7 +37,7 @@ def row_sums_(logits: Tensor) -> RowSums:
 
 
 def entropy_of_sums(parts: Sequence[RowSums]) -> tuple[Tensor, Tensor]:
-    """Softmax entropy (nats) and maximum of rows whose keys were summed in these parts."""
+    """Return the softmax entropy (nats) and the maximum of rows whose keys were summed in these parts."""
     peak, total, moment = parts[0]
     if len(parts) > 1:
         peaks, totals, moments = (torch.stack(values) for values in zip(*parts, strict=True))
@@ -50,13 +50,14 @@ def entropy_of_sums(parts: Sequence[RowSums]) -> tuple[Tensor, Tensor]:
 
 
 def _bits_below_(values: Tensor, peak: Tensor) -> Tensor:
+    """Turn ``values`` into (values - peak) / ln 2, in place."""
     # A part in which a row sees no key has a peak of -inf, and must not turn the whole row into NaN.
     peak = peak.clamp(min=torch.finfo(peak.dtype).min)
-    return values.sub_(peak).mul_(_BITS_PER_NAT).clamp_(min=_FLOOR)
+    return values.sub_(peak).mul_(_BITS_PER_NAT).clamp_(min=_MIN_EXPONENT)
 
 
 def entropy_bound(norm: Tensor | float, keys: int) -> Tensor:
-    """Least entropy (nats) of a row of ``keys`` logits whose Euclidean norm is at most ``norm``.
+    """Return the least entropy (nats) of ``keys`` logits whose Euclidean norm is at most ``norm``.
 
     From Zhai et al., "Stabilizing Transformer Training by Preventing Attention Entropy Collapse".
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall
-from .masks import Tile, hide_, own_keys, visible
+from .masks import Tile, diagonal_keys, hide_, visible
 
 
 def no_autocast(device: torch.device) -> torch.autocast:
+    """Return a context that turns autocast off for this device."""
     return torch.autocast(
         device.type if torch.amp.is_autocast_available(device.type) else "cpu", enabled=False
     )
@@ -22,7 +23,7 @@ def no_autocast(device: torch.device) -> torch.autocast:
 def tile_logits(
     call: AttentionCall, tile: Tile, dtype: torch.dtype = torch.float32, *, query: Tensor | None = None
 ) -> Tensor:
-    """A new [b, h, t, s] of what enters the softmax. It is meaningless where a key is not ``visible``.
+    """Compute what enters the softmax, as a new [b, h, t, s]. It is meaningless where not `visible`.
 
     Tiles with the same queries can share ``query``, from ``tile_queries``. Call it with autocast off.
     """
@@ -42,7 +43,9 @@ def tile_logits(
     if call.cap is not None:
         logits.tanh_().mul_(call.cap)
     if call.slopes is not None:
-        distances = (own_keys(call, tile) - torch.arange(keys.start, keys.stop, device=key.device)).abs_()
+        distances = (
+            diagonal_keys(call, tile) - torch.arange(keys.start, keys.stop, device=key.device)
+        ).abs_()
         logits.addcmul_(tile.queries(call.slopes[..., None, None]).to(dtype), distances.to(dtype), value=-1)
     if call.mask is not None and call.mask.dtype != torch.bool:
         logits += tile.entries(call.mask)
@@ -52,20 +55,20 @@ def tile_logits(
 
 
 def tile_queries(call: AttentionCall, tile: Tile, dtype: torch.dtype) -> Tensor | None:
-    """[b, h, t, D], ready to multiply, or None if the call has its scores."""
+    """Return the tile's queries [b, h, t, D], ready to multiply, or None if the call has its scores."""
     if call.scores is not None or call.query is None:
         return None
     return tile.queries(call.query).to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
 def sink_logits(call: AttentionCall, tile: Tile, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A new [b, h, t, 1] of the logit on the sink, given ``shape`` (b, h, t)."""
+    """Return the logit on the sink as a new [b, h, t, 1], given ``shape`` (b, h, t)."""
     assert call.sinks is not None
     return tile.queries(call.sinks.view(1, -1, 1, 1)).expand(*shape, 1).to(dtype, copy=True)
 
 
 def attention_map(call: AttentionCall, sequence: int, head: int | None, rows: Tensor) -> Tensor:
-    """The weights [len(rows), S] that these queries give to the keys, in fp32, before dropout.
+    """Compute the weights [len(rows), S] that these queries give to the keys, in fp32, before dropout.
 
     With ``head=None`` they are those of every head, [H, len(rows), S]. A sink's share is left out.
     """

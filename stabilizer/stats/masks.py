@@ -20,7 +20,7 @@ from ..records import HIDDEN, AttentionCall
 Rows = range | Tensor
 """Query positions: the same range in every sequence, or integers [b or 1, t]."""
 
-_BLOCK = 2**23  # mask entries examined at once
+_MAX_MASK_ENTRIES = 2**23  # mask entries examined at once
 _MINUS_INFINITY = -(2**23)  # the bits of that float32
 
 
@@ -34,12 +34,13 @@ class Tile(NamedTuple):
 
     @staticmethod
     def whole(call: AttentionCall) -> "Tile":
+        """Return the tile that covers all of a call's logits."""
         if call.packing is not None:
             raise ValueError("packed sequences must be taken apart first")
         return Tile(*map(range, call.shape))
 
     def queries(self, tensor: Tensor) -> Tensor:
-        """This tile's part of a broadcastable [B, H, T, ...]."""
+        """Return this tile's part of a broadcastable [B, H, T, ...]."""
         batch, heads, rows, _ = self
         if tensor.shape[0] > 1:
             tensor = tensor[batch.start : batch.stop]
@@ -55,41 +56,41 @@ class Tile(NamedTuple):
         return tensor.transpose(1, 2)[sequences, rows].transpose(1, 2)
 
     def entries(self, tensor: Tensor) -> Tensor:
-        """This tile's part of a broadcastable [B, H, T, S]."""
+        """Return this tile's part of a broadcastable [B, H, T, S]."""
         return self.queries(tensor[..., self.keys.start : self.keys.stop] if tensor.shape[3] > 1 else tensor)
 
     def indices(self, device: torch.device) -> list[Tensor]:
-        """Sequence, head, query and key numbers, each along its own axis."""
-        return [_numbers(span, axis, device) for axis, span in enumerate(self)]
+        """Return the sequence, head, query and key numbers, each along its own one of four axes."""
+        return [_index_along(span, axis, device) for axis, span in enumerate(self)]
 
 
-def _numbers(span: Rows, axis: int, device: torch.device) -> Tensor:
+def _index_along(span: Rows, axis: int, device: torch.device) -> Tensor:
     if isinstance(span, Tensor):
         return span[:, None, :, None]
     shape = [-1 if other == axis else 1 for other in range(4)]
     return torch.arange(span.start, span.stop, span.step, device=device).view(shape)
 
 
-def source_of(call: AttentionCall) -> Tensor:
-    """The scores or else the queries, which have the device and dtype of the call."""
+def scores_or_queries(call: AttentionCall) -> Tensor:
+    """Return the scores or else the queries, which have the device and dtype of the call."""
     source = call.query if call.scores is None else call.scores
     assert source is not None
     return source
 
 
 def _is_masked(call: AttentionCall) -> bool:
-    """Whether keys are hidden in a way that only a look at every entry reveals."""
+    """Return whether keys are hidden in a way that only a look at every entry reveals."""
     return call.mask is not None or call.mask_mod is not None
 
 
-def reach(call: AttentionCall) -> tuple[int | None, int | None]:
-    """How many keys a query sees before and after its own. None is all."""
+def key_window(call: AttentionCall) -> tuple[int | None, int | None]:
+    """Return how many keys a query sees before and after its own. None is all."""
     before, after = call.window
     return before, 0 if call.causal else after
 
 
-def _shift(call: AttentionCall) -> int | None:
-    """Query i's own key is i + shift. None if that differs between sequences."""
+def _diagonal_offset(call: AttentionCall) -> int | None:
+    """Return n such that query i's own key is i + n, or None if that differs between sequences."""
     if not call.from_end:
         return 0
     if call.lengths is None:
@@ -97,40 +98,40 @@ def _shift(call: AttentionCall) -> int | None:
     return 0 if call.lengths[0] is call.lengths[1] else None
 
 
-def own_keys(call: AttentionCall, tile: Tile) -> Tensor:
-    """The key that each query lines up with: [b or 1, 1, t, 1]."""
-    rows, shift = _numbers(tile.rows, 2, source_of(call).device), _shift(call)
+def diagonal_keys(call: AttentionCall, tile: Tile) -> Tensor:
+    """Return the key that each query lines up with: [b or 1, 1, t, 1]."""
+    rows, shift = _index_along(tile.rows, 2, scores_or_queries(call).device), _diagonal_offset(call)
     if shift is None:
         return rows + (_lengths(call, tile, 1) - _lengths(call, tile, 0))
     return rows + shift if shift else rows
 
 
 def _lengths(call: AttentionCall, tile: Tile, side: int) -> Tensor:
-    """[b, 1, 1, 1], of the queries (0) or the keys (1)."""
+    """Return the sequences' lengths [b, 1, 1, 1] among the queries (side 0) or the keys (side 1)."""
     assert call.lengths is not None
     return call.lengths[side][tile.batch.start : tile.batch.stop, None, None, None]
 
 
 def _reaches_padding(call: AttentionCall) -> bool:
-    """Whether ``lengths`` hides keys that a real query would otherwise see."""
+    """Return whether ``lengths`` hides keys that a real query would otherwise see."""
     if call.lengths is None:
         return False
     return not (call.causal and (call.from_end or call.lengths[0] is call.lengths[1]))
 
 
 def visible(call: AttentionCall, tile: Tile) -> Tensor | None:
-    """Booleans [b or 1, h or 1, t or 1, s], or None if the tile's queries see all its keys.
+    """Return which keys each query sees, [b or 1, h or 1, t or 1, s], or None if all see all.
 
     They are meaningless for a query that lies beyond its sequence's length.
     """
-    device, (before, after), padded = source_of(call).device, reach(call), _reaches_padding(call)
+    device, (before, after), padded = scores_or_queries(call).device, key_window(call), _reaches_padding(call)
     parts = []
     if call.mask is not None:
         entries = tile.entries(call.mask)
         # NaN stays visible, so that it is reported.
         parts.append(entries if entries.dtype == torch.bool else ~(entries <= HIDDEN))
     if before is not None or after is not None or padded:
-        keys, own = _numbers(tile.keys, 3, device), own_keys(call, tile)
+        keys, own = _index_along(tile.keys, 3, device), diagonal_keys(call, tile)
         if before is not None:
             parts.append(keys >= own - before)
         if after is not None:
@@ -149,15 +150,15 @@ def visible(call: AttentionCall, tile: Tile) -> Tensor | None:
 def key_tiles(
     call: AttentionCall, tile: Tile, width: int
 ) -> Iterator[tuple[Tile, Tensor | None, Tensor | int]]:
-    """``tile`` cut into parts of at most ``width`` keys, without keys that none of its queries may see.
+    """Cut ``tile`` into parts of at most ``width`` keys, without keys that none of its queries may see.
 
     With each come booleans for its last few keys, unless all queries see those, and how many each query sees.
     """
-    (before, after), shift = reach(call), _shift(call)
+    (before, after), shift = key_window(call), _diagonal_offset(call)
     # By position alone, no query sees a key outside `begin` to `end`, and all see those before `common`.
     begin, common, end = 0, call.shape[3], call.shape[3]
     if (before, after) != (None, None) and shift is not None:
-        lowest, highest = (row + shift for row in _bounds(tile.rows, call.shape[2]))
+        lowest, highest = (row + shift for row in _row_bounds(tile.rows, call.shape[2]))
         if before is not None:
             begin = max(0, lowest - before)
         if after is not None:
@@ -177,20 +178,20 @@ def key_tiles(
         if not (masked and seen.is_cpu):  # off the CPU, a look at the mask would wait for the device
             yield part, seen, count
             continue
-        first, mixed, stop = _extent(seen)
+        first, mixed, stop = _visible_extent(seen)
         if first < stop:
             yield tile._replace(keys=keys[first:stop]), seen[..., mixed:stop] if mixed < stop else None, count
 
 
-def _bounds(rows: Rows, queries: int) -> tuple[int, int]:
-    """Positions that no row lies outside of, as tight as can be had without waiting for a device."""
+def _row_bounds(rows: Rows, queries: int) -> tuple[int, int]:
+    """Return positions that no row lies outside of, as tight as can be had without waiting for a device."""
     if isinstance(rows, range):
         return rows[0], rows[-1]
     return (int(rows.min()), int(rows.max())) if rows.is_cpu else (0, queries - 1)
 
 
-def _extent(seen: Tensor) -> tuple[int, int, int]:
-    """The first key that any query sees, the next that some do not, and the end of those that any sees."""
+def _visible_extent(seen: Tensor) -> tuple[int, int, int]:
+    """Return the first key that any query sees, the next that some do not, and the end of those seen."""
     marks = seen.view(torch.uint8)
     some, every = (bytes(found.tolist()) for found in (marks.amax((0, 1, 2)), marks.amin((0, 1, 2))))
     first = len(some) - len(some.lstrip(b"\0"))
@@ -208,18 +209,18 @@ def hide_(logits: Tensor, seen: Tensor) -> None:
 
 
 def real_queries(call: AttentionCall) -> Tensor | None:
-    """Booleans [B, H, T] for the queries that see a key and are not padding, or None if all are real."""
+    """Mark the queries that see a key and are not padding, in [B, H, T]. Return None if all are real."""
     placed = _real_by_position(call)
     if not _is_masked(call):
         return placed
     sequences, heads, queries, keys = call.shape
-    whole, device = Tile.whole(call), source_of(call).device
+    whole, device = Tile.whole(call), scores_or_queries(call).device
     if call.mask is not None and call.mask_mod is None and call.lengths is None:
         width = call.mask.shape[0] * call.mask.shape[1] * keys
-        rows_alike = call.mask.shape[2] == 1 and reach(call) == (None, None)
-        step = queries if rows_alike else max(1, _BLOCK // width)
+        rows_alike = call.mask.shape[2] == 1 and key_window(call) == (None, None)
+        step = queries if rows_alike else max(1, _MAX_MASK_ENTRIES // width)
     else:
-        step = max(1, _BLOCK // (sequences * heads * keys))
+        step = max(1, _MAX_MASK_ENTRIES // (sequences * heads * keys))
     real = torch.empty(sequences, heads, queries, dtype=torch.bool, device=device)
     used = torch.zeros(sequences, keys, dtype=torch.bool, device=device)
     for start in range(0, queries, step):
@@ -236,18 +237,18 @@ def real_queries(call: AttentionCall) -> Tensor | None:
 
 
 def _real_by_position(call: AttentionCall) -> Tensor | None:
-    """``real_queries`` as far as lengths, causality and the window decide it."""
+    """Return `real_queries` as far as lengths, causality and the window decide it."""
     sequences, heads, queries, keys = call.shape
-    whole, (before, after), shift = Tile.whole(call), reach(call), _shift(call) or 0
+    whole, (before, after), shift = Tile.whole(call), key_window(call), _diagonal_offset(call) or 0
     first_sees = after is None or shift + after >= 0
     last_sees = before is None or queries + shift - before <= keys
     if call.lengths is None and first_sees and last_sees:
         return None
-    rows, parts = _numbers(whole.rows, 2, source_of(call).device), []
+    rows, parts = _index_along(whole.rows, 2, scores_or_queries(call).device), []
     if call.lengths is not None:
         parts.append(rows < _lengths(call, whole, 0))
     if call.lengths is None or call.lengths[0] is not call.lengths[1]:  # else each sees its own key
-        own = own_keys(call, whole)
+        own = diagonal_keys(call, whole)
         first = torch.zeros_like(own) if before is None else (own - before).clamp(min=0)
         parts.append(first < (keys if call.lengths is None else _lengths(call, whole, 1)))
         if after is not None:

@@ -14,17 +14,19 @@ from torch import Tensor
 
 from ..records import AttentionCall, Packing
 
-# A batch takes sequences down to this share of its longest. A GPU pays for launches, a CPU for padding.
-_CPU_SHARE, _GPU_SHARE = 0.75, 0.5
-_SHORT = 32  # tokens, below which padding costs less than another batch
+# A batch takes sequences down to this share of its longest.
+_CPU_SHARE = 0.75  # a CPU pays for padding
+_GPU_SHARE = 0.5  # a GPU pays for launches
+_SHORT_LENGTH = 32  # tokens, below which padding costs less than another batch
 
 
 def sequence_count(call: AttentionCall) -> int:
+    """Return the number of sequences in a call, packed or not."""
     return call.shape[0] if call.packing is None else len(call.packing[0].starts)
 
 
 def one_sequence(call: AttentionCall, number: int) -> AttentionCall:
-    """A sequence of a call with ``packing`` or ``lengths``, as a batch of one. This waits for the device."""
+    """Take one sequence out of a call with ``packing`` or ``lengths``. This waits for the device."""
     assert call.query is not None and call.key is not None
     batch = slice(number, number + 1)
     query, key, mask = call.query, call.key, call.mask
@@ -44,7 +46,7 @@ def one_sequence(call: AttentionCall, number: int) -> AttentionCall:
 
 
 def padded_batches(call: AttentionCall) -> Iterator[AttentionCall]:
-    """Calls with ``lengths`` that hold each sequence of a packed call once. Empty ones may be left out."""
+    """Yield calls with ``lengths`` that hold each packed sequence once. Empty ones may be left out."""
     assert call.packing is not None and call.query is not None and call.key is not None
     queries, keys = call.packing
     same = queries is keys
@@ -55,10 +57,12 @@ def padded_batches(call: AttentionCall) -> Iterator[AttentionCall]:
         tokens = call.shape[2] if same else call.shape[2] + call.shape[3]
         longest = queries.longest if same else queries.longest + keys.longest
         bounds = [min(longest, tokens // rank) for rank in range(1, len(sizes) + 1)]
-    for ranks in _groups(bounds, _CPU_SHARE if sizes.is_cpu else _GPU_SHARE):
+    for ranks in _similar_lengths(bounds, _CPU_SHARE if sizes.is_cpu else _GPU_SHARE):
         chosen, bound = order[ranks], bounds[ranks.start]
-        places, lengths = _places(queries, chosen, bound, call.shape[2])
-        key_places, key_lengths = (places, lengths) if same else _places(keys, chosen, bound, call.shape[3])
+        places, lengths = _token_positions(queries, chosen, bound, call.shape[2])
+        key_places, key_lengths = (
+            (places, lengths) if same else _token_positions(keys, chosen, bound, call.shape[3])
+        )
         yield replace(
             call,
             query=call.query[0].transpose(0, 1)[places].transpose(1, 2),
@@ -69,19 +73,19 @@ def padded_batches(call: AttentionCall) -> Iterator[AttentionCall]:
         )
 
 
-def _groups(bounds: list[int], share: float) -> Iterator[slice]:
-    """Runs of like size among descending ``bounds``, without the zeros."""
+def _similar_lengths(bounds: list[int], share: float) -> Iterator[slice]:
+    """Yield the runs of like size among descending ``bounds``, without the zeros."""
     first = 0
     for rank, bound in enumerate([*bounds, 0]):
-        if rank > first and (not bound or max(bound, _SHORT) < share * bounds[first]):
+        if rank > first and (not bound or max(bound, _SHORT_LENGTH) < share * bounds[first]):
             yield slice(first, rank)
             first = rank
         if not bound:
             return
 
 
-def _places(packing: Packing, chosen: Tensor, bound: int, tokens: int) -> tuple[Tensor, Tensor]:
-    """The chosen sequences' tokens [n, width], padded with whichever follow, and their lengths [n]."""
+def _token_positions(packing: Packing, chosen: Tensor, bound: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """Return the chosen sequences' positions [n, width], padded with those that follow, and lengths [n]."""
     lengths = packing.lengths[chosen]
     width = int(lengths.max()) if lengths.is_cpu else min(bound, packing.longest, tokens)
     places = packing.starts[chosen].unsqueeze(1) + torch.arange(width, device=chosen.device)

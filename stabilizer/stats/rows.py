@@ -6,6 +6,7 @@ a row, which combine exactly. Tiles that a mask hides are skipped.
 
 import os
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,22 +15,27 @@ from .._torch import full_precision_matmul
 from ..records import AttentionCall
 from .formulas import entropy_of_sums, row_sums_
 from .logits import sink_logits, tile_logits, tile_queries
-from .masks import Rows, Tile, hide_, key_tiles, source_of
+from .masks import Rows, Tile, hide_, key_tiles, scores_or_queries
 
-# The most queries in a tile, its area for one head, and its size over all heads and sequences.
-# A CPU's tile stays in its cache; a GPU's is large, so that there are few kernels to launch.
-_CPU_TILE = 128, 2**15, 2**19
-_GPU_TILE = 512, 2**21, 2**24
-_CPU_SAMPLED = 48  # Sampled queries lie far apart, so a causal mask would waste more of a taller tile.
+
+class _TileLimits(NamedTuple):
+    height: int  # queries
+    area: int  # logits of one head
+    size: int  # logits of all heads and sequences
+
+
+_CPU_TILE = _TileLimits(height=128, area=2**15, size=2**19)  # stays in the cache
+_GPU_TILE = _TileLimits(height=512, area=2**21, size=2**24)  # leaves few kernels to launch
+_CPU_SAMPLED_HEIGHT = 48  # sampled queries lie far apart, so a causal mask wastes more of a tall tile
 
 
 def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-    """Entropy (nats), max logit and visible keys of the queries in ``rows``: each [B, H, t].
+    """Compute entropy (nats), max logit and visible keys for the queries in ``rows``: each [B, H, t].
 
     The first two are meaningless for a query that sees no key, and all three for one beyond its sequence's
     length. A sink counts as a key.
     """
-    source = source_of(call)
+    source = scores_or_queries(call)
     if source.is_cuda and _triton_requested():
         from . import triton_kernel  # imports Triton
 
@@ -39,8 +45,8 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
     count = len(rows) if isinstance(rows, range) else rows.shape[1]
     dtype = torch.promote_types(source.dtype, torch.float32)
     out = torch.zeros(3, sequences, heads, count, dtype=dtype, device=source.device)
-    tallest = min(count, _CPU_SAMPLED) if source.is_cpu and isinstance(rows, Tensor) else count
-    depth, height, width = _tile(call, tallest, source.device)
+    tallest = min(count, _CPU_SAMPLED_HEIGHT) if source.is_cpu and isinstance(rows, Tensor) else count
+    depth, height, width = _tile_shape(call, tallest, source.device)
     # A lower precision rounds the operands of a product, and bf16 ones survive that.
     with nullcontext() if source.dtype == torch.bfloat16 else full_precision_matmul(source.device):
         for first in range(0, sequences, depth):
@@ -61,8 +67,8 @@ def _triton_requested() -> bool:
     return value == "1"
 
 
-def _tile(call: AttentionCall, count: int, device: torch.device) -> tuple[int, int, int]:
-    """Sequences, queries and keys in a tile."""
+def _tile_shape(call: AttentionCall, count: int, device: torch.device) -> tuple[int, int, int]:
+    """Return the numbers of sequences, queries and keys in a tile."""
     _, heads, _, keys = call.shape
     tallest, area, size = _CPU_TILE if device.type == "cpu" else _GPU_TILE
     height = max(1, min(tallest, count))

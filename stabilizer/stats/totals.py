@@ -11,19 +11,25 @@ from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
 from .logits import no_autocast
-from .masks import Rows, Tile, real_queries, source_of
+from .masks import Rows, Tile, real_queries, scores_or_queries
 from .packing import padded_batches
 from .rows import row_statistics
 from .similarity import pair_similarity
 
-ENTROPY, LOG_KEYS, QUERIES, SIMILARITY, SEQUENCES, MAX_LOGIT = range(6)
+# The rows of the totals.
+ENTROPY = 0  # nats, summed over the queries
+LOG_KEYS = 1  # ln(visible keys), likewise: the entropy of uniform attention
+QUERIES = 2
+SIMILARITY = 3  # q-similarity, summed over the sequences
+SEQUENCES = 4  # that have a pair of queries
+MAX_LOGIT = 5
 
-_RUN = 4  # neighbouring queries that a sampled one stands for
-_FEW_HEADS = 6
+_QUERIES_PER_SAMPLE = 4  # neighbouring queries that a sampled one stands for
+_FEW_HEADS = 6  # with no more than these, a layer's mean needs the largest sample
 
 
 def no_totals(heads: int, device: torch.device | None = None) -> Tensor:
-    """The totals of no query at all."""
+    """Return the totals [6, heads] of no query at all."""
     totals = torch.zeros(6, heads, dtype=torch.float32, device=device)
     totals[MAX_LOGIT] = -math.inf
     return totals
@@ -32,13 +38,13 @@ def no_totals(heads: int, device: torch.device | None = None) -> Tensor:
 def attention_totals(
     call: AttentionCall, *, max_queries: int | None = None, phase: int = 0, layer_heads: int | None = None
 ) -> Tensor:
-    """Totals [6, heads] of one call. Nothing here waits for the device.
+    """Compute the totals [6, heads] of one call. Nothing here waits for the device.
 
     With ``max_queries``, entropy and max logit come from that many real queries of each sequence at most,
     each standing for its neighbours; ``phase`` shifts which ones. q-similarity always uses all of them.
     How many depends on ``layer_heads``, by default the call's. Packed sequences count as separate ones.
     """
-    device = source_of(call).device
+    device = scores_or_queries(call).device
     with torch.no_grad(), no_autocast(device):
         batches = [call] if call.packing is None or 0 in call.shape else padded_batches(call)
         parts = [_totals(batch, max_queries, phase, layer_heads) for batch in batches if 0 not in batch.shape]
@@ -52,7 +58,9 @@ def _totals(call: AttentionCall, max_queries: int | None, phase: int, layer_head
     weights = None  # [B or 1, H or 1, t]: how many queries each row stands for
     layer_heads = layer_heads or heads
     if max_queries is not None and queries > sample_size(queries, layer_heads, max_queries):
-        rows, shares = choose_queries(real, queries, layer_heads, max_queries, phase, source_of(call).device)
+        rows, shares = choose_queries(
+            real, queries, layer_heads, max_queries, phase, scores_or_queries(call).device
+        )
         weights = shares.unsqueeze(1)
     entropy, peak, keys = row_statistics(call, rows)
     terms = torch.stack([entropy, keys.log()])
@@ -76,7 +84,7 @@ def _totals(call: AttentionCall, max_queries: int | None, phase: int, layer_head
 
 
 def add_totals(first: Tensor, second: Tensor) -> Tensor:
-    """The totals of two calls together."""
+    """Return the totals of two calls together."""
     if first.shape != second.shape:
         raise ValueError(f"calls with {first.shape[1]} and {second.shape[1]} heads cannot be pooled")
     second = second.to(first.device)  # DataParallel's replicas run on several
@@ -86,7 +94,7 @@ def add_totals(first: Tensor, second: Tensor) -> Tensor:
 
 
 def layer_stats(totals: Tensor) -> LayerStats:
-    """The statistics that these totals give. One that is undefined for any head is None."""
+    """Turn totals into statistics. One that is undefined for any head is None."""
     _, has_choice, has_queries, _, has_pairs, _ = (totals > 0).all(1).tolist()
     similarity = totals[SIMILARITY] / totals[SEQUENCES] if has_pairs else None
     if not has_queries:
@@ -101,25 +109,27 @@ def layer_stats(totals: Tensor) -> LayerStats:
     )
 
 
-def sample_size(queries: int, heads: int, most: int) -> int:
-    """A quarter of a sequence's queries, but between half of ``most`` and all of it.
+def sample_size(queries: int, heads: int, max_queries: int) -> int:
+    """Return how many queries to measure: a quarter, but between half of ``max_queries`` and all of it.
 
     The heads' errors cancel in a layer's mean, so with few heads it takes more queries.
 
     >>> [sample_size(queries, 12, 256) for queries in (100, 512, 800, 4096)], sample_size(512, 4, 256)
     ([100, 128, 200, 256], 256)
     """
-    return min(max(queries // _RUN, _least(heads, most)), most, queries)
+    return min(
+        max(queries // _QUERIES_PER_SAMPLE, _min_sample_size(heads, max_queries)), max_queries, queries
+    )
 
 
-def _least(heads: int, most: int) -> int:
-    return min(max(most // 2, most * _FEW_HEADS // heads), most)
+def _min_sample_size(heads: int, max_queries: int) -> int:
+    return min(max(max_queries // 2, max_queries * _FEW_HEADS // heads), max_queries)
 
 
 def choose_queries(
-    real: Tensor | None, queries: int, heads: int, most: int, phase: int, device: torch.device
+    real: Tensor | None, queries: int, heads: int, max_queries: int, phase: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Positions of some queries in each sequence, and how many each stands for: both [B or 1, sample size].
+    """Choose queries in each sequence. Return their positions and how many each stands for: [B or 1, n].
 
     A sequence's real queries (``real`` [B, H, T], or all) are cut into ``sample_size`` runs of nearly equal
     length, and one is taken from each. The places that a shorter sequence does not need stand for none. The
@@ -128,25 +138,30 @@ def choose_queries(
     """
     if real is None:
         # Made on the host and copied without waiting, in one launch where there would be a dozen.
-        chosen, sizes = _choose_among_all(queries, heads, most, phase).to(device, non_blocking=True)
+        chosen, sizes = _choose_among_all(queries, heads, max_queries, phase).to(device, non_blocking=True)
         return chosen, sizes
     ranks = real.any(1).cumsum(-1)
     lengths = ranks[:, -1:]
-    counts = (lengths // _RUN).clamp(_least(heads, most), most).clamp(max=lengths).clamp(min=1)
-    runs = torch.arange(sample_size(queries, heads, most) + 1, device=device).unsqueeze(0)
+    counts = (
+        (lengths // _QUERIES_PER_SAMPLE)
+        .clamp(_min_sample_size(heads, max_queries), max_queries)
+        .clamp(max=lengths)
+        .clamp(min=1)
+    )
+    runs = torch.arange(sample_size(queries, heads, max_queries) + 1, device=device).unsqueeze(0)
     chosen, sizes = _one_from_each(runs.clamp(max=counts) * lengths // counts, runs, phase)
     return torch.searchsorted(ranks, chosen, right=True).clamp_(max=queries - 1), sizes
 
 
 @lru_cache(maxsize=8)
-def _choose_among_all(queries: int, heads: int, most: int, phase: int) -> Tensor:
-    count = sample_size(queries, heads, most)
+def _choose_among_all(queries: int, heads: int, max_queries: int, phase: int) -> Tensor:
+    count = sample_size(queries, heads, max_queries)
     runs = torch.arange(count + 1, device="cpu").unsqueeze(0)
     return torch.stack(_one_from_each(runs * queries // count, runs, phase))
 
 
 def _one_from_each(edges: Tensor, runs: Tensor, phase: int) -> tuple[Tensor, Tensor]:
-    """A place in each of the runs between ``edges``, and their sizes. ``runs`` numbers the edges."""
+    """Return a place in each of the runs between ``edges``, and their sizes. ``runs`` numbers the edges."""
     sizes = edges.diff()
     # Scattered starts: a fixed stride would fall in step with the columns of an image or a periodic text.
     return edges[:, :-1] + (runs[:, :-1] ** 3 % 251 + phase) % sizes.clamp(min=1), sizes

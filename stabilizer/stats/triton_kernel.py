@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..records import HIDDEN, AttentionCall
-from .masks import Rows, reach
+from .masks import Rows, key_window
 
 try:
     import triton
@@ -26,7 +26,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 def supports(call: AttentionCall) -> bool:
-    """Whether the kernel covers this call. Ready-made scores and flex attention's functions it does not."""
+    """Return whether the kernel covers this call. It takes no ready-made scores and no flex mods."""
     if call.query is None or call.key is None or call.scores is not None:
         return False
     plain = call.score_mod is None and call.mask_mod is None and call.packing is None
@@ -35,7 +35,7 @@ def supports(call: AttentionCall) -> bool:
 
 
 def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-    """What ``rows.row_statistics`` returns, for a call that the kernel supports."""
+    """Compute what ``rows.row_statistics`` does, for a call that the kernel supports."""
     programs, given = arguments(call, rows)
     with torch.cuda.device_of(given["query"]):
         kernel[(programs,)](**given)
@@ -44,7 +44,7 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
 
 
 def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
-    """How many programs to launch, and the kernel's arguments."""
+    """Return how many programs to launch, and the kernel's arguments."""
     query, key = call.query, call.key
     assert query is not None and key is not None
     sequences, heads, queries, keys = call.shape
@@ -56,7 +56,7 @@ def arguments(call: AttentionCall, rows: Rows) -> tuple[int, dict[str, Any]]:
     query_lengths, key_lengths = (
         (None, None) if call.lengths is None else map(Tensor.contiguous, call.lengths)
     )
-    before, after = reach(call)
+    before, after = key_window(call)
     padded = max(16, triton.next_power_of_2(size))  # the least that tl.dot takes
     tile = 64 if padded * query.element_size() <= 256 else 32  # to fit in shared memory
     return sequences * heads * triton.cdiv(count, tile), {

@@ -1,7 +1,7 @@
-"""Attention temperature: the dial, ways to choose its value without training, and the theory behind it."""
+"""Attention temperature: setting it, ways to choose its value without training, and the theory behind it."""
 
 from . import theory
-from .dial import attention_temperature
+from .applying import attention_temperature
 from .entropy import for_entropy, for_length, yarn
 from .searching import SearchResult, moment_estimate, search
 

@@ -2,7 +2,7 @@
 
 Activation checkpointing runs part of the forward again during backward. If the temperature differs by then,
 PyTorch may return the gradient of a different function without a word. So each checkpoint that holds
-tempered attention gets a check, which runs just before it recomputes and goes away with its graph.
+attention under a temperature gets a check, which runs just before it recomputes and goes with its graph.
 """
 
 import threading
@@ -20,7 +20,7 @@ _SAME_BLOCK = "Put the forward pass and backward() in the same block (with a tra
 
 
 class RecomputeGuard:
-    """Open for as long as one temperature is in force."""
+    """Checks each recomputation. It is open for as long as one temperature is in force."""
 
     def __init__(self) -> None:
         self._open = False
@@ -34,8 +34,8 @@ class RecomputeGuard:
     def __exit__(self, *_: Any) -> None:
         self._open = False
 
-    def tempered(self, layer: str) -> None:
-        """Call from inside each attention that gets the temperature."""
+    def note_attention(self, layer: str) -> None:
+        """Guard the checkpoints around an attention call that is getting the temperature now."""
         if _torch.in_backward() and not self._recomputing():
             raise RuntimeError(
                 f"Activation checkpointing is recomputing {layer} at a temperature that its forward pass "
@@ -49,7 +49,7 @@ class RecomputeGuard:
                 self._checkpoints[checkpoint].append(layer)
 
     def _recomputing(self) -> bool:
-        """Whether backward is repeating a checkpoint whose forward had this temperature."""
+        """Return whether backward is repeating a checkpoint whose forward had this temperature."""
         node = _torch.running_backward_node()
         reentrant = isinstance(node, BackwardCFunction) and node in self._checkpoints
         return reentrant or getattr(self._local, "recomputing", False)

@@ -19,20 +19,20 @@ from ..capture import intercept
 from ..patterns import Patterns
 from ..records import AttentionCall
 from ..stats.logits import tile_logits
-from ..stats.masks import Tile, real_queries, source_of, visible
+from ..stats.masks import Tile, real_queries, scores_or_queries, visible
 from ..stats.packing import one_sequence, sequence_count
-from .dial import attention_temperature
-from .trials import Run, calling, collect, trial
+from .applying import attention_temperature
+from .trials import RunBatch, batch_runner, collect_batches, trial
 
-_STEP = 1.5
+_BRACKET_FACTOR = 1.5  # of τ in each step downhill
 _RESOLUTION = 0.02  # in ln τ, so about 2%
-_GOLDEN = (3 - math.sqrt(5)) / 2
-_ROWS = 128
+_GOLDEN = (3 - math.sqrt(5)) / 2  # the share of the wider gap at which a golden section tries next
+_QUERIES_PER_TILE = 128  # bounds the memory of the scores
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """Mean losses are on the searched batches, so ``loss`` flatters: score ``tau`` on others."""
+    """What `search` found. Losses are on the searched batches, so ``loss`` flatters: score on others."""
 
     tau: float | dict[str, float]  # for attention_temperature
     loss: float
@@ -51,7 +51,7 @@ def search(
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> SearchResult:
-    """The temperature with the lowest mean ``loss(batch)``, in evaluation mode and without gradients.
+    """Find the temperature with the lowest mean ``loss(batch)``, in evaluation mode without gradients.
 
     It walks downhill from ``start`` and narrows in to about 2%, which takes about ten passes over the
     batches. ``per="layer"`` then does the same for each layer in turn. The answer is 1 unless something
@@ -65,12 +65,12 @@ def search(
             f"bounds must be (low, high), positive and finite, and take in both 1 and start; got "
             f"bounds={bounds} and start={start}."
         )
-    batches = collect(batches)
+    batches = collect_batches(batches)
     layers: dict[str, None] = {}
 
     def mean_loss(tau: float | dict[str, float]) -> float:
         with trial(model), attention_temperature(model, tau):
-            mean = fmean(_number(loss(batch)) for batch in batches)
+            mean = fmean(_as_float(loss(batch)) for batch in batches)
         return mean if math.isfinite(mean) else math.inf
 
     def everywhere(value: float) -> float | dict[str, float]:
@@ -118,9 +118,9 @@ def _minimise(
         below = max((t for t in known if t < best), default=None)
         above = min((t for t in known if t > best), default=None)
         if above is None and best < bounds[1]:
-            tau = min(best * _STEP, bounds[1])
+            tau = min(best * _BRACKET_FACTOR, bounds[1])
         elif below is None and best > bounds[0]:
-            tau = max(best / _STEP, bounds[0])
+            tau = max(best / _BRACKET_FACTOR, bounds[0])
         else:
             gap = max((math.log(t / best) for t in (below, above) if t is not None), key=abs)
             if abs(gap) <= _RESOLUTION:
@@ -128,7 +128,7 @@ def _minimise(
             tau = best * math.exp(_GOLDEN * gap)
 
 
-def _number(loss: Any) -> float:
+def _as_float(loss: Any) -> float:
     if isinstance(loss, bool) or not hasattr(loss, "__float__") or math.prod(getattr(loss, "shape", ())) != 1:
         got = f"shape {tuple(loss.shape)}" if hasattr(loss, "shape") else type(loss).__name__
         raise TypeError(f"loss(batch) must return one number, such as model(**batch).loss; got {got}.")
@@ -136,26 +136,28 @@ def _number(loss: Any) -> float:
 
 
 def moment_estimate(
-    model: nn.Module, batches: Iterable[Any], *, reference: Iterable[Any], run: Run | None = None
+    model: nn.Module, batches: Iterable[Any], *, reference: Iterable[Any], run: RunBatch | None = None
 ) -> float:
-    """V/D on ``batches`` over V/D on ``reference``, data on which temperature 1 is right.
+    """Estimate the temperature as V/D on ``batches`` over V/D on ``reference``, where 1 is right.
 
     V is the variance of a query's scores over the other keys, and D its score on its own key less their
     mean; both are averaged over all queries and heads of self-attention. In in-context linear regression
     V/D follows the optimal temperature. On real models it is only a value for ``search(start=...)``.
     """
-    run = calling(model, run)
-    batches, reference = collect(batches), collect(reference, "reference")
-    return _ratio(model, batches, run, "batches") / _ratio(model, reference, run, "reference")
+    run = batch_runner(model, run)
+    batches, reference = collect_batches(batches), collect_batches(reference, "reference")
+    return _variance_over_lead(model, batches, run, "batches") / _variance_over_lead(
+        model, reference, run, "reference"
+    )
 
 
-def _ratio(model: nn.Module, batches: list[Any], run: Run, argument: str) -> float:
+def _variance_over_lead(model: nn.Module, batches: list[Any], run: RunBatch, argument: str) -> float:
     sums, misses = [torch.zeros(2, dtype=torch.float64)], []
     with (
         trial(model),
         intercept(
             model,
-            observe=lambda _, call: sums.append(_sums(call).cpu().double()),
+            observe=lambda _, call: sums.append(_variance_and_lead(call).cpu().double()),
             miss=lambda layer, reason: misses.append(f"The scores of {layer!r} cannot be read: {reason}."),
         ),
     ):
@@ -172,18 +174,20 @@ def _ratio(model: nn.Module, batches: list[Any], run: Run, argument: str) -> flo
     return variance / lead
 
 
-def _sums(call: AttentionCall) -> Tensor:
-    """V and D, summed over the real queries that see their own key and at least two others."""
+def _variance_and_lead(call: AttentionCall) -> Tensor:
+    """Return [V, D], summed over the real queries that see their own key and at least two others."""
     _, _, queries, keys = call.shape
-    device = source_of(call).device
+    device = scores_or_queries(call).device
     total = torch.zeros(2, device=device)
     if call.packing is not None or call.lengths is not None:
-        return sum((_sums(one_sequence(call, number)) for number in range(sequence_count(call))), total)
+        return sum(
+            (_variance_and_lead(one_sequence(call, number)) for number in range(sequence_count(call))), total
+        )
     if queries != keys:
         return total
     real = real_queries(call)
-    for top in range(0, queries, _ROWS):
-        rows = range(top, min(top + _ROWS, queries))
+    for top in range(0, queries, _QUERIES_PER_TILE):
+        rows = range(top, min(top + _QUERIES_PER_TILE, queries))
         tile = Tile.whole(call)._replace(rows=rows)
         with torch.autocast(device.type, enabled=False):
             scores = tile_logits(call, tile)

@@ -60,7 +60,7 @@ class Layer:
 
 
 def approximate_softmax(scores: Tensor, tau: float = 1.0) -> Tensor:
-    """Softmax over the last axis to first order in the scores. The weights sum to 1 but may be negative.
+    """Take softmax over the last axis to first order. The weights sum to 1 but may be negative.
 
     >>> approximate_softmax(torch.tensor([0.0, 4.0]))
     tensor([-0.5000,  1.5000])
@@ -70,7 +70,7 @@ def approximate_softmax(scores: Tensor, tau: float = 1.0) -> Tensor:
 
 
 def ridge_layer(train: Regression, length: int) -> Layer:
-    """The layer that imitates ridge regression on the training distribution."""
+    """Return the layer that imitates ridge regression on the training distribution."""
     _check_length(length)
     ridge = train.noise**2 / length * train.w_cov.inverse()
     v21 = torch.linalg.solve(train.x_cov, ridge @ train.w_mean) / train.dim
@@ -78,7 +78,7 @@ def ridge_layer(train: Regression, length: int) -> Layer:
 
 
 def error(layer: Layer, test: Regression, length: int, tau: float | Tensor = 1.0) -> Tensor:
-    """Expected squared error on the query's noisy label, in the shape of ``tau``: P/τ² − 2Q/τ + Tr(AB) + σ².
+    """Return the expected squared error on the query's label, shaped as ``tau``: P/τ² − 2Q/τ + Tr(AB) + σ².
 
     It holds for large ``length`` and ``dim`` and a small input mean.
     """
@@ -88,7 +88,7 @@ def error(layer: Layer, test: Regression, length: int, tau: float | Tensor = 1.0
 
 
 def optimal_temperature(layer: Layer, test: Regression, length: int) -> float:
-    """P/Q, which minimises ``error``."""
+    """Return P/Q, the temperature that minimises `error`."""
     p, q, _ = _terms(layer, test, length)
     if q <= 0:
         raise ValueError(
@@ -107,7 +107,7 @@ def isotropic_optimum(
     noise: float = 0.1,
     train_noise: float = 0.1,
 ) -> tuple[float, float]:
-    """The optimal temperature and its error, with zero means, identity covariances in training, and
+    """Return the optimal temperature and its error, with zero means, identity covariances in training, and
     multiples of the identity at test time.
 
     >>> isotropic_optimum(50, 100, noise=0, train_noise=0)[0]
@@ -132,7 +132,7 @@ def simulated_error(
     queries: int = 64,
     seed: int = 0,
 ) -> Tensor:
-    """``error`` by running the layer on random prompts, each with several queries.
+    """Estimate `error` by running the layer on random prompts, each with several queries.
 
     ``linear=True`` runs linear attention instead, with weights s / (τ · length) that are not centred.
     """
@@ -156,7 +156,7 @@ def simulated_error(
 
 
 def bayes_error(test: Regression, length: int, *, prompts: int = 500, seed: int = 0) -> float:
-    """The least error of any predictor: σ² + E Tr(A (XᵀX/σ² + Σw⁻¹)⁻¹), averaged over random inputs X."""
+    """Return the least error of any predictor: σ² + E Tr(A (XᵀX/σ² + Σw⁻¹)⁻¹), over random inputs X."""
     _check_length(length)
     if test.noise == 0:
         raise ValueError("bayes_error divides by the noise. Pass a Regression with noise above 0.")
@@ -168,7 +168,7 @@ def bayes_error(test: Regression, length: int, *, prompts: int = 500, seed: int 
 
 
 def _terms(layer: Layer, test: Regression, length: int) -> tuple[float, float, float]:
-    """P, Q and the error of predicting zero."""
+    """Return P, Q and the error of predicting zero."""
     _check_pair(layer, test, length)
     m11, v21, v22, cov = layer.m11.double(), layer.v21.double(), layer.v22, test.x_cov
     a, b = _second_moment(test.x_mean, cov), _second_moment(test.w_mean, test.w_cov)
@@ -181,7 +181,7 @@ def _terms(layer: Layer, test: Regression, length: int) -> tuple[float, float, f
 
 
 def _draw(task: Regression, prompts: int, tokens: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Blocks of inputs [prompts, tokens, dim] and their labels, with one w for each prompt."""
+    """Yield blocks of inputs [prompts, tokens, dim] and their labels, with one w for each prompt."""
     if prompts < 1:
         raise ValueError(f"prompts must be at least 1, got {prompts}.")
     generator = torch.Generator().manual_seed(seed)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..capture import evaluating
 
-MAX_BATCHES = 256
-Run = Callable[[Any], Any]
+MAX_BATCHES = 256  # every trial runs them all, and a loader may never end
+RunBatch = Callable[[Any], Any]
 
 
-def collect(batches: Iterable[Any], argument: str = "batches") -> list[Any]:
+def collect_batches(batches: Iterable[Any], argument: str = "batches") -> list[Any]:
     """Read the batches once, so that a shuffling loader or a generator gives every trial the same ones."""
     if isinstance(batches, (Tensor, Mapping, str)):
         raise TypeError(f"{argument} is one {type(batches).__name__}. Pass a list of batches: [batch].")
@@ -29,14 +29,14 @@ def collect(batches: Iterable[Any], argument: str = "batches") -> list[Any]:
     return found
 
 
-def calling(model: nn.Module, run: Run | None) -> Run:
-    """The user's way to run a batch; by default ``model(**batch)`` for a mapping, else ``model(batch)``."""
+def batch_runner(model: nn.Module, run: RunBatch | None) -> RunBatch:
+    """Return ``run``, or by default ``model(**batch)`` for a mapping and else ``model(batch)``."""
     return run or (lambda batch: model(**batch) if isinstance(batch, Mapping) else model(batch))
 
 
 @contextmanager
 def trial(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Every trial draws the same random numbers, and uses none up."""
+    """Evaluate without gradients. Every trial draws the same random numbers, and uses none up."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, got {type(model).__name__}. Pass the model itself.")
     devices = sorted({p.device.index for p in model.parameters() if p.is_cuda})

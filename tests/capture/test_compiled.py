@@ -208,7 +208,7 @@ def test_under_cuda_graphs_no_operator_is_intercepted(replays):
     assert (mode.call_count, replays.call_count) == (0, 4)
 
 
-def test_a_side_run_leaves_no_trace():
+def test_a_replay_leaves_no_trace():
     class Stateful(Tiny):
         def __init__(self):
             super().__init__(0.1)

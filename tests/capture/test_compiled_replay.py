@@ -1,4 +1,4 @@
-"""A side run finds the right model, and leaves it as it was."""
+"""A replay finds the right model, and leaves it as it was."""
 
 import copy
 from collections import deque
@@ -74,7 +74,7 @@ def test_hooks_cause_no_recompilation_and_change_no_weight():
         return compile(model)
 
     def build():
-        model = mixed()  # so that every sample takes a side run
+        model = mixed()  # so that every sample takes a replay
         model.blocks[0].attn.qkv.register_forward_hook(lambda module, args, output: 2 * output)
         return model
 

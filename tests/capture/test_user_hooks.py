@@ -1,4 +1,4 @@
-"""A run on the side calls no hook that only looks, and measures the model that the other hooks make."""
+"""A replay calls no hook that only looks, and measures the model that the other hooks make."""
 
 import itertools
 import logging
@@ -15,7 +15,7 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.utils import prune
 
 import stabilizer
-from stabilizer.capture.replay.hook_source import writes_of
+from stabilizer.capture.replay.hook_source import observer_writes
 from tests.capture.test_compiled import Written
 from tests.models import Attention, assert_matches, nothing_attached, reference
 from tests.qk_clip.clipping import check_each_layer, clip_once
@@ -97,7 +97,7 @@ TAKING_PART += [eval("lambda module, args, output: None")]  # it has no source
 
 @pytest.mark.parametrize("hook", LOOKING + TAKING_PART)
 def test_hooks_are_told_apart_by_their_source(hook):
-    assert (writes_of(hook, nn.Linear(2, 2), 2) is None) == (hook in TAKING_PART)
+    assert (observer_writes(hook, nn.Linear(2, 2), 2) is None) == (hook in TAKING_PART)
 
 
 def compiled():

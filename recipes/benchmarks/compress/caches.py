@@ -17,7 +17,7 @@ from stabilizer.compress import kv_budget
 from stabilizer.compress.cache import bytes_held
 from stabilizer.compress.decoder_hooks import watch_prompts
 from stabilizer.compress.eviction import WINDOW, sequence_budgets, shrink
-from stabilizer.compress.key_scores import Evidence
+from stabilizer.compress.key_scores import KeyScores
 
 from .passages import perplexity, perplexity_change
 
@@ -70,7 +70,7 @@ def compare_caches(
 @torch.no_grad()
 def predictions(model: Any, prompt: Tensor, rest: Tensor) -> Iterator[tuple[Setting, int, Tensor]]:
     """For each setting, the bytes held after ``prompt``, and the logits that predict ``rest``."""
-    prefills: list[tuple[DynamicCache, list[list[Evidence]]]] = []
+    prefills: list[tuple[DynamicCache, list[list[KeyScores]]]] = []
     with watch_prompts(model, lambda *prefill: prefills.append(prefill), window=WINDOW, longer_than=0):
         first = model(prompt[None].to(model.device), use_cache=True, logits_to_keep=1).logits[0, -1:]
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -83,7 +83,7 @@ def predictions(model: Any, prompt: Tensor, rest: Tensor) -> Iterator[tuple[Sett
         yield setting, size, logits.cpu()
 
 
-def _shrunk(whole: DynamicCache, evidence: list[list[Evidence]]) -> Iterator[tuple[Setting, DynamicCache]]:
+def _shrunk(whole: DynamicCache, evidence: list[list[KeyScores]]) -> Iterator[tuple[Setting, DynamicCache]]:
     length, layers = whole.get_seq_length(), [layer for (layer,) in evidence]
     by_position = [[replace(layer, scores=_sinks_then_newest(layer.older))] for layer in layers]
     yield (FULL, length), copy.deepcopy(whole)

@@ -216,7 +216,7 @@ def _read_softmax(softmax: Softmax) -> AttentionCall:
         self_attention = self_attention and origins.same_tokens(roles.query, roles.key)
         if (query := roles.queries()) is not None:
             query = layout.to_standard_axes(query).expand(sequences, heads, -1, -1)
-    given = origins.chosen_masks.given([softmax.scores] if trace is None else trace.constants())
+    given = origins.chosen_masks.fixed_parts([softmax.scores] if trace is None else trace.constants())
     if mask is not None and given is not None:
         shape = [keys if axis == softmax.axis else n for axis, n in enumerate(softmax.scores.shape)]
         mask = hide_padding(mask, given, lambda part: arrange(part.expand(shape)), self_attention)

@@ -65,7 +65,11 @@ class MultiheadAttention(TorchFunctionBackend):
             masks.append(_additive(padding).reshape(sequences, 1, 1, given))
         mask = F.pad(sum(masks[1:], masks[0]), (0, key.shape[2] - given)) if masks else None
         self_attention = mask is not None and same_values(arguments["query"], arguments["key"])
-        if mask is not None and pattern is not None and origins.chosen_masks.given([pattern]) is not None:
+        if (
+            mask is not None
+            and pattern is not None
+            and origins.chosen_masks.fixed_parts([pattern]) is not None
+        ):
             mask = hide_padding(mask, masks[-1:] if padding is not None else [], lambda x: x, self_attention)
             self_attention = False
         return AttentionCall(

@@ -48,7 +48,7 @@ class ScaledDotProductAttention(TorchFunctionBackend):
                 "its causal mask runs across several heads. Give the heads an axis of their own"
             )
         if mask is not None:
-            given, mask = origins.chosen_masks.given([mask]), layout.to_standard_axes(mask)
+            given, mask = origins.chosen_masks.fixed_parts([mask]), layout.to_standard_axes(mask)
             if given is not None:
                 mask = hide_padding(
                     mask,
@@ -105,7 +105,9 @@ def _row_layout(arguments: Arguments, origins: Origins) -> RowLayout:
     layout = origins.row_layout(query, key, labels, shape)
     usual = math.prod(shape[1:-2]) == 1 if ndim > 3 else ndim == 3 and arguments.get("enable_gqa")
     if layout is None and usual and not is_expanded_over_heads(query):
-        return RowLayout(shape, axes.only(-2, shape))  # where the function's own documentation has them
+        return RowLayout(
+            shape, axes.features_on_axis(-2, shape)
+        )  # where the function's own documentation has them
     if (layout := layout or origins.assume_row_layout(query, shape)) is None:
         raise Unmeasurable(UNCLEAR_HEAD_AXIS)
     return layout
@@ -115,9 +117,9 @@ def _standard_keys(key: Tensor, layout: RowLayout) -> Tensor:
     """Return the keys as [B or 1, H / groups, S, D]."""
     shape, features = (*layout.shape[:-1], key.shape[-2]), (*layout.features[:-1], ())
     if key.ndim > 2 and key.shape[-3] not in (1, shape[-2]):  # grouped queries
-        if features == axes.only(-2, shape):
+        if features == axes.features_on_axis(-2, shape):
             shape = (*shape[:-2], *key.shape[-3:-1])
-            features = axes.only(-2, shape)
+            features = axes.features_on_axis(-2, shape)
         else:
             key = key.repeat_interleave(shape[-2] // key.shape[-3], -3)
     return RowLayout(shape, features).to_standard_axes(key)

@@ -47,33 +47,33 @@ class _Item:
     container: Any
 
 
-class _TakesPart(Exception):
+class _MayChangeModel(Exception):
     """The hook may change what the model computes."""
 
 
-def writes_of(hook: Callable[..., Any], module: nn.Module | None, arguments: int) -> list[Write] | None:
-    """What a hook that only looks writes to, such as its own list. None if it may take part in the call.
+def observer_writes(hook: Callable[..., Any], module: nn.Module | None, arguments: int) -> list[Write] | None:
+    """Return what a hook that only looks writes to, such as its own list. None if it may change the call.
 
     ``module`` is None for a global hook. ``arguments`` is how many the hook is given after the module.
     """
     writes: list[Write] = []
     given = [_Value.GIVEN if module is None else module, *[_Value.GIVEN] * (arguments - 1)]
     try:
-        results = _Reader(hook, [*given, _Value.LAST_ARGUMENT], {}, writes, depth=0).read()
+        results = _SourceReader(hook, [*given, _Value.LAST_ARGUMENT], {}, writes, depth=0).read()
     except Exception:  # also where there is no source
         return None
     return writes if all(one is None or one is _Value.LAST_ARGUMENT for one in results) else None
 
 
-def home_of(function: Any) -> str:
-    """The name of the Python module that defines a function, a method or a callable object."""
+def defining_module(function: Any) -> str:
+    """Return the name of the Python module that defines a function, a method or a callable object."""
     while isinstance(function, partial):
         function = function.func
     return getattr(function, "__module__", None) or type(getattr(function, "__self__", function)).__module__
 
 
-class _Reader:
-    """Goes through one call of a function, and raises `_TakesPart` at anything that may change the model."""
+class _SourceReader:
+    """Goes through one call of a function, and raises `_MayChangeModel` at anything that may do so."""
 
     def __init__(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], writes: list[Write], *, depth: int
@@ -86,9 +86,9 @@ class _Reader:
             elif isinstance(method := inspect.getattr_static(type(function), "__call__"), FunctionType):
                 function, args = method, [function, *args]
             else:
-                raise _TakesPart
+                raise _MayChangeModel
         if depth > _MAX_DEPTH:
-            raise _TakesPart
+            raise _MayChangeModel
         signature = inspect.signature(function, follow_wrapped=False)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -102,7 +102,7 @@ class _Reader:
         self._results: list[Any] = []
 
     def read(self) -> list[Any]:
-        """The values that the call may return."""
+        """Return the values that the call may return."""
         for _ in range(2):  # in a loop, a variable is used above the line that sets it
             for node in _definitions(self._function.__code__):
                 if isinstance(node, ast.Lambda):
@@ -141,13 +141,13 @@ class _Reader:
                 return value
             case ast.AugAssign():
                 if _is_given(self._visit(node.target)) or isinstance(self._visit(node.target), nn.Parameter):
-                    raise _TakesPart
+                    raise _MayChangeModel
                 self._assign(node.target, _derived(self._visit(node.value)))
             case ast.Delete():
                 for target in node.targets:
                     self._assign(target, _Value.UNKNOWN)
             case ast.Yield() | ast.YieldFrom() | ast.Match():
-                raise _TakesPart
+                raise _MayChangeModel
             case _:
                 if isinstance(node, ast.For | ast.comprehension):
                     self._assign(node.target, _derived(self._visit(node.iter)))
@@ -184,16 +184,16 @@ class _Reader:
         if holder is _Value.NEW_CONTAINER:
             return
         if isinstance(holder, _Value | _Item | Tensor):
-            raise _TakesPart
+            raise _MayChangeModel
         self._writes.append((holder, name))
 
     def _call(self, node: ast.Call, *, for_effect: bool) -> Any:
-        """``for_effect`` is whether the result is thrown away."""
+        """Check a call and return its value. ``for_effect`` is whether the value is thrown away."""
         args = [self._visit(argument) for argument in node.args]
         kwargs = {keyword.arg or "**": self._visit(keyword.value) for keyword in node.keywords}
         name = getattr(node.func, "attr", getattr(node.func, "id", ""))
         if (name.endswith("_") and name not in _ADDING) or name in _DYNAMIC or {"out", "inplace"} & {*kwargs}:
-            raise _TakesPart
+            raise _MayChangeModel
         owner = self._visit(node.func.value) if isinstance(node.func, ast.Attribute) else None
         result = _derived(owner, *args, *kwargs.values())
         is_container = isinstance(owner, CONTAINERS) or owner is _Value.NEW_CONTAINER
@@ -204,25 +204,25 @@ class _Reader:
             return None if name in _ADDING else _item(container, _Value.UNKNOWN)
         if _is_given(owner) or isinstance(owner, Tensor):
             if name in _MUTATING - {"add"} or (for_effect and name not in _GRADIENT_WATCHERS):
-                raise _TakesPart
+                raise _MayChangeModel
             return _Value.GIVEN
 
         function = self._visit(node.func)
         if isinstance(function, _Value | _Item | nn.Module):
             if for_effect or _is_given(result):
-                raise _TakesPart
+                raise _MayChangeModel
             return result
-        home = home_of(function)
-        if is_installed(home) and home.partition(".")[0] != home_of(self._function).partition(".")[0]:
+        home = defining_module(function)
+        if is_installed(home) and home.partition(".")[0] != defining_module(self._function).partition(".")[0]:
             in_torch = home.partition(".")[0] == "torch" and not home.startswith(_TORCH_REPORTING)
             if (in_torch and for_effect) or (home.startswith("torch.distributed") and _is_given(result)):
-                raise _TakesPart
+                raise _MayChangeModel
             if name in _MUTATING and owner is not None and not isinstance(owner, ModuleType):
                 self._write(owner, None)
             return None if _returns_nothing(function) else result
         if "**" in kwargs or any(isinstance(argument, ast.Starred) for argument in node.args):
-            raise _TakesPart
-        results = _Reader(function, args, kwargs, self._writes, depth=self._depth + 1).read() or [None]
+            raise _MayChangeModel
+        results = _SourceReader(function, args, kwargs, self._writes, depth=self._depth + 1).read() or [None]
         return results[0] if all(one is results[0] for one in results) else _derived(*results)
 
 
@@ -235,7 +235,7 @@ def _derived(*values: Any) -> _Value:
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """Looked up without running a property."""
+    """Look up an attribute without running a property."""
     if isinstance(owner, _Value | _Item):
         return _derived(owner)
     if isinstance(owner, Tensor):  # as `weight.data`
@@ -263,7 +263,7 @@ def _returns_nothing(function: Any) -> bool:
         return function is print
     try:
         nodes = [node for definition in _definitions(code) for node in ast.walk(definition)]
-    except _TakesPart:
+    except _MayChangeModel:
         return False
     lambdas = [node for node in nodes if isinstance(node, ast.Lambda)]
     return not lambdas and not any(node.value for node in nodes if isinstance(node, ast.Return))
@@ -271,7 +271,7 @@ def _returns_nothing(function: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _definitions_at(path: str, line: int, name: str, code: CodeType) -> list[ast.FunctionDef | ast.Lambda]:
-    """The code is part of the cache's key, since a notebook may use a path again."""
+    """Parse the functions that begin on this line. ``code`` keys the cache: a notebook reuses paths."""
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):
         if isinstance(node, ast.FunctionDef | ast.Lambda) and getattr(node, "name", "<lambda>") == name:
@@ -281,7 +281,7 @@ def _definitions_at(path: str, line: int, name: str, code: CodeType) -> list[ast
 
 
 def _definitions(code: CodeType) -> list[ast.FunctionDef | ast.Lambda]:
-    """A function's syntax tree. Lambdas that begin on one line cannot be told apart, so all are returned."""
+    """Return a function's syntax tree, or those of all lambdas on its line, which cannot be told apart."""
     if found := _definitions_at(code.co_filename, code.co_firstlineno, code.co_name, code):
         return found
-    raise _TakesPart
+    raise _MayChangeModel

@@ -27,11 +27,17 @@ from ..._torch import registered
 
 CONTAINERS = (list, dict, set, deque)
 _CONSTANTS = (str, bytes, int, float, complex, type(None))
-_LONG = 1000  # a longer container is taken for data, and is not searched
-_SMALL = 2**16  # elements: a tensor up to this size may be a running statistic
+_MAX_ITEMS = 1000  # a longer container is taken for data, and is not searched
+_MAX_STATISTIC_SIZE = 2**16  # elements: a tensor up to this size may be a running statistic
 _IMPLICIT_NAMES = ("forward", "__call__", "__getitem__", "__setitem__", "__iter__", "__next__", "__enter__")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_TRAINERS = {"torch", "lightning", "pytorch_lightning", "deepspeed", "stabilizer"}  # they only wrap a model
+_WRAPPER_PACKAGES = {
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "deepspeed",
+    "stabilizer",
+}  # they only wrap a model
 _UNSET: Any = object()
 
 
@@ -74,35 +80,36 @@ class ReachableState:
         self.add(*roots)
 
     def add(self, *roots: Any) -> None:
+        """Take in everything that these functions and objects lead to."""
         self._followed |= {id(getattr(root, "__func__", root)) for root in roots}
         pending = list(reversed(roots))  # modules first, for their packages
         while pending:
             while pending:
                 if self._is_new(value := pending.pop()):
                     self.values[id(value)] = value
-                    pending += self._inside(value)
-            named = (space[name] for _, space in self._namespaces for name in self._named(space))
+                    pending += self._values_in(value)
+            named = (space[name] for _, space in self._namespaces for name in self._used_names(space))
             pending = list(filter(self._is_new, named))
 
     def instances(self, kind: Any) -> list[Any]:
-        """By type, since a proxy's ``__class__`` may run code."""
+        """Return the values of this class, by their type, since a proxy's ``__class__`` may run code."""
         return [value for value in self.values.values() if issubclass(type(value), kind)]
 
     def uses(self, holder: Any, name: str | None) -> bool:
-        """Whether the code may read this variable or attribute, or with no ``name``, anything in it."""
+        """Return whether the code may read this variable or attribute, or with no ``name``, any of it."""
         if name is None:
             return id(holder) in self.values
         return (id(holder), name) in self._variables or (id(holder) in self.values and name in self.names)
 
     def has_iterator(self) -> bool:
-        """Whether the code may take items from an iterator, a queue or a file, which cannot be given back."""
+        """Return whether the code may take items from an iterator, a queue or a file, for good."""
         reads = not self.names.isdisjoint(("read", "readline", "readinto"))
         iterators = [one for one in self.instances(Iterator) if reads or not isinstance(one, io.IOBase)]
         queues = [value for value in self.values.values() if hasattr(type(value), "get_nowait")]
         return bool(iterators or (queues and not self.names.isdisjoint(("get", "get_nowait"))))
 
     def iterator_variables(self) -> list[Variable]:
-        """The variables and attributes that hold an iterator other than a file."""
+        """Return the variables and attributes that hold an iterator other than a file."""
         iterators = {id(one) for one in self.instances(Iterator) if not isinstance(one, io.IOBase)}
         if not iterators:
             return []
@@ -110,7 +117,7 @@ class ReachableState:
         return [one for one in (*self._all_variables(), *attributes) if id(one.get()) in iterators]
 
     def save(self) -> Callable[[], None]:
-        """Returns what puts it all back to how it is now, but for the attributes of modules."""
+        """Return a function that puts it all back to how it is now, but for the attributes of modules."""
         steps: list[Callable[[], object]] = [partial(one.set, one.get()) for one in self._all_variables()]
         steps += [partial(_refill, one, _items(one)) for one in self.instances(CONTAINERS)]
         steps += filter(None, map(_save_generator, self.values.values()))
@@ -123,29 +130,33 @@ class ReachableState:
 
     def copy_small_tensors(self) -> None:
         """Give the code copies of its running statistics to write to. Call `save` first."""
-        items = [Variable(one, key) for one in self.instances(dict) if len(one) <= _LONG for key in one]
+        items = [Variable(one, key) for one in self.instances(dict) if len(one) <= _MAX_ITEMS for key in one]
         for variable in (*self._all_variables(), *items):
-            if type(value := variable.get()) is Tensor and not value.is_nested and value.numel() <= _SMALL:
+            if (
+                type(value := variable.get()) is Tensor
+                and not value.is_nested
+                and value.numel() <= _MAX_STATISTIC_SIZE
+            ):
                 variable.set(value.clone())
 
     def _all_variables(self) -> Iterator[Variable]:
         yield from self._variables.values()
         for owner, space in self._namespaces:
             if isinstance(owner, type):
-                yield from (Variable(owner, name) for name in self._named(space))
+                yield from (Variable(owner, name) for name in self._used_names(space))
             elif not isinstance(owner, nn.Module):  # an attribute may be yet to be set
                 yield from (Variable(space, name) for name in self.names)
 
-    def _named(self, space: Any) -> list[str]:
+    def _used_names(self, space: Any) -> list[str]:
         return [name for name in list(space) if name in self.names and name not in _MODULE_INTERNALS]
 
     def _is_new(self, value: Any) -> bool:
         return id(value) not in self.values and not issubclass(type(value), _CONSTANTS)
 
-    def _inside(self, value: Any) -> list[Any]:
+    def _values_in(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind is FunctionType:
-            return self._inside_function(value)
+            return self._values_in_function(value)
         if kind is MethodType:
             return [value.__self__, value.__func__]
         if issubclass(kind, partial):
@@ -156,29 +167,29 @@ class ReachableState:
             return [value.data]
         if issubclass(kind, (*CONTAINERS, tuple)):
             items = dict.values(value) if issubclass(kind, dict) else value
-            return list(items) if len(items) <= _LONG else []
+            return list(items) if len(items) <= _MAX_ITEMS else []
         if issubclass(kind, nn.Module):
             self._namespaces += [(value, space) for space in (vars(value), *registered(value))]
-            self._packages |= {kind.__module__.partition(".")[0]} - _TRAINERS
+            self._packages |= {kind.__module__.partition(".")[0]} - _WRAPPER_PACKAGES
             return [kind, kind.forward]
         if issubclass(kind, ModuleType):
             if not is_installed(vars(value).get("__name__")):
                 self._namespaces.append((value, vars(value)))
         elif issubclass(kind, type):
-            if self._is_own(value):
+            if self._is_followed_class(value):
                 self._namespaces.append((value, vars(value)))
                 return list(value.__bases__)
         elif kind in (SimpleNamespace, threading.local) or (
-            self._is_own(kind) and not issubclass(kind, Tensor)
+            self._is_followed_class(kind) and not issubclass(kind, Tensor)
         ):
             self._namespaces.append((value, getattr(value, "__dict__", {})))
             return [kind]
         return []
 
-    def _is_own(self, kind: type) -> bool:
+    def _is_followed_class(self, kind: type) -> bool:
         return not is_installed(kind.__module__) or kind.__module__.partition(".")[0] in self._packages
 
-    def _inside_function(self, function: FunctionType) -> list[Any]:
+    def _values_in_function(self, function: FunctionType) -> list[Any]:
         names, global_names = _names_in(function.__code__)
         self.names |= names
         wrapped = [vars(function).get("__wrapped__")]
@@ -194,7 +205,7 @@ class ReachableState:
 
 @cache
 def is_installed(module_name: str | None) -> bool:
-    """Whether a Python module belongs to the standard library or to an installed package."""
+    """Return whether a Python module belongs to the standard library or to an installed package."""
     name = module_name or ""
     if name.partition(".")[0] in ("torch", "stabilizer", *sys.builtin_module_names):
         return True
@@ -205,7 +216,7 @@ def is_installed(module_name: str | None) -> bool:
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """All the names and strings in some code and the functions that it defines, and the globals' names."""
+    """Return all names and strings in some code and its inner functions, and the names of its globals."""
     names = {name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
     global_names = {step.argval for step in dis.get_instructions(code) if "GLOBAL" in step.opname}
     for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
@@ -215,13 +226,14 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _items(container: Any) -> list[Any]:
-    """A dict's keys and values take turns."""
+    """List a container's items. A dict's keys and values take turns."""
     if isinstance(container, dict):
         return [part for item in list(container.items()) for part in item]
     return list(container)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
+    """Give a container these `_items` again, unless it still has them."""
     now = _items(container)
     if len(now) == len(items) and all(map(operator.is_, now, items)):
         return
@@ -234,7 +246,7 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _save_generator(value: Any) -> Callable[[], object] | None:
-    """Returns what rewinds a random number generator of Python, NumPy or torch."""
+    """Return a function that rewinds a random number generator of Python, NumPy or torch, or else None."""
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if kind is random.Random:
         return partial(value.setstate, value.getstate())

@@ -1,4 +1,4 @@
-"""Putting back what a second run of some modules changes, and keeping the user's hooks out of it."""
+"""Put back what a second run of some modules changes, and keep the user's hooks out of it."""
 
 import random
 import sys
@@ -18,11 +18,12 @@ from .reachable import ReachableState
 from .user_hooks import HookFilter
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
-_DEPTH, _LONG = 3, 1000
+_MAX_DEPTH = 3  # of containers within a module's attributes
+_MAX_ITEMS = 1000  # a longer container is taken for data, and is not searched
 
 
 def save_random_state() -> Callable[[], None]:
-    """Returns what puts the host's generators back to where they are now."""
+    """Return a function that puts the host's random number generators back to where they are now."""
     numpy: Any = sys.modules.get("numpy")
     states = torch.get_rng_state(), random.getstate(), numpy and numpy.random.get_state()
 
@@ -44,15 +45,14 @@ def restoring_state(
     given: Sequence[Any] = (),
     hooked_modules: Collection[int] | None = None,
 ) -> Iterator[None]:
-    """``modules`` are protected from the start, and any other as it is called.
+    """Put back the Python state, the buffers and the random state when the block ends.
 
-    ``given`` are their arguments, and any function that calls them.
-    ``hooked_modules`` is as for `HookFilter`.
+    ``modules`` are saved at the start, and any other as it is called. The arguments are as for `replay`.
     """
     done, own_thread = set[int](), threading.get_ident()
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
 
-    def protect(outer: nn.Module) -> None:
+    def save(outer: nn.Module) -> None:
         if id(outer) in done or threading.get_ident() != own_thread:
             return
         new = [module for module in outer.modules() if id(module) not in done]
@@ -61,9 +61,9 @@ def restoring_state(
         undo.callback(reach.save())
         for variable in reach.iterator_variables():
             undo.callback(variable.set, variable.get())
-            variable.set(_no_items())
+            variable.set(_refusing_iterator())
         for module in new:
-            _protect(module, undo, attributes=not sharded)
+            _save_module(module, undo, attributes=not sharded)
         hooks.add(new)
         if thread.differentiating:
             hooks.drop_backward_hooks(new)
@@ -76,22 +76,22 @@ def restoring_state(
             undo.enter_context(torch.random.fork_rng(accelerators, device_type=accelerators[0].type))
         undo.callback(setattr, thread, "replaying", thread.replaying)
         thread.replaying = True
-        undo.enter_context(before_module_calls(protect))
+        undo.enter_context(before_module_calls(save))
         for module in modules:
-            protect(module)
+            save(module)
         yield
 
 
-def _no_items() -> Iterator[Any]:
-    """Stands in for an iterator, whose items the real run would lose."""
+def _refusing_iterator() -> Iterator[Any]:
+    """Stand in for an iterator, whose items the real run would lose."""
     yield from ()
     raise Unmeasurable("it takes items from an iterator")
 
 
-def _protect(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
+def _save_module(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
     """Give the module copies of its buffers to work on, and have ``undo`` put back its containers."""
     state = vars(module)
-    for holder in _containers(state, _DEPTH) if attributes else [module._buffers]:
+    for holder in _containers(state, _MAX_DEPTH) if attributes else [module._buffers]:
         undo.callback(holder.extend if isinstance(holder, list | deque) else holder.update, holder.copy())
         undo.callback(holder.clear)
     module._buffers.update({name: b.clone() for name, b in module._buffers.items() if b is not None})
@@ -105,9 +105,9 @@ def _protect(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
 
 
 def _containers(holder: Any, depth: int) -> Iterator[Any]:
-    """It and those inside it. A long one is taken for data, and is not searched."""
+    """Yield a container and those inside it, down to ``depth``."""
     yield holder
-    if depth and len(holder) <= _LONG:
+    if depth and len(holder) <= _MAX_ITEMS:
         for value in holder.values() if isinstance(holder, dict) else holder:
             if type(value) in _CONTAINERS:
                 yield from _containers(value, depth - 1)

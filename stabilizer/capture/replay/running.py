@@ -25,12 +25,15 @@ class StopReplay(BaseException):
 
 
 def is_kv_cache(value: Any) -> bool:
-    """Whether it is a key-value cache, as transformers names them."""
+    """Return whether it is a key-value cache, as transformers names them."""
     return type(value).__name__.endswith("Cache")
 
 
 def copy_kv_caches(arguments: Any) -> Any:
-    """A forward pass appends to the key-value cache that it is given, so a second needs one from before."""
+    """Return the arguments with copies of their key-value caches, which share the tensors.
+
+    A forward pass appends to the cache that it is given, so a replay needs one from before.
+    """
 
     def own(value: Any) -> Any:
         if not is_kv_cache(value):
@@ -42,6 +45,8 @@ def copy_kv_caches(arguments: Any) -> Any:
 
 
 class _SharingTensors(TorchFunctionMode):
+    """Makes ``copy.deepcopy`` keep tensors as they are."""
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

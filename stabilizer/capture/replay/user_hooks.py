@@ -1,4 +1,4 @@
-"""Keeping the user's module hooks out of a run that is not the user's.
+"""Keep the user's module hooks out of a replay.
 
 A hook that only looks, such as one that counts tokens or gathers activations, is not called. One that takes
 part in the computation has to be, or the numbers would be those of another model. What it keeps is put back.
@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from ..._torch import backward_hook_tables, forward_hooks
-from .hook_source import Write, home_of, writes_of
+from .hook_source import Write, defining_module, observer_writes
 from .reachable import ReachableState
 
 # Their hooks gather, move and compute weights. They run as always, and keep their own state in order.
@@ -36,36 +36,37 @@ class HookFilter:
     ) -> None:
         self._undo, self._model_code, self._hooked_modules = undo, model_code, hooked_modules
         self._thread = threading.get_ident()
-        self._lookers: dict[int, tuple[Callable[..., Any], list[Write]]] = {}  # by the hook's id
+        self._observers: dict[int, tuple[Callable[..., Any], list[Write]]] = {}  # by the hook's id
         self.add([None])
 
     def drop_backward_hooks(self, modules: Iterable[nn.Module]) -> None:
-        """For a run with gradients of our own, which none of them is meant to see or change."""
+        """Remove the backward hooks for now. None of them is meant to see or change a replay's gradients."""
         for table in (table for module in (None, *modules) for table in backward_hook_tables(module)):
             self._undo.callback(table.update, table.copy())
             table.clear()
 
     def add(self, modules: Iterable[nn.Module | None]) -> None:
-        """``model_code`` must reach them already. None stands for the global hooks."""
+        """Filter these modules' hooks, or with None the global ones. ``model_code`` must reach them."""
         for module in modules:
             for table, key, arguments in forward_hooks(module):
-                if home_of(hook := table[key]).startswith(_FRAMEWORKS):
+                if defining_module(hook := table[key]).startswith(_FRAMEWORKS):
                     continue
                 self._undo.callback(_put_back, table, key, hook)
                 table[key] = partial(self._call, key, hook)
-                if (writes := writes_of(hook, module, arguments)) is None:
+                if (writes := observer_writes(hook, module, arguments)) is None:
                     self._let_run(hook)
                 else:
-                    self._lookers[key] = hook, writes
+                    self._observers[key] = hook, writes
         # Where the model, or a hook that runs, reads what another hook has stored, that one takes part too.
-        while needed := [key for key, (_, writes) in self._lookers.items() if self._is_read(writes)]:
+        while needed := [key for key, (_, writes) in self._observers.items() if self._is_read(writes)]:
             for key in needed:
-                self._let_run(self._lookers.pop(key)[0])
+                self._let_run(self._observers.pop(key)[0])
 
     def _is_read(self, writes: list[Write]) -> bool:
         return any(self._model_code.uses(holder, name) for holder, name in writes)
 
     def _let_run(self, hook: Callable[..., Any]) -> None:
+        """Let a hook run in the replay, and have what it stores put back afterwards."""
         self._model_code.add(hook)
         owner = getattr(hook, "__self__", hook)  # its attributes count even if its class is installed
         own = ReachableState(hook, None if isinstance(owner, nn.Module) else getattr(owner, "__dict__", None))
@@ -73,7 +74,7 @@ class HookFilter:
         own.copy_small_tensors()
 
     def _call(self, key: int, hook: Callable[..., Any], module: nn.Module, *args: Any) -> Any:
-        skipped = key in self._lookers or (
+        skipped = key in self._observers or (
             self._hooked_modules is not None and id(module) not in self._hooked_modules
         )
         return None if skipped and threading.get_ident() == self._thread else hook(module, *args)

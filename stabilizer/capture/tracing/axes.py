@@ -18,24 +18,27 @@ Shape = tuple[int, ...]
 # sequences * heads has ((1, heads),), and one of heads * sequences has ((sequences, heads),).
 Features = tuple[tuple[tuple[int, int], ...], ...]
 
-_SEQUENCE, _HEAD, _QUERY = range(3)
+_SEQUENCE, _HEAD, _QUERY = range(3)  # what a digit of a row's index counts
 
 
-def whole(size: int) -> tuple[tuple[int, int], ...]:
+def all_features(size: int) -> tuple[tuple[int, int], ...]:
+    """Return the digits of an axis of this size that counts nothing but features."""
     return ((1, size),) if size > 1 else ()
 
 
-def only(axis: int, shape: Shape) -> Features:
-    return tuple(whole(size) if n == axis % len(shape) else () for n, size in enumerate(shape))
+def features_on_axis(axis: int, shape: Shape) -> Features:
+    """Return the features of a tensor that has them all on one axis."""
+    return tuple(all_features(size) if n == axis % len(shape) else () for n, size in enumerate(shape))
 
 
-def count(features: Features) -> int:
+def feature_count(features: Features) -> int:
+    """Return how many features there are on all axes together."""
     return math.prod(size for digits in features for _, size in digits)
 
 
 @lru_cache(maxsize=1024)
 def reshaped(features: Features, old: Shape, new: Shape) -> Features | None:
-    """None if a new axis cuts across a digit.
+    """Follow the features through a reshape. Return None if a new axis cuts across a digit.
 
     >>> reshaped(((), ((1, 3),), (), ((1, 8),)), (2, 3, 10, 8), (6, 10, 8))
     (((1, 3),), (), ((1, 8),))
@@ -63,40 +66,41 @@ def reshaped(features: Features, old: Shape, new: Shape) -> Features | None:
 
 @lru_cache(maxsize=1024)
 def resized(features: Features, old: Shape, new: Shape) -> Features | None:
-    """After an operation that keeps the order of the axes, but may broadcast, cut or lengthen them."""
+    """Follow the features through an operation that may broadcast, cut or lengthen axes, in their order."""
     extra = len(new) - len(old)
     changed = [n for n, size in enumerate(old) if extra >= 0 and size not in (1, new[n + extra])]
     if extra < 0 or (extra and changed) or (len(changed) > 1 and any(features[n] for n in changed)):
         return None
-    return _moved(features, old, new, tuple(range(extra, len(new))))
+    return _move_axes(features, old, new, tuple(range(extra, len(new))))
 
 
 @lru_cache(maxsize=1024)
 def viewed(features: Features, old: Shape, new: Shape, before: Shape, after: Shape) -> Features | None:
-    """After any view that does not merge or split axes. Each is known again by its stride."""
+    """Follow the features through a view that merges and splits no axes, by the strides before and after."""
     places = {stride: axis for axis, stride in enumerate(after) if new[axis] > 1}
     # A slice with a step changes the stride, but not the place.
     stepped = [n if len(old) == len(new) and after[n] not in before else None for n in range(len(old))]
-    return _moved(features, old, new, tuple(map(places.get, before, stepped)))
+    return _move_axes(features, old, new, tuple(map(places.get, before, stepped)))
 
 
-def _moved(features: Features, old: Shape, new: Shape, places: tuple[int | None, ...]) -> Features | None:
-    result = [whole(1)] * len(new)
+def _move_axes(features: Features, old: Shape, new: Shape, places: tuple[int | None, ...]) -> Features | None:
+    """Carry each old axis's features to its new place, which is None for an axis that is gone."""
+    result = [all_features(1)] * len(new)
     for digits, size, place in zip(features, old, places, strict=True):
         if not digits:
             continue
         if place is not None and new[place] == size:
             result[place] = digits
-        elif digits != whole(size):
+        elif digits != all_features(size):
             return None  # some of sequences * heads: which heads they are is not known
         elif place is not None:
-            result[place] = whole(new[place])
+            result[place] = all_features(new[place])
     return tuple(result)
 
 
 @lru_cache(maxsize=256)
 def einsum_labels(equation: str, *axes: int) -> tuple[str, ...]:
-    """A letter for every axis of an einsum's operands and result, given how many each has.
+    """Return a letter for every axis of an einsum's operands and result, given how many each has.
 
     >>> einsum_labels("...qd,...kd->...qk", 4, 3, 4)
     ('YZqd', 'Zkd', 'YZqk')
@@ -118,16 +122,16 @@ class RowLayout:
 
     @property
     def heads(self) -> int:
-        return count(self.features)
+        return feature_count(self.features)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """(B, H, T)."""
-        queries = self.shape[-1] // count(self.features[-1:])
-        return math.prod(self.shape[:-1]) // count(self.features[:-1]), self.heads, queries
+        """The numbers of sequences, heads and queries."""
+        queries = self.shape[-1] // feature_count(self.features[-1:])
+        return math.prod(self.shape[:-1]) // feature_count(self.features[:-1]), self.heads, queries
 
     def to_standard_axes(self, tensor: Tensor) -> Tensor:
-        """What broadcasts to [*shape, X], as [B or 1, H or 1, T or 1, X]."""
+        """Rearrange what broadcasts to [*shape, X] as [B or 1, H or 1, T or 1, X]."""
         *rows, width = (1,) * (len(self.shape) + 1 - tensor.ndim) + tensor.shape
         digits = self._digits
         held = [1 if rows[axis] == 1 else size for axis, size, _ in digits]
@@ -139,7 +143,7 @@ class RowLayout:
         )
 
     def broadcast_heads(self, values: Tensor) -> Tensor:
-        """One value for each head, as a tensor that broadcasts to ``shape``."""
+        """Turn one value for each head into a tensor that broadcasts to ``shape``."""
         values = values.reshape([size if role == _HEAD else 1 for _, size, role in self._digits])
         values = values.expand([size if self.features[axis] else 1 for axis, size, _ in self._digits])
         return values.reshape([size if self.features[axis] else 1 for axis, size in enumerate(self.shape)])

@@ -22,7 +22,7 @@ _ADDITIVE = _SELECTIONS | {
     *("float", "log", "minimum", "clamp", "cat", "pad", "clone", "contiguous", "view", "reshape", "flatten"),
     *("squeeze", "unsqueeze", "expand", "repeat", "repeat_interleave", "transpose", "permute"),
 }
-_KEPT = 4  # masks for each choice
+_MAX_MASKS = 4  # kept for each tensor, the latest ones, to bound the memory
 
 
 class ChosenMasks:
@@ -34,6 +34,7 @@ class ChosenMasks:
     def record(
         self, name: str, args: tuple[Any, ...], result: Any, projected: Container[Any], scores: Container[Any]
     ) -> None:
+        """Note an operation that makes a choice from projections or scores, or builds on an earlier one."""
         ranks = name in _RANKINGS
         if ((ranks or name in _COMPARISONS) and args[0] in scores) or (ranks and args[0] in projected):
             for tensor in result if isinstance(result, tuple) else (result,):
@@ -46,13 +47,13 @@ class ChosenMasks:
             return
         if name.startswith("new_") or name.endswith("_like"):
             return
-        given = self.given(_tensors(args[:1] if name in _SELECTIONS else args))
+        given = self.fixed_parts(_tensors(args[:1] if name in _SELECTIONS else args))
         if given is not None:
             masks = [x for x in given if x is not result and x not in projected and not x.requires_grad]
-            self._known[result] = tuple(masks[-_KEPT:])
+            self._known[result] = tuple(masks[-_MAX_MASKS:])
 
-    def given(self, parts: Iterable[Tensor]) -> list[Tensor] | None:
-        """What was not chosen among the parts of a mask, or None if nothing was."""
+    def fixed_parts(self, parts: Iterable[Tensor]) -> list[Tensor] | None:
+        """Return the masks that went into these tensors and were not chosen. None if nothing was chosen."""
         found = [(part, self._known.get(part)) for part in parts]
         if all(masks is None for _, masks in found):
             return None
@@ -62,7 +63,7 @@ class ChosenMasks:
 def hide_padding(
     mask: Tensor, given: list[Tensor], arrange: Callable[[Tensor], Tensor], same_tokens: bool | Tensor
 ) -> Tensor:
-    """A chosen mask [B, H, T, S] in which padded queries see nothing, so that they are not counted.
+    """Return a chosen mask [B, H, T, S] in which padded queries see nothing, and so are not counted.
 
     ``arrange`` gives the ``given`` masks these axes. Nothing says whether their True shows or hides a key, or
     that they are masks at all, so a reading counts only if ``mask`` hides all that it does.

@@ -31,9 +31,11 @@ _FIRST_ONLY = _RESHAPES | _VIEWS | {"to", "type_as", "expand_as"}  # other argum
 
 
 class _Origin(NamedTuple):
+    """The projection that a tensor was computed from."""
+
     source: weakref.ref[Tensor]  # weak, or checkpointed activations would outlive their block
-    tokens: int
-    scope: object
+    tokens: int  # in all sequences together
+    scope: object  # the module call in which it ran
     features: Features | None  # None once they are lost
     part: object  # the same for tensors with the same features of one projection
     complete: bool  # False if heads may have been split off before the projection
@@ -62,37 +64,40 @@ class Origins:
                 self._weights[view] = None
         index, axis = _PROJECTIONS.get(name, (len(args), 0))
         if len(args) > index + 1 and (name != "matmul" or args[1].ndim == 2):
-            self._project(args[index], axis, result, scope)
+            self._record_projection(args[index], axis, result, scope)
         elif name in PRODUCTS:
-            self._multiply(name, args, kwargs, result, scope)
+            self._record_product(name, args, kwargs, result, scope)
         elif name in _JOINS:
-            self._join(name, args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0), result)
+            self._record_join(name, args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0), result)
         else:
             operands = args[0] if isinstance(args[0], (tuple, list)) else args
             known = [x for x in (args[:1] if name in _FIRST_ONLY else operands) if x in self]
             if known:
                 for tensor in results:
                     if isinstance(tensor, Tensor):
-                        self._derive(name, args, kwargs, max(known, key=Tensor.numel), tensor)
+                        self._record_other(name, args, kwargs, max(known, key=Tensor.numel), tensor)
 
     def same_tokens(self, query: Tensor, key: Tensor) -> bool | Tensor:
-        """Whether both were projected from one input. Without evidence, they were."""
+        """Return whether both were projected from one input. Without evidence, they were."""
         first, second = self._get(query), self._get(key)
         if first is None or second is None or first.source is second.source:
             return True
         return same_values(first.source(), second.source())
 
     def features(self, tensor: Tensor) -> Features | None:
+        """Return where the projection's features lie among the tensor's axes, or None if that is unknown."""
         origin = self._get(tensor)
         return None if origin is None else origin.features
 
     def row_layout(self, query: Tensor, key: Tensor, labels: Sequence[str], shape: Shape) -> RowLayout | None:
-        """The heads of a product, if its operands show them.
+        """Return where the heads lie among a product's rows, or None if its operands do not show it.
 
         ``labels`` name the axes of the query, of the key, and of the product's rows, which have ``shape``.
         """
         origin, rows = self._get(query), dict(zip(labels[2], shape, strict=True))
-        ours, theirs = (self._along(x, own, rows) for x, own in zip((query, key), labels, strict=False))
+        ours, theirs = (
+            self._features_in_product(x, own, rows) for x, own in zip((query, key), labels, strict=False)
+        )
         if origin is None:  # learned queries. The keys' heads may be shared, so an axis of heads says more.
             keys_tell = len(shape) == 2 or is_expanded_over_heads(query)
             return RowLayout(shape, theirs) if theirs and any(theirs) and keys_tell else None
@@ -103,18 +108,22 @@ class Origins:
         heads = tuple(a or b for a, b in zip(ours, theirs or ours, strict=True))
         if not any(heads[:-1]) and math.prod(shape[1:-1]) > 1 and (heads[-1] or theirs is None):
             return None  # an axis that looks like heads, and that nothing explains
-        if any(heads[n] not in ((), axes.whole(shape[n])) for n in range(1, len(shape) - 1)):
+        if any(heads[n] not in ((), axes.all_features(shape[n])) for n in range(1, len(shape) - 1)):
             return None  # or that the features explain only in part
         return RowLayout(shape, heads) if any(heads) or origin.complete else None
 
     def assume_row_layout(self, query: Tensor, shape: Shape) -> RowLayout | None:
-        """Rows [B, T] or [B, H, T], unless the query's tokens fail to fill the first axis and the last."""
+        """Take the rows as [B, T] or [B, H, T], unless the query's tokens do not fill B and T."""
         origin = self._get(query)
         if math.prod(shape[:-1]) > 1:
             if len(shape) > 3 or (origin is not None and origin.tokens != shape[0] * shape[-1]):
                 return None
             if len(shape) == 3:
-                return None if is_expanded_over_heads(query) else RowLayout(shape, axes.only(1, shape))
+                return (
+                    None
+                    if is_expanded_over_heads(query)
+                    else RowLayout(shape, axes.features_on_axis(1, shape))
+                )
             if origin is not None and not origin.complete:
                 return None
         return RowLayout(shape, ((),) * len(shape))
@@ -129,15 +138,16 @@ class Origins:
     def _set(self, tensor: Tensor, origin: _Origin) -> None:
         self._known[id(tensor)] = (weakref.ref(tensor), origin, tensor.shape)
 
-    def _along(self, tensor: Tensor, labels: str, sizes: dict[str, int]) -> Features | None:
-        """Its features, on the axes of a product that it is an operand of."""
+    def _features_in_product(self, tensor: Tensor, labels: str, sizes: dict[str, int]) -> Features | None:
+        """Return an operand's features on the axes of its product, which have these ``sizes`` by label."""
         features = self.features(tensor)
         if features is None:
             return None
         own = dict(zip(zip(labels, tensor.shape, strict=True), features, strict=True))
         return tuple(own.get(axis, ()) for axis in sizes.items())
 
-    def _start(self, source: Tensor, tokens: int, scope: object) -> _Origin:
+    def _new_origin(self, source: Tensor, tokens: int, scope: object) -> _Origin:
+        """Return the origin of a projection of ``source``, as yet without features."""
         origin = self._get(source)
         # Chained projections inside one module (adapters, latent attention) keep their first input.
         if origin is not None and origin.scope is scope:
@@ -145,9 +155,9 @@ class Origins:
         self._recent.append(source)
         return _Origin(weakref.ref(source), tokens, scope, None, object(), True)
 
-    def _project(self, source: Tensor, axis: int, result: Tensor, scope: object) -> None:
-        earlier, features = self._get(source), axes.only(axis, result.shape)
-        origin = self._start(source, result.numel() // max(result.shape[axis], 1), scope)
+    def _record_projection(self, source: Tensor, axis: int, result: Tensor, scope: object) -> None:
+        earlier, features = self._get(source), axes.features_on_axis(axis, result.shape)
+        origin = self._new_origin(source, result.numel() // max(result.shape[axis], 1), scope)
         if earlier is not None and earlier.features is not None:
             others = list(earlier.features)
             others[axis] = ()
@@ -159,24 +169,28 @@ class Origins:
             origin = origin._replace(complete=False)
         self._set(result, origin._replace(features=features))
 
-    def _multiply(self, name: str, args: tuple[Any, ...], kwargs: Any, result: Tensor, scope: object) -> None:
+    def _record_product(
+        self, name: str, args: tuple[Any, ...], kwargs: Any, result: Tensor, scope: object
+    ) -> None:
         pair, labels = labelled_operands(name, args, kwargs, result)
         origin = next(filter(None, map(self._get, pair)), None)
         features = None
         if labels:
             sizes = dict(zip(labels[2], result.shape, strict=True))
-            left, right = (self._along(x, own, sizes) for x, own in zip(pair, labels, strict=False))
+            left, right = (
+                self._features_in_product(x, own, sizes) for x, own in zip(pair, labels, strict=False)
+            )
             if self._is_weight(pair[1]):  # a projection with several axes of features
                 given = {*zip(labels[0], pair[0].shape, strict=True)}
-                right = tuple(() if axis in given else axes.whole(axis[1]) for axis in sizes.items())
-                origin = self._start(pair[0], result.numel() // axes.count(right), scope)
+                right = tuple(() if axis in given else axes.all_features(axis[1]) for axis in sizes.items())
+                origin = self._new_origin(pair[0], result.numel() // axes.feature_count(right), scope)
                 left = left or right
             if left is not None and right is not None:
                 features = tuple(a or b for a, b in zip(left, right, strict=True))
         if origin is not None:
             self._set(result, origin._replace(features=features))
 
-    def _join(self, name: str, tensors: Sequence[Tensor], axis: int, result: Tensor) -> None:
+    def _record_join(self, name: str, tensors: Sequence[Tensor], axis: int, result: Tensor) -> None:
         known = [(x, origin) for x in tensors if (origin := self._get(x)) is not None]
         if not known:
             return
@@ -193,14 +207,17 @@ class Origins:
             features = axes.resized(features, shape, result.shape)
         self._set(result, origin._replace(features=features))
 
-    def _derive(self, name: str, args: tuple[Any, ...], kwargs: Any, operand: Tensor, result: Tensor) -> None:
+    def _record_other(
+        self, name: str, args: tuple[Any, ...], kwargs: Any, operand: Tensor, result: Tensor
+    ) -> None:
+        """Follow ``operand`` into the result of a view, a reduction or an elementwise operation."""
         _, origin, old = self._known[id(operand)]
         before, new = origin.features, result.shape
         if before is None or (old == new and name not in _VIEWS):
             features = before
         elif name in _RESHAPES:
             features = axes.reshaped(before, old, new)
-        elif name in _VIEWS and not (name == "getitem" and _copies(args[1])):
+        elif name in _VIEWS and not (name == "getitem" and _is_advanced_index(args[1])):
             strides = operand.stride(), result.stride()
             features = (
                 None if result is operand and name != "get" else axes.viewed(before, old, new, *strides)
@@ -210,11 +227,15 @@ class Origins:
             pooled = isinstance(axis, int) and not before[axis]  # over tokens
             features = (*before[: axis % len(old)], *before[axis % len(old) + 1 :]) if pooled else None
         elif name in ("view_as_complex", "view_as_real"):
-            features = before[:-1] if len(new) < len(old) else (*before, axes.whole(2))
+            features = before[:-1] if len(new) < len(old) else (*before, axes.all_features(2))
         else:
             features = axes.resized(before, old, new)
         if features != before:
-            cut = features is not None and before is not None and axes.count(features) < axes.count(before)
+            cut = (
+                features is not None
+                and before is not None
+                and axes.feature_count(features) < axes.feature_count(before)
+            )
             origin = origin._replace(features=features, part=object() if cut else origin.part)
             if features is None and before is not None and before[0]:  # heads were lost among the sequences
                 origin = origin._replace(complete=False)
@@ -222,16 +243,16 @@ class Origins:
 
 
 def is_expanded_over_heads(query: Tensor) -> bool:
-    """Whether it was merely expanded along the axis that usually holds the heads."""
+    """Return whether it was merely expanded along the axis that usually holds the heads."""
     return query.ndim > 3 and query.shape[-3] > 1 and query.stride(-3) == 0
 
 
-def _copies(index: Any) -> bool:
+def _is_advanced_index(index: Any) -> bool:
     return any(isinstance(x, (Tensor, list)) for x in (index if isinstance(index, tuple) else (index,)))
 
 
 def same_values(first: Tensor | None, second: Tensor | None) -> bool | Tensor:
-    """Equality that does not wait for the device."""
+    """Compare two tensors without waiting for the device: the answer may be a 0-d tensor."""
     if first is None or second is None or first.shape != second.shape:
         return False
     return first is second or (first == second).all()

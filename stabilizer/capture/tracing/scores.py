@@ -1,7 +1,7 @@
 """How a model built its own attention scores: a product of two activations, then scaling and masking.
 
 Keeping the operations lets them be run again on another product. On zeros they yield the mask alone,
-whatever form it took; on a scaled product they yield tempered logits.
+whatever form it took; on a scaled product they yield the logits under a temperature.
 """
 
 import weakref
@@ -25,7 +25,7 @@ _STEPS = _REORDERING | {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"),
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
 }
-_LENDING = frozenset({"type_as", "view_as", "expand_as", "to"})
+_TAKE_FORM_OF_SECOND = frozenset({"type_as", "view_as", "expand_as", "to"})
 _MAX_DEPTH = 24  # scores meet their softmax well within this; a residual stream would go on for ever
 
 
@@ -50,6 +50,7 @@ class Product:
     compute: Callable[[], Tensor]
 
     def zeros(self) -> Tensor:
+        """Return zeros in the product's shape and dtype."""
         return self.operands[0].new_zeros(self.shape, dtype=self.dtype)
 
 
@@ -65,6 +66,7 @@ class ScoreTrace:
     marks: frozenset[Mark] = frozenset()
 
     def rebuild(self, leaf: Callable[[Product], Tensor]) -> Tensor:
+        """Run the traced operations again, on what ``leaf`` returns for each product."""
         if self.func is None:
             return leaf(self.product)
         args, kwargs = tree_map(
@@ -74,7 +76,7 @@ class ScoreTrace:
         return args[0] if result is None else result
 
     def constants(self) -> Iterator[Tensor]:
-        """The masks, biases and other tensors that a rebuild takes as they were."""
+        """Yield the masks, biases and other tensors that a rebuild takes as they were."""
         for leaf in tree_leaves((self.args, self.kwargs)):
             if isinstance(leaf, ScoreTrace):
                 yield from leaf.constants()
@@ -93,6 +95,7 @@ class ScoreTraces:
         return self.get(tensor) is not None
 
     def get(self, tensor: Any) -> ScoreTrace | None:
+        """Return the trace of a tensor, if it has one and has not changed since."""
         if not isinstance(tensor, Tensor) or tensor not in self._known:
             return None
         trace: ScoreTrace
@@ -102,6 +105,7 @@ class ScoreTraces:
     def record(
         self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
+        """Start a trace at a product, or extend one through a step that can be repeated."""
         if name == "setitem":
             result = args[0]
         results = result if isinstance(result, tuple) and result else (result,)
@@ -109,19 +113,19 @@ class ScoreTraces:
             return
         trace = None
         if name in PRODUCTS:
-            trace = _start(name, func, args, kwargs, result)
+            trace = _start_trace(name, func, args, kwargs, result)
         elif name in _STEPS and len(self._known) and results[0] is result:
             trace = self._extend(name, func, args, kwargs, result)
         if trace is not None:
             self._known[result] = (trace, version(result))
         elif (len(self._known) or len(self._escaped)) and not name.startswith("new_") and "_like" not in name:
-            used = args[:1] if name in _LENDING else _flat(args, kwargs)
+            used = args[:1] if name in _TAKE_FORM_OF_SECOND else _flat_arguments(args, kwargs)
             product = next(filter(None, map(self._product, used)), None)
             for tensor in results if product is not None else ():
                 self._escaped[tensor] = weakref.ref(product)
 
     def _product(self, value: Any) -> Product | None:
-        """The product that this was computed from, as long as any trace of that lives."""
+        """Return the product that this was computed from, as long as any trace of that lives."""
         if not isinstance(value, Tensor):
             return None
         known, escaped = self._known.get(value), self._escaped.get(value)
@@ -141,9 +145,9 @@ class ScoreTraces:
                 return self._known[value][0]
             return self.get(value) or value
 
-        if not any(isinstance(swap(value), ScoreTrace) for value in _flat(args, kwargs)):
+        if not any(isinstance(swap(value), ScoreTrace) for value in _flat_arguments(args, kwargs)):
             return None
-        if name in _LENDING and not isinstance(swap(args[0]), ScoreTrace):
+        if name in _TAKE_FORM_OF_SECOND and not isinstance(swap(args[0]), ScoreTrace):
             return None  # the traced tensor only lends its dtype or shape
         traced_args, traced_kwargs = tree_map(swap, (args, kwargs))
         leaves = tree_leaves((traced_args, traced_kwargs))
@@ -167,7 +171,7 @@ class ScoreTraces:
 
 
 def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """What a product multiplies."""
+    """Return the positional arguments that a product multiplies."""
     if name == "einsum" and isinstance(args[-1], (tuple, list)):
         return tuple(args[-1])
     return args[1:] if name in ("einsum", "baddbmm") else args
@@ -176,7 +180,7 @@ def operands(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
 def labelled_operands(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
 ) -> tuple[tuple[Any, ...], tuple[str, ...]]:
-    """What a product multiplies, and if that is two matrices, the labels of their axes and the result's."""
+    """Return a product's operands and, if they are two matrices, their einsum labels and the result's."""
     named = [kwargs[key] for key in ("batch1", "batch2", "other", "mat2") if key in kwargs]
     pair = (*operands(name, args), *named)
     equation = args[0] if name == "einsum" else "...qd,...dk->...qk"
@@ -185,7 +189,7 @@ def labelled_operands(
     return pair, einsum_labels(equation, pair[0].ndim, pair[1].ndim, result.ndim)
 
 
-def _start(
+def _start_trace(
     name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor
 ) -> ScoreTrace | None:
     pair, labels = labelled_operands(name, args, kwargs, result)
@@ -205,7 +209,7 @@ def _start(
     return ScoreTrace(trace.product, *step, depth=1, marks=frozenset({Mark.MASKED}))
 
 
-def _flat(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+def _flat_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     for value in (*args, *kwargs.values()):
         yield from value if isinstance(value, (tuple, list)) else (value,)
 

@@ -38,15 +38,15 @@ def attention_temperature(model: nn.Module, tau: Temperature) -> Iterator[None]:
             them, or globs on them. A layer takes the entry with its own name, else the last that matches,
             else 1. A tensor that requires a gradient gets one.
     """
-    dial = _Dial(model, tau)
+    temperatures = _Temperatures(model, tau)
     with (
-        dial.guard,
-        intercept(model, temperature=dial.temperature, miss=dial.miss),
-        register_module_forward_hook(dial.after_call),
+        temperatures.guard,
+        intercept(model, temperature=temperatures.temperature, miss=temperatures.miss),
+        register_module_forward_hook(temperatures.after_call),
     ):
         yield
-    dial.check_used()
-    if idle := [entry.label for entry in dial.entries if not entry.used]:
+    temperatures.check_used()
+    if idle := [entry.label for entry in temperatures.entries if not entry.used]:
         warnings.warn(
             f"{', '.join(idle)} had no effect: no attention ran in that part of {type(model).__name__} "
             "inside the block. Unless it was skipped (LayerDrop), call it as model(...), not "
@@ -57,6 +57,8 @@ def attention_temperature(model: nn.Module, tau: Temperature) -> Iterator[None]:
 
 @dataclass(eq=False)
 class _Entry:
+    """One item of ``tau``."""
+
     label: str  # as the user wrote it
     pattern: str
     values: Tensor | None  # [1] or [heads]; None where all are 1
@@ -64,7 +66,9 @@ class _Entry:
     used: bool = False  # and held attention
 
 
-class _Dial:
+class _Temperatures:
+    """Gives each layer its entry of ``tau``, and notices the entries that no layer takes."""
+
     def __init__(self, model: nn.Module, tau: Temperature) -> None:
         names, self._aliases = all_names(model)
         self.guard = RecomputeGuard()
@@ -73,7 +77,7 @@ class _Dial:
         # A copy from the host at every layer would stall a GPU.
         device = next((p.device for p in model.parameters() if p.is_cuda), torch.device("cpu"))
         if not isinstance(tau, Mapping):
-            self.entries = [_Entry("tau", "*", _values("tau", tau, device))]
+            self.entries = [_Entry("tau", "*", _checked_values("tau", tau, device))]
         elif tau:
             self.entries = [self._entry(key, value, [*names.values()], device) for key, value in tau.items()]
         else:
@@ -87,6 +91,7 @@ class _Dial:
             raise ValueError(f"{type(model).__name__} has no attention, so no temperature can be set on it.")
 
     def temperature(self, layer: str, heads: int) -> Tensor | None:
+        """Return a layer's temperatures [heads], or None to leave it alone."""
         values = self._look_up(layer)
         if values is None:
             return None
@@ -95,10 +100,11 @@ class _Dial:
                 f"tau has {len(values)} values for {self._name(layer)}, which has {heads} heads. A sequence "
                 "gives one value per head; for one per layer, pass a mapping from layer names."
             )
-        self.guard.tempered(self._name(layer))
+        self.guard.note_attention(self._name(layer))
         return values.expand(heads)
 
     def miss(self, layer: str, reason: str) -> None:
+        """Raise if a temperature applies to a layer that cannot take one."""
         if self._look_up(layer) is not None:
             raise ValueError(
                 f"No temperature can be set on {self._name(layer)}: {reason.partition('. ')[0]}. Run it "
@@ -106,6 +112,7 @@ class _Dial:
             )
 
     def after_call(self, module: nn.Module, *_: Any) -> None:
+        """Note that a module has run, as a global forward hook."""
         for entry in self._by_module.get(id(module), ()):
             entry.ran = True
         self._waiting.pop(id(module), None)
@@ -113,6 +120,7 @@ class _Dial:
             self.check_used()
 
     def check_used(self) -> None:
+        """Raise for an entry whose modules have run without any attention."""
         for entry in self.entries:
             if entry.ran and not entry.used and not self._perhaps_dropped(entry):
                 found = list(self._by_layer)
@@ -127,7 +135,7 @@ class _Dial:
                 )
 
     def _perhaps_dropped(self, entry: _Entry) -> bool:
-        """Whether a part that it matches has yet to run. In training, LayerDrop skips layers at random."""
+        """Return whether a part that it matches has yet to run, as LayerDrop skips layers at random."""
         waiting = (key for key, module in self._waiting.items() if module.training)
         return any(entry in self._by_module[key] for key in waiting if key != id(self._model))
 
@@ -160,10 +168,11 @@ class _Dial:
             raise ValueError(
                 f"tau names an unknown layer, {key!r}. Keys match module names, like {example!r}."
             )
-        return _Entry(f"tau[{key!r}]", key, _values(f"tau[{key!r}]", value, device))
+        return _Entry(f"tau[{key!r}]", key, _checked_values(f"tau[{key!r}]", value, device))
 
 
-def _values(label: str, value: Any, device: torch.device) -> Tensor | None:
+def _checked_values(label: str, value: Any, device: torch.device) -> Tensor | None:
+    """Return temperatures as [1] or [heads], or None if all are 1. Raise for any that is not valid."""
     try:
         with torch.inference_mode(False):
             numbers = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach().clone()
@@ -182,6 +191,6 @@ def _values(label: str, value: Any, device: torch.device) -> Tensor | None:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether it is one of PyTorch's own layers, known to hold no attention of its own."""
+    """Return whether it is one of PyTorch's own layers, known to hold no attention of its own."""
     own = type(module).__module__.startswith("torch.nn.modules.") and "forward" not in vars(module)
     return own and not isinstance(module, nn.MultiheadAttention)
