@@ -2,7 +2,8 @@
 
 Each check looks for something that the usual initialisers do not give. One finding anywhere in the model is
 enough, because the two errors are not alike: a new model that keeps its scale trains a little worse, and a
-trained model that is reset is lost. docs/results/reparam.md has how often each happens.
+trained model that is reset is lost. For the same reason, a model in which training would leave no such trace
+counts as trained. docs/results/reparam.md has how often each happens.
 """
 
 import math
@@ -27,6 +28,7 @@ _MAX_UNEVEN_SHARE = 0.03  # Of the pairs of rows. By chance it is about 0.003.
 _SPARE_UNEVEN_PAIRS = 5  # And so many more, for small matrices.
 _MIN_UNIFORM_RATIO = 0.85  # mean(|w|)/rms(w) is 0.87 for a uniform distribution, and 0.80 for a normal one.
 _MIN_EDGE_ENTRIES = 64  # The fewest entries by which the edge of a uniform distribution is judged.
+_MAX_ORTHOGONAL_ERROR = 1e-4  # In the Gram matrix, over its diagonal. Rounding stays below it.
 _MAX_EDGE_BLUR = 2.5  # How many times wider than at initialisation that edge must be.
 
 
@@ -38,6 +40,8 @@ def sign_of_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> str |
     with untracked(torch.device("cpu")):
         # Lists, since a rank that stopped early would leave the others waiting for its shards.
         signs = [*_signs_in_optimizers(optimizers), *_signs_in_vectors(model), *_signs_in_matrices(model)]
+        if not _would_show_training(model):
+            signs.append("it has no gain, bias or uniform or orthogonal matrix that could show otherwise")
         if any_just_stepped(model.parameters()):
             signs.append("σReparam has already trained it")
         if any_on_mesh(bool(signs), list(model.parameters())):
@@ -86,6 +90,41 @@ def _signs_in_matrices(model: nn.Module) -> Iterator[str]:
                 if not found and not _is_initial_matrix(sample, weight.dtype):
                     found = True
                     yield f"{_full_name(path, name)} is not random as an initialiser leaves it"
+
+
+def _would_show_training(model: nn.Module) -> bool:
+    """Return whether some layers still have values that a few steps would destroy.
+
+    A normally distributed matrix can be trained a long way and look as before. One layer is not enough, since
+    it may be a new head on a trained model.
+    """
+    layers = []
+    for layer in model.modules():
+        if own := _readable_parameters(layer):
+            # A list, since each read of a shard is a collective.
+            layers.append([_is_fragile(weight) for weight in own.values() if weight.numel() > 1])
+    return sum(map(any, layers)) >= min(2, sum(map(bool, layers)))
+
+
+def _is_fragile(weight: Tensor) -> bool:
+    """Return whether a parameter is constant, fills torch's default range, or is uniform or orthogonal."""
+    sample = gather_corner(weight, _SAMPLE_SIZE)
+    if weight.ndim == 1:
+        return _is_constant(sample)
+    matrix = sample.flatten(1)
+    if _is_initial_bias(matrix.flatten(), fan_in=weight.shape[1:].numel()) or _is_uniform(matrix):
+        return True
+    gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
+    scale = gram.diagonal().mean()
+    error = (gram - scale * torch.eye(len(gram), device=gram.device)).abs().max()
+    return len(gram) > 1 and bool(error <= scale * max(_MAX_ORTHOGONAL_ERROR, torch.finfo(weight.dtype).eps))
+
+
+def _is_uniform(matrix: Tensor) -> bool:
+    """Return whether there are enough entries to tell, and they are spread as a uniform distribution's."""
+    sizes = matrix.abs().flatten()
+    is_flat = sizes.mean() >= _MIN_UNIFORM_RATIO * sizes.square().mean().sqrt()
+    return len(sizes) >= 16 * _MIN_EDGE_ENTRIES and bool(is_flat)
 
 
 def _readable_parameters(layer: nn.Module) -> dict[str, Tensor]:
@@ -151,12 +190,9 @@ def _has_uneven_rows(matrix: Tensor) -> bool:
 
 def _has_blurred_edge(matrix: Tensor, dtype: torch.dtype) -> bool:
     """Return whether otherwise uniform entries thin out towards their largest, as after a few steps."""
-    sizes = matrix.abs().flatten()
-    if (
-        len(sizes) < 16 * _MIN_EDGE_ENTRIES
-        or sizes.mean() < _MIN_UNIFORM_RATIO * sizes.square().mean().sqrt()
-    ):
+    if not _is_uniform(matrix):
         return False
+    sizes = matrix.abs().flatten()
     largest = sizes.topk(max(_MIN_EDGE_ENTRIES, len(sizes) // 200)).values
     width = 1 - float(largest[-1] / largest[0])
     return width > _MAX_EDGE_BLUR * len(largest) / len(sizes) + torch.finfo(dtype).eps

@@ -109,7 +109,6 @@ def trained():
     builders = {
         "whole": partial(initialised, "normal", 64),
         "bare, uniform": lambda: bare(initialised("default", 64)),
-        "bare, normal": lambda: bare(initialised("normal", 64)),
     }
     for kind, build in builders.items():
         for name, build_optimizer in optimizers.items():
@@ -135,11 +134,7 @@ def pretrained():
     models = {name: partial(transformers.AutoModel.from_pretrained, name) for name in PRETRAINED}
     models["timm/resnet18"] = partial(zoo.import_timm().create_model, "resnet18.a1_in1k", pretrained=True)
     for name, load in models.items():
-        model = load()
-        kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, transformers.Conv1D)
-        layers = [layer for layer in model.modules() if isinstance(layer, kinds)]
-        seen = sum(sign_of_training(bare(copy.deepcopy(layer)), []) is not None for layer in layers)
-        print(f"{name}: {sign_of_training(model, [])}; {seen} of {len(layers)} matrices alone", flush=True)
+        print(f"{name}: {sign_of_training(load(), [])}", flush=True)
 
 
 if __name__ == "__main__":

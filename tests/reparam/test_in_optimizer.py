@@ -86,9 +86,10 @@ class Experts(nn.Module):
 @pytest.mark.parametrize("device", DEVICES)
 def test_packed_experts_train_as_separate_matrices(device):
     weights, x = torch.randn(3, 7, 5).double().to(device), torch.randn(3, 4, 5).double().to(device)
-    packed, separate = Experts(weights), nn.ModuleList(nn.Linear(5, 7, bias=False) for _ in weights)
+    packed, separate = Experts(weights), nn.ModuleList(nn.Linear(5, 7) for _ in weights)
     for layer, weight in zip(separate, weights, strict=True):
         layer.weight.data = weight.clone()
+        layer.bias = nn.Parameter(weights.new_zeros(7), requires_grad=False)  # which shows that it is new
     first, second = switched_on(model=packed)[1], build(sigma_reparam(separate, gamma=1.0))
     for _ in range(8):
         (x @ packed.up.mT).sin().sum().backward()

@@ -74,9 +74,15 @@ def test_new_layers_on_a_frozen_backbone_keep_their_scale(addition, form):
     [("default", "AdamW", 1e-3, 3), ("normal", "AdamW", 3e-3, 8), ("normal", "Muon", 0.02, 14)],
 )
 def test_matrices_alone_show_their_training(kind, optimizer, lr, steps):
-    model = bare(initialised(kind, 64))
+    """The gains and biases stay as they were, as if they had been frozen."""
+    model = initialised(kind, 64)
     assert_reset(model, "wrapper")
-    train(model, getattr(torch.optim, optimizer)(model.parameters(), lr), range(steps), rows=8)
+    train(
+        model,
+        getattr(torch.optim, optimizer)([p for p in model.parameters() if p.ndim == 2], lr),
+        range(steps),
+        rows=8,
+    )
     assert_kept(model, "wrapper")
 
 
@@ -125,3 +131,29 @@ def test_the_report_says_where_gamma_starts_and_why(form, caplog):
     assert "starts at 1, because the model looks newly initialised" in new
     assert "keeps the outputs" in caplog.messages[-1]
     assert "blocks.0.norm1.weight is no longer constant" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("head", ["normal", "new"])
+def test_a_model_in_which_training_leaves_no_trace_keeps_its_outputs(head):
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(4)))
+    for layer in model[: 3 + (head == "normal")]:
+        nn.init.normal_(layer.weight, std=32**-0.5)
+    x = torch.randn(8, 32)
+    before = model(x)
+    sigma_reparam(model, optimizer=torch.optim.AdamW(model.parameters()), gamma=1.0)
+    torch.testing.assert_close(model(x), before)
+
+
+@pytest.mark.parametrize(("steps", "is_reset"), [(0, True), (3, False)])
+def test_orthogonal_matrices_alone_show_whether_they_are_new(steps, is_reset):
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight, 1.5)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        model(torch.randn(8, 32)).square().mean().backward()
+        optimizer.step()
+    sigma_reparam(model, gamma=1.0)
+    assert torch.linalg.matrix_norm(model[0].weight, 2).item() == pytest.approx(
+        1 if is_reset else 1.5, abs=0.1
+    )
