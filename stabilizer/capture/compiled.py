@@ -110,15 +110,15 @@ class _WatchedCall:
         place = None if self._frame is None else (id(self._frame.module), self._frame.calls)
         watchers = tuple(listener.modules for listener in observers())
         key = name, getattr(call.function, "__code__", None), tuple(map(id, modules)), place, watchers
-        self._learned: KnownSites = observers()[0].learned.setdefault(key, KnownSites())
+        self._known: KnownSites = observers()[0].compiled_sites.setdefault(key, KnownSites())
         if (
             self._sharded and not self._is_module_call
         ):  # FSDP would not survive a forward pass that is cut short
-            self._learned.failure = "it is a function that calls a sharded model"
+            self._known.failure = "it is a function that calls a sharded model"
         elif (
             not self._is_module_call and self._reach.has_iterator()
         ):  # the training run would lose what it took
-            self._learned.failure = "it takes items from an iterator or a queue. Pass it its batch instead"
+            self._known.failure = "it takes items from an iterator or a queue. Pass it its batch instead"
         self._arguments = copy_kv_caches((call.args, call.kwargs))
         self._rewinds = save_random_state(), self._reach.save()
 
@@ -136,26 +136,26 @@ class _WatchedCall:
 
     def finish(self) -> None:
         """Measure what the compiled run did not show, or say why that cannot be done."""
-        learned, frame = self._learned, self._frame
+        known, frame = self._known, self._frame
         if self._backend is not None:
             if frame is not None:
                 origins = current_origins()
                 with mode_off(), uncompiled:
                     self._backend.report_compiled_function(self._call, frame, origins)
             return
-        new_sites = self._unnamed.keys() - learned.sites.keys()
+        new_sites = self._unnamed.keys() - known.sites.keys()
         needs_replay = (
-            learned.has_layer_without_site
+            known.has_layer_without_site
             or new_sites
-            or not learned.replayed
-            or (learned.sites and not self._kernel_calls)
+            or not known.replayed
+            or (known.sites and not self._kernel_calls)
         )
         # Every rank must agree on a sharded replay, so only what is the same on all can call for one.
-        ranks_agree = not self._sharded or not learned.replayed or not learned.sites
-        if needs_replay and self._may_attend() and ranks_agree and learned.failure is None:
+        ranks_agree = not self._sharded or not known.replayed or not known.sites
+        if needs_replay and self._may_attend() and ranks_agree and known.failure is None:
             self._learn_by_replay()
-        if needs_replay and (learned.failure or not ranks_agree) and self._may_attend():
-            self._report_unmeasured(learned.failure or "it is sharded, and only partly in fused kernels")
+        if needs_replay and (known.failure or not ranks_agree) and self._may_attend():
+            self._report_unmeasured(known.failure or "it is sharded, and only partly in fused kernels")
         if frame is not None:
             frame.attended |= bool(self._measured)
             frame.calls = max([frame.calls, *(n + 1 for m, n in self._measured if m is frame.module)])
@@ -166,11 +166,11 @@ class _WatchedCall:
         if self._kernel_calls or self._tensors or self._is_module_call:
             return bool(self._kernel_calls or self._models or named)
         only_steps = "step" in self._reach.names and "backward" not in self._reach.names
-        return bool(self._models or named) and not only_steps and not self._learned.calls_no_module
+        return bool(self._models or named) and not only_steps and not self._known.calls_no_module
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator, operands, options = inner_call(func, args, kwargs)
-        self._learned.exchanges |= is_point_to_point(getattr(func, "__name__", ""))
+        self._known.exchanges |= is_point_to_point(getattr(func, "__name__", ""))
         if (backend := backend_of_compiled_operator(operator)) is not None and observers():
             with _reporting_errors():  # now, since Inductor reuses its buffers
                 self._at_kernel(partial(backend.read, backend.bind(operator, operands, options, Origins())))
@@ -178,17 +178,17 @@ class _WatchedCall:
 
     def _at_kernel(self, read: Callable[[], AttentionCall]) -> None:
         """Report a kernel's call under its site's layer. At a new site, keep a sample of its queries."""
-        learned = self._learned
+        known = self._known
         places, modules = compiled_call_site()
         if self._sharded:  # one rank may recompile alone, and could not learn its new sites
             places = []
-        learned.codes |= {id(code): code for code, _ in places}
+        known.codes |= {id(code): code for code, _ in places}
         where = tuple((id(code), offset) for code, offset in places), tuple(map(id, modules))
         self._kernel_calls[where] += 1
         site = where, self._kernel_calls[where]
-        if (known := learned.sites.get(site)) is not None:
-            self._report(known[0], lambda: replace(read(), self_attention=known[1]))
-        elif learned.failure is not None:  # the nearest module that we know of lends its name
+        if (site_layer := known.sites.get(site)) is not None:
+            self._report(site_layer[0], lambda: replace(read(), self_attention=site_layer[1]))
+        elif known.failure is not None:  # the nearest module that we know of lends its name
             only = self._modules if len(self._modules) == 1 and self._frame is None else []
             around = [*only, *([self._frame.module] if self._frame else []), self._owner, *modules]
             module = next((m for m in reversed(around) if m is not None), None)
@@ -201,15 +201,15 @@ class _WatchedCall:
 
     def _report(self, layer: Layer, read: Callable[[], AttentionCall]) -> None:
         self._measured.add(layer)
-        doubtful = self._learned.exchanges and self._learned.failure is not None  # no replay has told
+        doubtful = self._known.exchanges and self._known.failure is not None  # no replay has told
         report(Frame(layer.module, calls=layer.calls, exchanged=doubtful), read)
 
     def _learn_by_replay(self) -> None:
         """Measure the layers that the compiled run did not, and learn which sites are theirs."""
-        learned = self._learned
-        learned.replayed = True
+        known = self._known
+        known.replayed = True
         if list(map(version, self._tensors)) != self._versions:
-            learned.failure = "it changes its inputs in place"
+            known.failure = "it changes its inputs in place"
             return
         recorder = _ReplayRecorder(self._measured, expected_calls=max(self._kernel_calls.total(), 1))
         devices = {t.device for t in (*self._tensors, *(p for m in self._models for p in m.parameters()))}
@@ -229,22 +229,22 @@ class _WatchedCall:
                 function(*args, **kwargs)
         except Exception as error:
             if self._is_module_call or not recorder.saw_all_calls:  # else it came after the forward pass
-                learned.failure = failure_reason(error)
+                known.failure = failure_reason(error)
                 return
         finally:
             restore_python()
             restore_random()
-            learned.calls_no_module = not called and not recorder.calls
+            known.calls_no_module = not called and not recorder.calls
         found = recorder.found
         pairs = match_sites(list(self._unnamed.values()), [queries for _, queries, _ in found])
         for i, site in enumerate(self._unnamed):
-            learned.sites[site] = (found[pairs[i]][0], bool(found[pairs[i]][2])) if i in pairs else None
-        learned.has_layer_without_site = len(pairs) < len(found)
+            known.sites[site] = (found[pairs[i]][0], bool(found[pairs[i]][2])) if i in pairs else None
+        known.has_layer_without_site = len(pairs) < len(found)
         self._measured |= {layer for layer, _, _ in found}
 
     def _report_unmeasured(self, why: str) -> None:
         """Name what was left unmeasured, as far as that can be told without running it."""
-        if self._measured and not self._unnamed and not self._learned.has_layer_without_site:
+        if self._measured and not self._unnamed and not self._known.has_layer_without_site:
             return
         parts = [part for model in self._models for part in model.modules()]
         named = [part for part in parts if Frame(part).has_attention_class_name]
@@ -270,7 +270,9 @@ class _ReplayRecorder:
     def listener(self) -> Listener:
         """What the replay reports to."""
         names = {id(module): key for key, module in self._modules.items()}
-        return Listener(frozenset(names), names, self._pass_on, self._pass_on, leave=self._leave)
+        return Listener(
+            frozenset(names), names, self._pass_on, self._pass_on, after_forward=self._after_forward
+        )
 
     @property
     def saw_all_calls(self) -> bool:
@@ -300,7 +302,7 @@ class _ReplayRecorder:
             if name is not None and tell is not None:
                 tell(name, call)
 
-    def _leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _after_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for listener in self._real:
-            if listener.leave is not None:
-                listener.leave(module, args, kwargs)
+            if listener.after_forward is not None:
+                listener.after_forward(module, args, kwargs)

@@ -36,8 +36,8 @@ class Listener:
     miss: Callable[[str, str], None] | None = None  # (layer, why it was not measured)
     temperature: Callable[[str, int], Tensor | None] | None = None  # (layer, heads) -> [heads] or None
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
-    learned: dict[Any, Any] = field(default_factory=dict)  # about its compiled code, on earlier steps
-    leave: AfterForward | None = None  # (module, args, kwargs), as each forward ends
+    compiled_sites: dict[Any, Any] = field(default_factory=dict)  # as earlier steps have found them
+    after_forward: AfterForward | None = None  # (module, args, kwargs), as each forward ends
     zeroed_layer: str | None = None  # whose logits are to be all zeros, in a replay
 
 

@@ -53,27 +53,27 @@ def intercept(
     observe: Callable[[str, AttentionCall], None] | None = None,
     miss: Callable[[str, str], None] | None = None,
     temperature: Callable[[str, int], Tensor | None] | None = None,
-    learned: dict[Any, Any] | None = None,
-    leave: AfterForward | None = None,
+    compiled_sites: dict[Any, Any] | None = None,
+    after_forward: AfterForward | None = None,
 ) -> Iterator[None]:
     """Watch the attention that ``model`` runs inside the block, or set its temperature.
 
     ``observe(layer, call)`` gets each call, without gradients and after any temperature, and
     ``miss(layer, reason)`` each that cannot be read. ``temperature(layer, heads)`` returns positive
     values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
-    ``leave(module, args, kwargs)`` follows each forward of a module that can hold attention.
+    ``after_forward(module, args, kwargs)`` follows each forward of a module that can hold attention.
 
-    Compiled code runs uncompiled, unless this is inside ``keep_compiled`` and is given ``learned``,
-    a dict to keep from one block to the next.
+    Compiled code runs uncompiled, unless this is inside ``keep_compiled`` and is given ``compiled_sites``:
+    a dict to keep from one block to the next, in which it notes each kernel's layer.
     """
     names = module_names(model, include, exclude)
     originals = {replica_key(module): module for module in model.modules()}
-    remembered = {} if learned is None else learned
+    remembered = {} if compiled_sites is None else compiled_sites
     listener = Listener(
-        attention_holders(model), names, observe, miss, temperature, originals, remembered, leave
+        attention_holders(model), names, observe, miss, temperature, originals, remembered, after_forward
     )
     depth = len(thread.frames)
-    with hooks, uncompiled if learned is None else nullcontext():
+    with hooks, uncompiled if compiled_sites is None else nullcontext():
         listeners.append(listener)
         try:
             yield
@@ -164,8 +164,8 @@ def _leave_module(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None
             frame.attended = True
             report_missed(frame.module, unseen_reason(frame.module))
         for listener in observers() if frame.replica is None else ():
-            if listener.leave is not None:
-                listener.leave(running, args, kwargs)
+            if listener.after_forward is not None:
+                listener.after_forward(running, args, kwargs)
     if thread.frames:
         thread.frames[-1].attended |= frame.attended
 

@@ -24,7 +24,7 @@ from ..loggers.console import Warnings, log_message
 from ..loggers.writers import Writers
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
-from ..qk_clip import Clipping
+from ..qk_clip import QKClip
 from ..records import ALARMS, Condition, Event, Sample
 from ..remedies import RemedyContext, plain_checkpoint
 from ..remedies.averages import WeightAverages
@@ -122,7 +122,7 @@ class AttentionMonitor:
         training = training_state_of(placement.model, listed(optimizer), others, split=placement.is_split)
         self._training, self._clipping = training, None
         if qk_clip is not None:
-            self._clipping = Clipping(qk_clip, placement, training.optimizers, self._warnings)
+            self._clipping = QKClip(qk_clip, placement, training.optimizers, self._warnings)
         self._sampler = Sampler(placement, self._options, self._warnings, self._clipping)
         self._limiter, self._max_lr = LrLimiter(training.optimizers), max_lr
         self._health = HealthCheck(self._sampler, self._detector, self._limiter)

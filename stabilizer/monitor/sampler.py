@@ -17,7 +17,7 @@ from ..detect import NAN_STREAK_STEPS
 from ..distributed import KeyedAllReduce, Placement, is_distributed, is_first_rank
 from ..loggers.console import Warnings, log_message
 from ..measuring import StatsAccumulator
-from ..qk_clip import Clipping
+from ..qk_clip import QKClip
 from ..records import AttentionCall, Sample, non_finite_heads
 from ..reparam import spectral_norms
 from ..signals import SIGNALS, Key, Signal
@@ -33,7 +33,7 @@ class Sampler:
     """Attaches to the model on sampled steps, and turns what it sees there into samples."""
 
     def __init__(
-        self, placement: Placement, options: Options, warnings: Warnings, clipping: Clipping | None
+        self, placement: Placement, options: Options, warnings: Warnings, clipping: QKClip | None
     ) -> None:
         model, self._placement, self._pool = placement.model, placement, KeyedAllReduce()
         self._include, self._exclude = placement.own_patterns(options.include, options.exclude)
@@ -77,8 +77,8 @@ class Sampler:
                         exclude=self._exclude,
                         observe=self._observe,
                         miss=self._attention.miss,
-                        learned=self._learned,
-                        leave=None if self._clipping is None else self._clipping.leave,
+                        compiled_sites=self._learned,
+                        after_forward=None if self._clipping is None else self._clipping.after_forward,
                     )
                 )
             for signal in self._signals:
@@ -153,7 +153,7 @@ class Sampler:
         assert self._attention is not None
         self._attention.observe(layer, call, layer_heads=call.shape[1] * self._placement.share(layer).of)
         if self._clipping is not None:
-            self._clipping.notice(layer)
+            self._clipping.note_attention(layer)
 
     def _signal_values(self, sums: dict[tuple[int, Key], list[float]]) -> dict[str, dict[str, float]]:
         values: dict[str, dict[str, float]] = {}

@@ -10,6 +10,6 @@ In the order in which to read them:
 Of capture it uses only `LayerReplay`.
 """
 
-from .clipping import Clipping
+from .clipping import QKClip
 
-__all__ = ["Clipping"]
+__all__ = ["QKClip"]

@@ -27,10 +27,11 @@ from .scaling import scale_heads
 _RANKS_DIFFER = Blocker(Outlook.RETRY, "the ranks' batches have used different weights of it")
 
 
-class Clipping:
+class QKClip:
     """QK-clip for one model, which holds each head's max logit to ``limit``.
 
-    On a sampled step the monitor calls `notice` and `leave` during the forward pass, then `after_sample`.
+    On a sampled step the monitor calls `note_attention` and `after_forward` as the model runs, and then
+    `after_sample`.
     """
 
     def __init__(
@@ -50,11 +51,11 @@ class Clipping:
         self._seen: set[str] = set()  # the layers of earlier samples
         self._times_over_limit = Counter[str]()
 
-    def notice(self, layer: str) -> None:
+    def note_attention(self, layer: str) -> None:
         """Note that this layer has just attended."""
         self._prober.note_attention(layer)
 
-    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def after_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Probe the layers that are due as a module's forward ends, while FSDP has its weights gathered."""
         self._prober.probe_hosted(module, args, kwargs)
 
