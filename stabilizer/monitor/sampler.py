@@ -47,7 +47,7 @@ class Sampler:
         self._began = 0  # the step that is being sampled
         self._signals = [signal(model) for signal in SIGNALS]
         self._has_compared_ranks = not is_distributed()  # whether they hold the same weights for each layer
-        self._learned: dict[Any, Any] = {}
+        self._compiled_sites: dict[Any, Any] = {}
 
     def is_due(self, step: int) -> bool:
         retry = 0 < self._nan_batches < NAN_STREAK_STEPS
@@ -77,7 +77,7 @@ class Sampler:
                         exclude=self._exclude,
                         observe=self._observe,
                         miss=self._attention.miss,
-                        compiled_sites=self._learned,
+                        compiled_sites=self._compiled_sites,
                         after_forward=None if self._clipping is None else self._clipping.after_forward,
                     )
                 )
