@@ -16,6 +16,7 @@ from .ranks import (
     is_first_rank,
     raise_on_all_ranks,
 )
+from .shard_state import with_dtensors, with_local_shards
 from .sharding import (
     FlatStack,
     call_needs_other_ranks,
@@ -58,5 +59,7 @@ __all__ = [
     "reshard",
     "shard_numbers",
     "sum_over_shards",
+    "with_dtensors",
+    "with_local_shards",
     "zero_optimizer",
 ]

@@ -289,7 +289,7 @@ class AttentionMonitor:
         }
         if self._max_lr is not None and self._max_lr < math.inf:
             state["max_lr"] = float(self._max_lr)
-        if self._remedy.lowers_lr or self._limiter.limit.ceiling:
+        if self._remedy.lowers_lr or self._limiter.limit.remedy_lr:
             state["recovery"] = self._recovery.state_dict()
             if not snapshot:
                 state["recovery"].pop(REPARAM_STATE_KEY, None)
@@ -325,7 +325,7 @@ class AttentionMonitor:
         """Raise if the learning rate may have to be lowered, and cannot be."""
         if self._options.remedy.lowers_lr:
             self._limiter.require_control(f'on_collapse="{self._options.on_collapse}"')
-        elif self._limiter.limit.ceiling:
+        elif self._limiter.limit.remedy_lr:
             self._limiter.require_control("This run's rescue or repair")
         if self._max_lr is not None and self._max_lr < math.inf:
             self._limiter.require_control("max_lr")

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from ..optimizers import around_closure, innermost, repeat_on_copies
 
 _ATTRIBUTE = "stabilizer_lr_limit"
-_DECAY_FROM = 4  # however low the ceiling, the rate follows the schedule down from 1/4 of its peak
+_DECAY_FROM = 4  # however low the limit, the learning rate follows the schedule down from 1/4 of its peak
 _UNSEEN_MOVES = 3  # samples. At fewer, a GradScaler may be skipping steps while the loop edits the weights.
 
 
@@ -30,8 +30,8 @@ class LrLimit:
     """The highest rate of the first optimizer's highest group. All other rates keep their ratio to that."""
 
     max_lr: float = math.inf  # the user's
-    ceiling: float = 0.0  # a remedy's, or 0 if none has acted
-    began: int = 0  # the step from which the rate warms up to the ceiling
+    remedy_lr: float = 0.0  # the limit that a remedy has set, or 0 if none has
+    began: int = 0  # the step from which the rate warms up to that
     warmup: int = 0  # steps
     peak_lr: float = 0.0  # of the schedule
     scheduled_lr: float = 0.0  # at the latest sample
@@ -39,7 +39,7 @@ class LrLimit:
 
     @property
     def is_set(self) -> bool:
-        return self.ceiling > 0 or self.max_lr < math.inf
+        return self.remedy_lr > 0 or self.max_lr < math.inf
 
     def follow_schedule(self, scheduled: float) -> None:
         """Keep track of the schedule's peak. A spike that ends all at once is no peak to decay from."""
@@ -58,9 +58,9 @@ class LrLimit:
 
     def bounds(self) -> tuple[float, float]:
         """Return the highest learning rate for this step, and the highest share of the scheduled one."""
-        if not self.ceiling:
+        if not self.remedy_lr:
             return self.max_lr, 1.0
-        lr = self.ceiling * min(1.0, max(self.step - self.began, 1) / self.warmup)
+        lr = self.remedy_lr * min(1.0, max(self.step - self.began, 1) / self.warmup)
         return min(lr, self.max_lr), min(1.0, _DECAY_FROM * lr / self.peak_lr) if self.peak_lr else 1.0
 
 

@@ -26,7 +26,7 @@ _ADAM_LR_TIMES_WIDTH = 0.5  # about the highest learning rate at which transform
 
 # The stored key of each field of the `LrLimit`.
 _LIMIT_KEYS = {
-    "lr_ceiling": "ceiling",
+    "lr_ceiling": "remedy_lr",
     "rescued_at": "began",
     "warmup": "warmup",
     "peak_lr": "peak_lr",
@@ -107,7 +107,7 @@ class RecoveryPolicy:
 
     def limit_lr(self, step: int, *, lr: float, warmup: int) -> str:
         """Have the learning rate warm up to ``lr``, and count a remedy. Returns what to report."""
-        self.limit.ceiling, self.limit.began, self.limit.warmup = lr, step, warmup
+        self.limit.remedy_lr, self.limit.began, self.limit.warmup = lr, step, warmup
         self.progress.count += 1
         self.progress.highest_lr = self.progress.steady_lr = self.progress.last_lr = 0.0
         return f"The learning rate warms up over {warmup} steps to {lr:.3g}, and stays at or below that."
@@ -155,7 +155,7 @@ class RecoveryPolicy:
 
     def state_dict(self) -> State:
         state = asdict(self.progress) | {key: getattr(self.limit, name) for key, name in _LIMIT_KEYS.items()}
-        if self.limit.ceiling and any(map(reparam.is_enabled_in, self._optimizers)):
+        if self.limit.remedy_lr and any(map(reparam.is_enabled_in, self._optimizers)):
             state["sigma_reparam"] = True  # also where another monitor of this run has switched it on
         if state["sigma_reparam"] and self._training.is_sharded:
             # torch.distributed.checkpoint loads only the keys that a new optimizer has, and so not these.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .._torch import tree_leaves, tree_map, tree_map_only
-from ..distributed import raise_on_all_ranks
-from .training_state import State, host_copy, own_shards
+from ..distributed import raise_on_all_ranks, with_local_shards
+from .training_state import State, host_copy
 
 _LONGEST_GAP = 1000  # steps, so that a rollback late in a long run loses little
 
@@ -52,7 +52,9 @@ class Snapshots:
         try:
             with raise_on_all_ranks():
                 self.kept[step] = (
-                    host_copy(state()) if self._folder is None else self._write(step, own_shards(state()))
+                    host_copy(state())
+                    if self._folder is None
+                    else self._write(step, with_local_shards(state()))
                 )
         except Exception:
             self._drop(step)

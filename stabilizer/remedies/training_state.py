@@ -9,13 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import tree_map
-from ..distributed import all_reduce_max, is_dtensor, is_sharded, local_shard, raise_on_all_ranks, reshard
+from ..distributed import (
+    all_reduce_max,
+    is_sharded,
+    raise_on_all_ranks,
+    reshard,
+    with_dtensors,
+    with_local_shards,
+)
 from ..optimizers import innermost, unwrapped
 from ..reparam import GROUP_KEY, group_states
 from .optimizer_state import hidden_state, load_optimizer, standard_layer
@@ -109,9 +116,7 @@ class TrainingState:
             optimizer.zero_grad()
 
     def _load(self, state: State) -> None:
-        self._load_own(
-            tree_map(lambda x: x["layout"].of(x["shard"]) if _is_shard(x) else x, state, is_leaf=_is_shard)
-        )
+        self._load_own(with_dtensors(state))
         for name, other in self.others.items():
             if saved := state["others"].get(name):
                 other.load_state_dict(saved)
@@ -147,45 +152,11 @@ class TrainingState:
         """Do whatever part of loading needs the other ranks."""
 
 
-@dataclass(frozen=True)
-class _Layout:
-    """All of a DTensor but its values."""
-
-    mesh: Any
-    placements: Any
-    shape: Any
-    stride: Any
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def of(self, shard: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor
-
-        return DTensor.from_local(shard, self.mesh, self.placements, shape=self.shape, stride=self.stride)
-
-
-def _is_shard(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("layout"), _Layout)
-
-
-def own_shards(state: State) -> State:
-    """Replace each DTensor by this rank's shard and its layout, as `TrainingState.restore` takes them too."""
-
-    def apart(x: Any) -> Any:
-        if not is_dtensor(x):
-            return x
-        return {"shard": local_shard(x), "layout": _Layout(x.device_mesh, x.placements, x.shape, x.stride())}
-
-    plain: State = tree_map(apart, state)
-    return plain
-
-
 def host_copy(state: State) -> State:
     """Copy this rank's part of a state into host memory."""
 
     def duplicate(value: Any) -> Any:
         return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
-    copied: State = tree_map(duplicate, own_shards(state))
+    copied: State = tree_map(duplicate, with_local_shards(state))
     return copied

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from stabilizer.records import ENDINGS
 from tests.integrations.faults import LOOPS, TRAINED, Run, checkpoint_losses
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
 ACTIONS = ("warn", "stop", "raise", "rescue", "repair")
+ENDINGS = ("recovered", "rescued", "repaired")
 CASES = list(itertools.product(LOOPS, ACTIONS))
 SEEDS = [*range(len(CASES)), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(CASES), 300))]
 
