@@ -115,7 +115,8 @@ class Repair(Remedy):
         if recovery.progress.count == MAX_ATTEMPTS:
             return "warning", (
                 f"giving up after {MAX_ATTEMPTS} repairs, at a learning rate of at most "
-                f"{recovery.limit.remedy_lr:.3g}. Training stops. Check the data and the precision. {_GO_BACK}"
+                f"{recovery.limit.remedy_lr:.3g}. Training stops. Check the data and the precision. "
+                f"{_GO_BACK}"
             )
         if reason := self._reason_to_give_up():
             return "warning", f"no repair, as {reason}. Nothing was changed, and training stops. {_GO_BACK}"

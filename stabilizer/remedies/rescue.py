@@ -86,7 +86,8 @@ class Rescue(Remedy):
         if not goes_on:
             return "warning", (
                 f"giving up after {MAX_ATTEMPTS} rescues, at a learning rate of at most "
-                f"{recovery.limit.remedy_lr:.3g}. {back}, and training stops. Check the data and the precision."
+                f"{recovery.limit.remedy_lr:.3g}. {back}, and training stops. Check the data and the "
+                "precision."
             )
         count = f"rescue {recovery.progress.count} of at most {MAX_ATTEMPTS}."
         return "rescued", " ".join([f"{count} {back}.", *changes])

@@ -51,11 +51,10 @@ class Snapshots:
         self.keep_only(max(self.kept, default=None))  # first, so that there are never three
         try:
             with raise_on_all_ranks():
-                self.kept[step] = (
-                    host_copy(state())
-                    if self._folder is None
-                    else self._write(step, with_local_shards(state()))
-                )
+                if self._folder is None:
+                    self.kept[step] = host_copy(state())
+                else:
+                    self.kept[step] = self._write(step, with_local_shards(state()))
         except Exception:
             self._drop(step)
             raise
