@@ -24,7 +24,7 @@ FAILURES = {
     "stabilizer.measuring.attention_totals": ("repair", None),
     "stabilizer.monitor.sampler.entries_of": ("repair", None),
     "stabilizer.loggers.writers.Writers.write": ("repair", "repaired"),
-    "stabilizer.remedies.weight_bounds.estimate": ("repair", "repaired"),
+    "stabilizer.remedies.weight_bounds.estimate_spectral_norms": ("repair", "repaired"),
     "stabilizer.remedies.weight_bounds._cap": ("repair", "warning"),
     "stabilizer.remedies.snapshots.host_copy": ("rescue", "warning"),
     "torch.distributed.checkpoint.filesystem._write_item": ("stop", "warning"),
