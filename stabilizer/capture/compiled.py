@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ from ..distributed import call_needs_other_ranks
 from ..records import AttentionCall
 from .backends import BACKENDS, backend_of_compiled_operator
 from .call_sites import KnownSites, Layer, QuerySample, match_sites
-from .errors import Unmeasurable, failure_reason
+from .errors import ChangesLargeData, Unmeasurable, failure_reason
 from .listeners import (
     Frame,
     Listener,
@@ -98,10 +98,11 @@ class _WatchedCall:
         leaves = tree_leaves((call.args, call.kwargs))
         self._tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self._versions = list(map(version, self._tensors))
-        self._reach = ReachableState(call.function, *leaves)
-        modules = self._reach.instances(nn.Module)
+        self._leaves = leaves
         if self._is_module_call:  # what else it reaches is its own business
             modules = [m for m in (self._owner, *leaves) if isinstance(m, nn.Module)]
+        else:
+            modules = self._reach.instances(nn.Module)
         inner = {id(part) for module in modules for child in module.children() for part in child.modules()}
         self._modules = modules = [module for module in modules if id(module) not in inner]
         self._models = [model for model in modules if any(map(is_watched, model.modules()))]
@@ -119,12 +120,25 @@ class _WatchedCall:
             not self._is_module_call and self._reach.has_iterator()
         ):  # the training run would lose what it took
             self._known.failure = "it takes items from an iterator or a queue. Pass it its batch instead"
-        self._arguments = copy_kv_caches((call.args, call.kwargs))
-        self._rewinds = save_random_state(), self._reach.save()
+        # Only the run itself shows whether Dynamo picks a new graph, and by then it is too late to save.
+        if self._backend is None and self._known.failure is None:
+            self._save_for_replay()
 
         self._kernel_calls = Counter[Any]()
         self._measured: set[Layer] = set()
         self._unnamed: dict[Any, QuerySample] = {}  # by site, in the order of the calls
+
+    @cached_property
+    def _reach(self) -> ReachableState:
+        """What the function and its arguments lead to. It is searched only if needed, and before the call."""
+        return ReachableState(self._call.function, *self._leaves)
+
+    def _save_for_replay(self) -> None:
+        """Keep what a replay needs to begin where the real call does."""
+        if self._sharded:  # one rank cannot decline a replay alone
+            self._reach.protect_left_out_data(may_refuse=False)
+        self._arguments = copy_kv_caches((self._call.args, self._call.kwargs))
+        self._rewinds = save_random_state(), self._reach.save()
 
     def watching(self) -> AbstractContextManager[object]:
         """Return the context in which the compiled code shows its kernels."""
@@ -211,13 +225,19 @@ class _WatchedCall:
         if list(map(version, self._tensors)) != self._versions:
             known.failure = "it changes its inputs in place"
             return
+        if not self._sharded and self._reach.left_out_data_changed_length():
+            known.failure = failure_reason(ChangesLargeData())
+            return
         recorder = _ReplayRecorder(self._measured, expected_calls=max(self._kernel_calls.total(), 1))
         devices = {t.device for t in (*self._tensors, *(p for m in self._models for p in m.parameters()))}
         modules = [*self._modules, *([self._frame.module] if self._frame else [])]
         function, (args, kwargs) = self._call.function, self._arguments
         rewind_random, rewind_python = self._rewinds
         restore_random, restore_python, called = save_random_state(), self._reach.save(), list[nn.Module]()
+        was_refused = False
         try:
+            if not self._sharded:
+                self._reach.protect_left_out_data(may_refuse=True)
             rewind_random()  # so that LayerDrop skips the same layers
             rewind_python()  # so that it takes the same batch
             with (
@@ -227,6 +247,9 @@ class _WatchedCall:
                 before_module_calls(called.append),
             ):
                 function(*args, **kwargs)
+        except ChangesLargeData as error:
+            known.failure, was_refused = failure_reason(error), True
+            return
         except Exception as error:
             if self._is_module_call or not recorder.saw_all_calls:  # else it came after the forward pass
                 known.failure = failure_reason(error)
@@ -234,7 +257,7 @@ class _WatchedCall:
         finally:
             restore_python()
             restore_random()
-            known.calls_no_module = not called and not recorder.calls
+            known.calls_no_module = not called and not recorder.calls and not was_refused
         found = recorder.found
         pairs = match_sites(list(self._unnamed.values()), [queries for _, queries, _ in found])
         for i, site in enumerate(self._unnamed):

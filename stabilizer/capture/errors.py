@@ -13,6 +13,13 @@ class Unmeasurable(Exception):
     """
 
 
+class ChangesLargeData(Unmeasurable):
+    """Code that cannot be run a second time, since what it changes could not be put back."""
+
+    def __init__(self) -> None:
+        super().__init__("it may change data that is too large to put back. Make that change outside it")
+
+
 def failure_reason(error: Exception) -> str:
     """Return the clause that tells the user why a layer was left out."""
     if isinstance(error, Unmeasurable):

@@ -2,6 +2,7 @@
 
 `running` has the context manager. `restoring` puts back the state that the second run changes, which
 `reachable` finds. `user_hooks` keeps out the user's hooks that only look, which `hook_source` tells apart.
+`written_names` tells whether the code may change data that is too large to put back.
 """
 
 from .reachable import ReachableState

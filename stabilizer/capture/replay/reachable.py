@@ -4,16 +4,22 @@ Code that runs a second time must find its counters, lists and generators as the
 as the first run left them. The user's own functions and classes are followed. So are the objects of a
 package that the model comes from. Other installed packages are not, since their objects may belong to other
 threads, or describe files and sockets.
+
+The work must not grow with the user's data. So a long container, and whatever lies beyond a budget, is *left
+out*: it is neither searched nor saved, and code that may change it is not run again.
 """
 
 import dis
+import heapq
 import io
+import itertools
+import math
 import operator
 import random
 import sys
 import sysconfig
 import threading
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
@@ -24,10 +30,14 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import registered
+from ..errors import ChangesLargeData
+from .written_names import parameter_names, written_names
 
 CONTAINERS = (list, dict, set, deque)
 _CONSTANTS = (str, bytes, int, float, complex, type(None))
-_MAX_ITEMS = 1000  # a longer container is taken for data, and is not searched
+MAX_ITEMS = 1000  # a longer container is taken for data, and is left out
+ITEM_BUDGET = 10_000  # items and attributes in one search, which then takes milliseconds
+_CONTAINER_COST = 10  # to search and save a container takes about as long as this many items
 _MAX_STATISTIC_SIZE = 2**16  # elements: a tensor up to this size may be a running statistic
 _IMPLICIT_NAMES = ("forward", "__call__", "__getitem__", "__setitem__", "__iter__", "__next__", "__enter__")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -77,19 +87,45 @@ class ReachableState:
         self._namespaces: list[tuple[Any, Any]] = []  # each object, and the mapping of its attributes
         self._followed: set[int] = set()  # functions that are followed even if they are installed
         self._packages: set[str] = set()  # that the modules' classes come from
+        self._codes: set[CodeType] = set()
+        self._budget: float = ITEM_BUDGET
+        self._waiting: list[tuple[bool, int, int, Any]] = []  # a heap: is nested, length, order, container
+        self._order = itertools.count()
+        self._arguments: set[int] = set()  # ids of the values that code gets through a parameter
+        self._holders = defaultdict[int, list[int]](list)  # by id, the searched containers that hold a value
+        self._containers: list[Any] = []  # those that `save` copies
+        self._left_out: list[Any] = []
+        self._lengths: list[tuple[Any, int]] = []  # of the containers that are left out
         self.add(*roots)
 
     def add(self, *roots: Any) -> None:
         """Take in everything that these functions and objects lead to."""
         self._followed |= {id(getattr(root, "__func__", root)) for root in roots}
-        pending = list(reversed(roots))  # modules first, for their packages
-        while pending:
-            while pending:
-                if self._is_new(value := pending.pop()):
-                    self.values[id(value)] = value
-                    pending += self._values_in(value)
-            named = (space[name] for _, space in self._namespaces for name in self._used_names(space))
-            pending = list(filter(self._is_new, named))
+        self._arguments.update(map(id, roots))
+        self._search(list(reversed(roots)))  # modules first, for their packages
+
+    def protect_left_out_data(self, *, may_refuse: bool) -> None:
+        """Raise `ChangesLargeData` if the code may change data that is left out. Call it before `save`.
+
+        Without ``may_refuse``, as when other ranks wait for the replay, that data is taken in at any cost.
+        """
+        if not self._may_change_left_out_data():
+            return
+        if may_refuse:
+            raise ChangesLargeData
+        self._budget, self._lengths = math.inf, []
+        left_out, self._left_out = self._left_out, []
+        self._search([inner for value in left_out for inner in self._values_in(value)])
+
+    def left_out_data_changed_length(self) -> bool:
+        """Return whether a container that is left out has grown or shrunk since it was found."""
+        return any(_length(container) != length for container, length in self._lengths)
+
+    def drop_appended_items(self) -> None:
+        """Cut each list that is left out back to the length that it had when it was found."""
+        for container, length in self._lengths:
+            if isinstance(container, list):
+                del container[length:]
 
     def instances(self, kind: Any) -> list[Any]:
         """Return the values of this class, by their type, since a proxy's ``__class__`` may run code."""
@@ -119,7 +155,12 @@ class ReachableState:
     def save(self) -> Callable[[], None]:
         """Return a function that puts it all back to how it is now, but for the attributes of modules."""
         steps: list[Callable[[], object]] = [partial(one.set, one.get()) for one in self._all_variables()]
-        steps += [partial(_refill, one, _items(one)) for one in self.instances(CONTAINERS)]
+        steps += [
+            partial(self._delete_new_attributes, space, set(space))
+            for owner, space in self._namespaces
+            if not isinstance(owner, type | nn.Module)
+        ]
+        steps += [partial(_refill, one, _items(one)) for one in self._containers]
         steps += filter(None, map(_save_generator, self.values.values()))
 
         def restore() -> None:
@@ -130,7 +171,8 @@ class ReachableState:
 
     def copy_small_tensors(self) -> None:
         """Give the code copies of its running statistics to write to. Call `save` first."""
-        items = [Variable(one, key) for one in self.instances(dict) if len(one) <= _MAX_ITEMS for key in one]
+        small = [one for one in self._containers if _length(one) <= MAX_ITEMS]
+        items = [Variable(one, key) for one in small if isinstance(one, dict) for key in one]
         for variable in (*self._all_variables(), *items):
             if (
                 type(value := variable.get()) is Tensor
@@ -144,8 +186,66 @@ class ReachableState:
         for owner, space in self._namespaces:
             if isinstance(owner, type):
                 yield from (Variable(owner, name) for name in self._used_names(space))
-            elif not isinstance(owner, nn.Module):  # an attribute may be yet to be set
-                yield from (Variable(space, name) for name in self.names)
+            elif not isinstance(owner, nn.Module):
+                yield from (Variable(space, name) for name in space.keys() & self.names)
+
+    def _delete_new_attributes(self, space: dict[str, Any], earlier: set[str]) -> None:
+        for name in (space.keys() - earlier) & self.names:
+            del space[name]
+
+    def _search(self, pending: list[Any]) -> None:
+        """Take in these values and all that they lead to. Containers come last, as they use up the budget."""
+        known_names = known_namespaces = 0
+        while True:
+            while pending:
+                if self._is_new(value := pending.pop()):
+                    self.values[id(value)] = value
+                    pending += self._values_in(value)
+            unread = self._namespaces[known_namespaces if known_names == len(self.names) else 0 :]
+            known_names, known_namespaces = len(self.names), len(self._namespaces)
+            pending = [space[name] for _, space in unread for name in self._used_names(space)]
+            while self._waiting and not pending:
+                pending = self._open(heapq.heappop(self._waiting)[-1])
+            if not pending:
+                return
+
+    def _open(self, container: Any) -> list[Any]:
+        """Return a container's items and pay for them, or leave it out and return at most a class."""
+        length = _length(container)
+        is_long = length > MAX_ITEMS
+        if length > max(self._budget, 0) or (is_long and self._budget != math.inf):
+            self._left_out.append(container)
+            self._lengths.append((container, length))
+            return _class_of_first_item(container)  # its methods show what a call on an item may change
+        self._budget -= (length + _CONTAINER_COST) if length else 0
+        if not isinstance(container, tuple):
+            self._containers.append(container)
+        if is_long:
+            return []
+        items = list(dict.values(container) if isinstance(container, dict) else container)
+        for item in items:
+            self._holders[id(item)].append(id(container))
+        return items
+
+    def _may_change_left_out_data(self) -> bool:
+        """Return whether the code writes through a name that leads to data that is left out."""
+        if not self._left_out:
+            return False
+        leading, pending = set[int](), list(map(id, self._left_out))
+        while pending:
+            if (key := pending.pop()) not in leading:
+                leading.add(key)
+                pending += self._holders.get(key, ())
+        named = [(one.name, one.get()) for one in self._variables.values()]
+        named += [(name, space[name]) for _, space in self._namespaces for name in self._used_names(space)]
+        names = {name for name, value in named if id(value) in leading}
+        if not leading.isdisjoint(self._arguments):
+            names.update(*map(parameter_names, self._codes))
+        aliases = defaultdict[CodeType, set[str]](set)
+        for name, value in named:
+            for code in _codes_called_by(value):
+                aliases[code].add(name)
+        return not names.isdisjoint(written_names(self._codes, aliases))
 
     def _used_names(self, space: Any) -> list[str]:
         return [name for name in list(space) if name in self.names and name not in _MODULE_INTERNALS]
@@ -160,14 +260,19 @@ class ReachableState:
         if kind is MethodType:
             return [value.__self__, value.__func__]
         if issubclass(kind, partial):
+            self._arguments.update(map(id, (*value.args, *value.keywords.values())))
             return [value.func, *value.args, *value.keywords.values()]
         if kind in (property, staticmethod, classmethod):
             return [value.fget if kind is property else value.__func__]
         if issubclass(kind, UserDict):
+            self._holders[id(value.data)].append(id(value))
             return [value.data]
         if issubclass(kind, (*CONTAINERS, tuple)):
-            items = dict.values(value) if issubclass(kind, dict) else value
-            return list(items) if len(items) <= _MAX_ITEMS else []
+            # State is short and has a name of its own, so the budget goes to such containers first.
+            heapq.heappush(
+                self._waiting, (id(value) in self._holders, _length(value), next(self._order), value)
+            )
+            return []
         if issubclass(kind, nn.Module):
             self._namespaces += [(value, space) for space in (vars(value), *registered(value))]
             self._packages |= {kind.__module__.partition(".")[0]} - _WRAPPER_PACKAGES
@@ -182,7 +287,12 @@ class ReachableState:
         elif kind in (SimpleNamespace, threading.local) or (
             self._is_followed_class(kind) and not issubclass(kind, Tensor)
         ):
-            self._namespaces.append((value, getattr(value, "__dict__", {})))
+            attributes = getattr(value, "__dict__", {})
+            if len(attributes) > max(self._budget, 0):
+                self._left_out.append(value)
+            else:
+                self._budget -= len(attributes)
+                self._namespaces.append((value, attributes))
             return [kind]
         return []
 
@@ -192,6 +302,7 @@ class ReachableState:
     def _values_in_function(self, function: FunctionType) -> list[Any]:
         names, global_names = _names_in(function.__code__)
         self.names |= names
+        self._codes.add(function.__code__)
         wrapped = [vars(function).get("__wrapped__")]
         home = function.__globals__.get("__name__", "")
         if is_installed(home) and (id(function) not in self._followed or home.startswith("torch.")):
@@ -200,6 +311,7 @@ class ReachableState:
         variables += map(Variable, function.__closure__ or (), function.__code__.co_freevars)
         self._variables |= {(id(one.holder), one.name): one for one in variables}
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        self._arguments.update(map(id, defaults))
         return [*wrapped, *defaults, *(one.get() for one in variables)]
 
 
@@ -223,6 +335,35 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
         names |= _names_in(inner)[0]
         global_names |= _names_in(inner)[1]
     return frozenset(names), frozenset(global_names)
+
+
+def _codes_called_by(value: Any) -> Iterator[CodeType]:
+    """Yield the code of a function or a method, and of those that its partials and decorators wrap."""
+    if type(value) is MethodType:
+        yield from _codes_called_by(value.__func__)
+    elif issubclass(type(value), partial):
+        yield from _codes_called_by(value.func)
+    elif type(value) is FunctionType:
+        yield value.__code__
+        yield from _codes_called_by(vars(value).get("__wrapped__"))
+
+
+def _base_class(container: Any) -> Any:
+    """Return the built-in class of a container, whose methods run no code of a subclass."""
+    for kind in (*CONTAINERS, tuple):
+        if isinstance(container, kind):
+            return kind
+
+
+def _length(container: Any) -> int:
+    return int(_base_class(container).__len__(container))
+
+
+def _class_of_first_item(container: Any) -> list[type]:
+    items = (
+        dict.values(container) if isinstance(container, dict) else _base_class(container).__iter__(container)
+    )
+    return [type(item) for item in itertools.islice(items, 1)]
 
 
 def _items(container: Any) -> list[Any]:

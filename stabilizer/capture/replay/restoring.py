@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch import before_module_calls
-from ..errors import Unmeasurable
+from ..._torch import before_module_calls, registered
+from ..errors import ChangesLargeData, Unmeasurable
 from ..listeners import thread
-from .reachable import ReachableState
+from .reachable import ITEM_BUDGET, MAX_ITEMS, ReachableState
 from .user_hooks import HookFilter
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, Counter)
 _MAX_DEPTH = 3  # of containers within a module's attributes
-_MAX_ITEMS = 1000  # a longer container is taken for data, and is not searched
 
 
 def save_random_state() -> Callable[[], None]:
@@ -58,19 +57,21 @@ def restoring_state(
         new = [module for module in outer.modules() if id(module) not in done]
         done.update(map(id, new))
         reach.add(*new, *given)
+        reach.protect_left_out_data(may_refuse=not sharded)
         undo.callback(reach.save())
         for variable in reach.iterator_variables():
             undo.callback(variable.set, variable.get())
             variable.set(_refusing_iterator())
         for module in new:
-            _save_module(module, undo, attributes=not sharded)
+            _save_module(module, undo, search, attributes=not sharded)
         hooks.add(new)
         if thread.differentiating:
             hooks.drop_backward_hooks(new)
 
     with ExitStack() as undo:
-        reach = ReachableState()
-        hooks = HookFilter(undo, reach, hooked_modules=hooked_modules)
+        reach, search = ReachableState(), _ContainerSearch()
+        undo.callback(reach.drop_appended_items)
+        hooks = HookFilter(undo, reach, hooked_modules=hooked_modules, may_refuse=not sharded)
         undo.callback(save_random_state())
         if accelerators:
             undo.enter_context(torch.random.fork_rng(accelerators, device_type=accelerators[0].type))
@@ -80,6 +81,30 @@ def restoring_state(
         for module in modules:
             save(module)
         yield
+        if not sharded and reach.left_out_data_changed_length():
+            raise ChangesLargeData
+
+
+class _ContainerSearch:
+    """Finds the containers in modules' attributes, named by the code or not, within one budget for all."""
+
+    def __init__(self) -> None:
+        self._budget = ITEM_BUDGET
+
+    def in_module(self, module: nn.Module) -> Iterator[Any]:
+        """Yield a module's own tables, whatever their size, and the short containers in its attributes."""
+        tables = {id(table): table for table in (vars(module), *registered(module)) if type(table) is dict}
+        yield from tables.values()
+        for value in vars(module).values():
+            if id(value) not in tables:
+                yield from self._in_value(value, _MAX_DEPTH)
+
+    def _in_value(self, value: Any, depth: int) -> Iterator[Any]:
+        if depth and type(value) in _CONTAINERS and len(value) <= min(MAX_ITEMS, self._budget):
+            self._budget -= len(value)
+            yield value
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from self._in_value(item, depth - 1)
 
 
 def _refusing_iterator() -> Iterator[Any]:
@@ -88,10 +113,10 @@ def _refusing_iterator() -> Iterator[Any]:
     raise Unmeasurable("it takes items from an iterator")
 
 
-def _save_module(module: nn.Module, undo: ExitStack, *, attributes: bool) -> None:
+def _save_module(module: nn.Module, undo: ExitStack, search: _ContainerSearch, *, attributes: bool) -> None:
     """Give the module copies of its buffers to work on, and have ``undo`` put back its containers."""
     state = vars(module)
-    for holder in _containers(state, _MAX_DEPTH) if attributes else [module._buffers]:
+    for holder in search.in_module(module) if attributes else [module._buffers]:
         undo.callback(holder.extend if isinstance(holder, list | deque) else holder.update, holder.copy())
         undo.callback(holder.clear)
     module._buffers.update({name: b.clone() for name, b in module._buffers.items() if b is not None})
@@ -102,12 +127,3 @@ def _save_module(module: nn.Module, undo: ExitStack, *, attributes: bool) -> Non
                 undo.callback(setattr, parameter, "grad", parameter.grad)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             module.require_forward_param_sync = False  # or it would broadcast the buffers
-
-
-def _containers(holder: Any, depth: int) -> Iterator[Any]:
-    """Yield a container and those inside it, down to ``depth``."""
-    yield holder
-    if depth and len(holder) <= _MAX_ITEMS:
-        for value in holder.values() if isinstance(holder, dict) else holder:
-            if type(value) in _CONTAINERS:
-                yield from _containers(value, depth - 1)

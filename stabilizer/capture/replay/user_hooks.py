@@ -29,11 +29,18 @@ class HookFilter:
     Args:
         model_code: What the model's own code can reach. A hook that leaves something there takes part.
         hooked_modules: The ids of the only modules whose hooks may run, if the real run skipped some.
+        may_refuse: Whether to raise `Unmeasurable` at a hook that may change data too large to save.
     """
 
     def __init__(
-        self, undo: ExitStack, model_code: ReachableState, *, hooked_modules: Collection[int] | None = None
+        self,
+        undo: ExitStack,
+        model_code: ReachableState,
+        *,
+        hooked_modules: Collection[int] | None = None,
+        may_refuse: bool = False,
     ) -> None:
+        self._may_refuse = may_refuse
         self._undo, self._model_code, self._hooked_modules = undo, model_code, hooked_modules
         self._thread = threading.get_ident()
         self._observers: dict[int, tuple[Callable[..., Any], list[Write]]] = {}  # by the hook's id
@@ -70,6 +77,7 @@ class HookFilter:
         self._model_code.add(hook)
         owner = getattr(hook, "__self__", hook)  # its attributes count even if its class is installed
         own = ReachableState(hook, None if isinstance(owner, nn.Module) else getattr(owner, "__dict__", None))
+        own.protect_left_out_data(may_refuse=self._may_refuse)
         self._undo.callback(own.save())
         own.copy_small_tensors()
 
