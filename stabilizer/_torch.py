@@ -38,19 +38,25 @@ without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 def has_dispatch_modes() -> bool:
+    """Return whether any dispatch mode is active."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
 def in_func_transform() -> bool:
+    """Return whether a ``torch.func`` transform, such as vmap or grad, is running."""
     return torch._C._are_functorch_transforms_active()
 
 
 def is_func_transformed(tensor: Tensor) -> bool:
+    """Return whether a ``torch.func`` transform has wrapped this tensor."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def version(tensor: Tensor) -> int | None:
-    """A count of in-place changes. It misses those through ``.data``, and inference tensors have none."""
+    """Return how often a tensor was changed in place, or None for an inference tensor.
+
+    The count misses changes through ``.data``.
+    """
     return None if tensor.is_inference() else tensor._version
 
 
@@ -83,31 +89,32 @@ WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modul
 
 
 def is_managed_by_fsdp(layer: nn.Module) -> bool:
-    """Both FSDP1 and FSDP2 put this mark on every module they shard."""
+    """Return whether FSDP1 or FSDP2 shards this module. Both mark every module that they shard."""
     return getattr(layer, "_is_fsdp_managed_module", False)
 
 
 def is_managed_by_fsdp1(layer: nn.Module) -> bool:
-    """Whether it holds a flat parameter, or views of one."""
+    """Return whether this module holds one of FSDP1's flat parameters, or views of one."""
     return any(getattr(weight, "_fsdp_flattened", False) for weight in layer.parameters(recurse=False))
 
 
 def replica_key(module: nn.Module) -> int:
-    """The same for a module and the replicas that ``nn.DataParallel`` makes of it."""
+    """Return a number that a module shares with the replicas that ``nn.DataParallel`` makes of it."""
     return id(module._forward_hooks)
 
 
 def is_replica(module: nn.Module) -> bool:
+    """Return whether ``nn.DataParallel`` made this module as a copy of another."""
     return vars(module).get("_is_replica", False)
 
 
 def has_packed_projection(layer: nn.MultiheadAttention) -> bool:
-    """Whether its forward reads ``in_proj_weight``, and not a weight each for q, k and v."""
+    """Return whether the layer's forward reads ``in_proj_weight``, and not a weight each for q, k and v."""
     return layer._qkv_same_embed_dim
 
 
 def copy_format_versions(source: Mapping[Any, Any], target: Mapping[Any, Any]) -> None:
-    """A state dict carries its layers' format versions beside its items."""
+    """Give one state dict the layers' format versions that another carries beside its items."""
     if hasattr(source, "_metadata"):
         vars(target)["_metadata"] = source._metadata
 
@@ -123,7 +130,7 @@ def global_forward_hook(hook: Callable[..., Any]) -> Iterator[None]:
 
 
 def forward_hooks(module: nn.Module | None) -> list[tuple[dict[int, Any], int, int]]:
-    """A module's forward hooks and pre-hooks, or with None the global ones.
+    """Return a module's forward hooks and pre-hooks, or with None the global ones.
 
     Each is given as its table, its key there, and how many arguments it takes after the module.
     """
@@ -137,12 +144,12 @@ def forward_hooks(module: nn.Module | None) -> list[tuple[dict[int, Any], int, i
 
 
 def registered(module: nn.Module) -> list[dict[str, Any]]:
-    """The tables of its parameters, its buffers and its children, which are not among its attributes."""
+    """Return a module's tables of parameters, buffers and children, whose entries ``vars`` does not list."""
     return [module._parameters, module._buffers, module._modules]
 
 
 def backward_hook_tables(module: nn.Module | None) -> list[dict[int, Any]]:
-    """The tables of a module's backward hooks and pre-hooks, or with None the global ones."""
+    """Return the tables of a module's backward hooks and pre-hooks, or with None the global ones."""
     if module is None:
         return [nn_module._global_backward_pre_hooks, nn_module._global_backward_hooks]
     return [module._backward_pre_hooks, module._backward_hooks]
@@ -176,7 +183,7 @@ def move_step_hooks_inward(
 
 
 def is_priming_optimizer() -> bool:
-    """Whether torch.distributed.checkpoint is taking a mock step, to make the optimizer set up its state."""
+    """Return whether torch.distributed.checkpoint is taking a mock step, to set up optimizer state."""
     return locals_of_caller("_init_optim_state") is not None
 
 
@@ -184,14 +191,14 @@ def is_priming_optimizer() -> bool:
 
 
 def in_context_parallel() -> bool:
-    """Whether ``scaled_dot_product_attention`` now works on one rank's part of each sequence."""
+    """Return whether ``scaled_dot_product_attention`` now works on one rank's part of each sequence."""
     tensor: Any = sys.modules.get("torch.distributed.tensor")
     handlers = tensor.DTensor._op_dispatcher._custom_op_handlers if tensor else ()
     return getattr(torch.ops.aten, SDPA_FLASH).default in handlers
 
 
 def in_pipeline_rehearsal() -> bool:
-    """Whether a pipeline stage is running on made-up inputs, to learn the shapes of its outputs."""
+    """Return whether a pipeline stage is running on made-up inputs, to learn the shapes of its outputs."""
     names = ("_shape_inference", "_forward_metadata_inference")
     return "torch.distributed.pipelining" in sys.modules and any(f.f_code.co_name in names for f in _stack())
 
@@ -200,6 +207,7 @@ def in_pipeline_rehearsal() -> bool:
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
+    """Return whether this is the wrapper that ``torch.compile`` returns for a module."""
     return "_orig_mod" in module._modules
 
 
@@ -214,9 +222,10 @@ class CompiledCall:
     cuda_graphs: bool
 
     def target(self) -> tuple[nn.Module | None, str]:
-        """The module whose method the function is, under any decorators, and the function's name.
+        """Return the module whose method the function is, if any, and the function's name.
 
-        A module's call goes by "forward", and the part that ``flex_attention`` compiles by its name.
+        It looks through decorators. A module's call goes by "forward", and the part that
+        ``flex_attention`` compiles by "flex_attention".
         """
         function: Any = self.function
         while not isinstance(function, nn.Module):
@@ -231,7 +240,7 @@ class CompiledCall:
 
 
 def running_compiled() -> CompiledCall | None:
-    """The outermost such call among the callers, even if compilation is turned off."""
+    """Return the outermost running call of compiled code, if any, even if compilation is turned off."""
     wrappers = [frame for frame in _stack() if _is_compile_wrapper(frame)]
     return _compiled_call(wrappers[-1]) if wrappers else None
 
@@ -274,9 +283,10 @@ def around_compiled_calls(around: Callable[[CompiledCall], AbstractContextManage
 
 
 def compiled_call_site() -> tuple[list[tuple[CodeType, int]], list[nn.Module]]:
-    """Where compiled code is: its instructions, and the modules whose forward Dynamo has not inlined.
+    """Return where compiled code now is: its instructions, and the modules that Dynamo has not inlined.
 
-    Both lists begin at the outside. Dynamo and Inductor make new code objects for each graph.
+    An instruction is a code object and an offset in bytes. Both lists begin at the outermost call. Dynamo and
+    Inductor make new code objects for each graph.
     """
     places, modules = [], []
     frames = list(_stack())
@@ -314,10 +324,12 @@ class DispatchMode(TorchDispatchMode):
 
 
 def _is_compile_wrapper(frame: FrameType) -> bool:
+    """Return whether this frame is Dynamo's wrapper around a compiled function."""
     return frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename
 
 
 def _compiled_call(frame: FrameType) -> CompiledCall:
+    """Describe the call that a frame of Dynamo's wrapper is making."""
     variables = frame.f_locals
     backend, config = variables["callback"], variables["self"].compiler_config
     while hasattr(backend, "_torchdynamo_orig_backend"):
@@ -341,11 +353,12 @@ def divert_flex_operator(handle: Callable[..., Any]) -> Iterator[None]:
 
 
 def flex_operator(*args: Any) -> Any:
+    """Call the higher-order operator behind ``flex_attention``."""
     return torch.ops.higher_order.flex_attention(*args)
 
 
 def indexing_under_vmap() -> AbstractContextManager[Any]:
-    """Lets a ``score_mod`` index its own tensors with vmapped scalars, as flex does."""
+    """Return a context in which a ``score_mod`` can index tensors with vmapped scalars, as under flex."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     return TransformGetItemToIndex()
@@ -355,16 +368,21 @@ def indexing_under_vmap() -> AbstractContextManager[Any]:
 
 
 def in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 def running_backward_node() -> Any:
+    """Return the autograd node whose backward is running, or None."""
     return torch._C._current_autograd_node()
 
 
 def running_functions(module: nn.Module) -> tuple[list[Any], bool]:
-    """The nodes of the autograd Functions now in their forward, which is how reentrant checkpointing works
-    in any library, and whether a checkpoint of either kind began inside the running call of ``module``."""
+    """Return the nodes of the autograd Functions now in their forward, and a flag for checkpointing.
+
+    Reentrant checkpointing is such a Function in any library. The flag is whether a checkpoint, reentrant or
+    not, began inside the running call of ``module``.
+    """
     nodes, inside_module, module_reached = [], False, False
     for frame in _stack():
         code, began = frame.f_code, False
@@ -380,7 +398,10 @@ def running_functions(module: nn.Module) -> tuple[list[Any], bool]:
 
 
 def running_checkpoints() -> list[Any]:
-    """The records of the non-reentrant checkpoints now in their forward, held by their saved-tensor hooks."""
+    """Return torch's records of the non-reentrant checkpoints that are now in their forward.
+
+    They are found through their saved-tensor hooks, which hold them.
+    """
     autograd: Any = torch._C._autograd
     stack = []
     while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:  # only the top is visible
@@ -402,25 +423,31 @@ def divert_recomputation(checkpoint: Any, handle: Callable[..., Any]) -> None:
 
 
 def called_by_torch_forward(depth: int) -> bool:
-    """Whether the function ``depth`` calls above the one that asks is the forward of a torch.nn layer."""
+    """Return whether the function ``depth`` calls above the one that asks is a torch.nn layer's forward."""
     frame = sys._getframe(depth + 1)
     return frame.f_code.co_name == "forward" and frame.f_globals.get("__package__") == "torch.nn.modules"
 
 
 def locals_of_caller(name: str) -> Mapping[str, Any] | None:
-    """The variables of the innermost running function of this name, if there is one."""
+    """Return the variables of the innermost running function of this name, or None."""
     return next((frame.f_locals for frame in _stack() if frame.f_code.co_name == name), None)
 
 
 def live_instances(cls: type[T], *, collect_garbage: bool = False) -> list[T]:
-    """It looks at every object in the process, and by type, since a proxy's ``__class__`` may run code."""
+    """Return every instance of a class in the process.
+
+    It looks at every object, and goes by type, since a proxy's ``__class__`` may run code.
+    """
     if collect_garbage:
         gc.collect()
     return [found for found in gc.get_objects() if issubclass(type(found), cls)]
 
 
 def _stack() -> Iterator[FrameType]:
-    """The callers of the function that iterates. Holding its own frame would make a reference cycle."""
+    """Yield the frames of the callers of the function that iterates, the innermost first.
+
+    That function's own frame is left out, since to hold it would make a reference cycle.
+    """
     frame = sys._getframe(1).f_back
     while frame is not None:
         yield frame
@@ -428,6 +455,7 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _first_argument(frame: FrameType) -> Any:
+    """Return the value of a running function's first parameter, or None if it has none."""
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
@@ -455,14 +483,17 @@ COLLECTIVE_WAITS = ("wait_tensor", "_wrap_tensor_autograd")
 
 
 def inner_call(func: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, tuple[Any, ...], Any]:
-    """The operator that is really run. Compiled checkpointing wraps each that may draw random numbers."""
+    """Return the operator that a call really runs, with its args and kwargs.
+
+    Compiled checkpointing wraps each operator that may draw random numbers.
+    """
     if getattr(func, "__name__", "") in ("run_and_save_rng_state", "graphsafe_run_with_rng_state"):
         return args[0], args[1:], {name: value for name, value in kwargs.items() if name != "rng_state"}
     return func, args, kwargs
 
 
 def operator_schema(func: Any) -> torch.FunctionSchema | None:
-    """The schema of a ``torch.ops`` overload, or of a packet's default one. None for any other function."""
+    """Return the schema of a ``torch.ops`` overload, or of a packet's default one, and else None."""
     if isinstance(func, torch._ops.OpOverloadPacket):
         func = getattr(func, "default", None)
     return func._schema if isinstance(func, torch._ops.OpOverload) else None
