@@ -150,6 +150,7 @@ class Health:
     is_safe: bool  # there is no sign of an onset, so this is a state to roll back to
     is_collapsed: bool  # attention is saturated, even if that has raised no alarm yet
     is_in_trouble: bool  # it is collapsed, or a warning or an alarm stands
+    has_lr_jumped: bool  # at the sampled step, which may have ruined the weights after they were measured
     began_new: bool  # the run has been watched from initialisation
     acceptable_loss: float | None  # the highest at which the run is as good as at its last safe sample
     # From the latest sample alone, for a run that has no history to go by

@@ -50,6 +50,7 @@ class Detector:
             is_safe=self._is_safe,
             is_collapsed=is_collapsed,
             is_in_trouble=is_collapsed or self._incident is not None,
+            has_lr_jumped=rule.lr_jump(history) is not None,
             began_new=history.began_new,
             acceptable_loss=None if baseline is None else baseline + loss.least_rise(history),
             looks_new=rule.looks_new(latest),
@@ -105,7 +106,9 @@ class Detector:
         has_alarm = self._incident is not None and self._incident.alarm is not None
         if check.non_finite_weights:
             event = self._report_nan([], check)
-        elif not has_alarm and rule.ends_diverged(history, self._severe_causes):
+        elif not has_alarm and rule.ends_diverged(
+            history, has_other_evidence=bool(jump or self._severe_causes)
+        ):
             kind = "collapse" if self.health.is_collapsed else "diverged"
             layers = self._incident.layers if self._incident else []
             self._add_to_incident(kind, check, layers)

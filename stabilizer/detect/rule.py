@@ -121,13 +121,13 @@ def has_lr_step(lrs: Sequence[float]) -> bool:
     return any(later > thresholds.MAX_LR_JUMP * earlier for earlier, later in pairwise(lrs))
 
 
-def ends_diverged(history: History, severe: Collection[str]) -> bool:
+def ends_diverged(history: History, *, has_other_evidence: bool) -> bool:
     """Return whether a run's last reading is an alarm by itself, since no second one will come to confirm it.
 
     That takes a large rise of the loss, and evidence that training caused it, and not the data.
     """
     is_large = loss.is_rise_large(history) and loss.rise(history) > thresholds.MIN_RISE_NATS
-    return history.rises > 0 and is_large and bool(severe or history.rise_cause or lr_jump(history))
+    return history.rises > 0 and is_large and (has_other_evidence or history.rise_cause is not None)
 
 
 def looks_new(sample: Sample) -> bool:

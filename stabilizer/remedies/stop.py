@@ -65,7 +65,7 @@ class Stop(Remedy):
         self._remove(*self._kept)
 
     def on_sample(self, sample: Sample, health: Health) -> None:
-        if health.is_safe and not self.should_stop:
+        if health.is_safe and not health.has_lr_jumped and not self.should_stop:
             self._safe_samples += 1
             if is_snapshot_due(sample.step + 1, self._kept):
                 self._save(sample.step + 1)

@@ -169,3 +169,10 @@ def test_a_save_at_an_exception_does_not_overwrite_the_only_good_checkpoint(tmp_
     with pytest.raises(AssertionError):
         Run(tmp_path, {}, nan_at=35).train(Run.lightning, callbacks=[Crash()], checkpoint=checkpoint)
     assert good(tmp_path) == ["own/_last-good/step=30-m.ckpt"]
+
+
+def test_stop_keeps_no_checkpoint_of_the_step_at_which_the_rate_jumped(tmp_path):
+    loop = Loop(on_collapse="stop", snapshot_dir=tmp_path).train(50)
+    loop.optimizer.param_groups[0]["lr"] *= 300
+    loop.train(1)
+    assert len(good(tmp_path)) == len(checkpoint_losses(tmp_path)) == 2

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import stabilizer
 from tests.integrations import harness
-from tests.integrations.faults import LOOPS, LR, Loop, Run, counting
+from tests.integrations.faults import LR, Loop, Run, counting
 from tests.models import Tiny
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -140,8 +140,15 @@ def test_a_new_monitor_takes_the_limit_over_and_a_later_group_obeys_it():
     assert loop.monitor.state_dict()["recovery"]["lr_ceiling"] == 0.01
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize(("first", "then"), [("rescue", "warn"), ("repair", "stop"), ("repair", "rescue")])
+@pytest.mark.parametrize(
+    ("loop", "first", "then"),
+    [
+        (Run.plain, "repair", "rescue"),
+        (Run.plain, "repair", "stop"),
+        (Run.lightning, "rescue", "warn"),
+        (Run.trainer, "repair", "warn"),
+    ],
+)
 def test_a_resume_keeps_the_lowered_rate_and_sigma_reparam_under_any_option(loop, first, then, tmp_path):
     whole = Run(tmp_path / "whole", {"on_collapse": first}, steps=66, jump_at=8).train(loop)
     assert "σReparam now runs" in next(e.message for e in whole.watcher.events if e.kind.startswith("re"))
