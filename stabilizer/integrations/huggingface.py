@@ -181,12 +181,12 @@ class EntropyTrainerCallback(TrainerCallback):
                 with self._warnings.guard("keep the last good checkpoint"):
                     act(*arguments)
 
-        def save(original: Callable[..., None], model: Any, trial: Any) -> None:
+        def save(original: Callable[..., None], model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
             step, is_good = trainer.state.global_step, last_good.is_good(monitor)
             path = os.path.join(trainer._get_output_dir(trial), f"checkpoint-{step}")
             if not is_good:
                 on_disk(last_good.before_bad_save, path)
-            original(model, trial)
+            original(model, trial, *args, **kwargs)
             if is_good:
                 on_disk(last_good.after_good_save, path, step)
 

@@ -12,7 +12,8 @@ from ..distributed import is_dtensor
 
 def finite_mean(losses: Tensor) -> Tensor:
     """Return the mean of the finite entries, or NaN if there are none, in a tensor of its own."""
-    losses = losses.detach()
+    whole: Any = losses.detach()
+    losses = whole.full_tensor() if is_dtensor(whole) else whole  # as from `loss_parallel`
     if losses.numel() == 1:  # with a copy, since a CUDA graph reuses its output's memory
         return losses.reshape(()).to(torch.float32, copy=True)
     return losses.float().nan_to_num(math.nan, math.nan, math.nan).nanmean()
@@ -26,10 +27,7 @@ class Losses:
         self.new = 0
 
     def add(self, loss: Tensor | float) -> None:
-        value: Any = loss.detach() if isinstance(loss, Tensor) else float(loss)
-        if is_dtensor(value):  # as from `loss_parallel`
-            value = value.float().mean().full_tensor()
-        self.values.append(finite_mean(value) if isinstance(value, Tensor) else value)
+        self.values.append(finite_mean(loss) if isinstance(loss, Tensor) else float(loss))
         self.new += 1
 
     def mark_sampled(self) -> None:
