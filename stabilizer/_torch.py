@@ -433,14 +433,29 @@ def locals_of_caller(name: str) -> Mapping[str, Any] | None:
     return next((frame.f_locals for frame in _stack() if frame.f_code.co_name == name), None)
 
 
-def live_instances(cls: type[T], *, collect_garbage: bool = False) -> list[T]:
+def live_instances(cls: type[T]) -> list[T]:
     """Return every instance of a class in the process.
 
     It looks at every object, and goes by type, since a proxy's ``__class__`` may run code.
     """
+    return [found for found in gc.get_objects() if issubclass(type(found), cls)]
+
+
+def live_instances_by_class_name(matches: Callable[[str], object], *, collect_garbage: bool) -> list[Any]:
+    """Return every object in the process whose class has a name that matches.
+
+    An instance refers to its class, so the collector finds them with no Python loop over all objects.
+    """
     if collect_garbage:
         gc.collect()
-    return [found for found in gc.get_objects() if issubclass(type(found), cls)]
+    classes: dict[int, type] = {}
+    pending: list[type] = [object]
+    while pending:
+        if id(cls := pending.pop()) not in classes:
+            classes[id(cls)] = cls
+            pending += type.__subclasses__(cls)
+    wanted = {key: cls for key, cls in classes.items() if matches(cls.__name__)}
+    return [found for found in gc.get_referrers(*wanted.values()) if id(type(found)) in wanted]
 
 
 def _stack() -> Iterator[FrameType]:

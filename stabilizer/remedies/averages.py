@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from .._torch import live_instances
+from .._torch import live_instances_by_class_name
 
 # The attributes and classes that hold one: `ema`, `_average_model`, `AveragedModel`, `ModelEmaV3`...
 _NAME = re.compile(r"(^|_)(ema|swa|averaged?|avg)(_|$)|EMA|Ema(?![a-z])|Averaged?(?![a-z])")
@@ -82,9 +82,7 @@ class WeightAverages:
     def _other(self, *, collect_garbage: bool) -> str | None:
         """Return the class of an average of this model that is not among those found, or None."""
         known = {id(copy) for _, average in self._find() for copy in _copies(average)}
-        everything = live_instances(object, collect_garbage=collect_garbage)
-        kinds = {kind for kind in set(map(type, everything)) if _NAME.search(kind.__name__)}
-        for holder in (one for one in everything if type(one) in kinds):
+        for holder in live_instances_by_class_name(_NAME.search, collect_garbage=collect_garbage):
             for average in _unpacked(holder):
                 if self._is_average(average) and known.isdisjoint(map(id, _copies(average))):
                     return type(holder).__name__

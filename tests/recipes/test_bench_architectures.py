@@ -11,6 +11,7 @@ from stabilizer.recipes.benchmarks.architectures.run import check_in_subprocess
 from tests.cli.command import refusal, run, summary_in
 
 
+@pytest.mark.slow
 def test_the_command_counts_and_resumes(tmp_path):
     out = tmp_path / "out"
     run(

@@ -152,6 +152,7 @@ def test_the_search_goes_down_from_a_rate_that_already_fails():
     assert (lr, list(tried)) == (2, [8, 4, 2])
 
 
+@pytest.mark.slow
 def test_seeds_are_compared_with_their_best_plain_rate(tmp_path, capsys):
     run(
         "collapse",
@@ -186,6 +187,7 @@ def test_the_search_gives_up():
         find_stable_lr(scripted({2**i: 2.0 for i in range(99)}), 1)
 
 
+@pytest.mark.slow
 def test_the_found_pair_becomes_the_baseline_and_the_doubled_run(tmp_path):
     run("collapse", "gpt", "--find-lr", "--lr", 0.02, "--steps", 20, "--out", tmp_path)
     summary = summary_in(tmp_path)

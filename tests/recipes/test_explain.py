@@ -8,6 +8,7 @@ from stabilizer.recipes.model import GPT, Architecture
 from tests.cli.command import run, summary_in
 
 
+@pytest.mark.slow
 def test_the_figures_hold_the_known_values(tmp_path):
     run("explain", "--out", tmp_path)
     summary = summary_in(tmp_path)

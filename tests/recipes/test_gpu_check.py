@@ -18,6 +18,7 @@ def make(arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_runs_steps_from_a_copy_and_says_what_it_could_not_run(tmp_path):
     out = tmp_path / "out"
     done = make(f"--reduced --only triton --only compress --out {out}", HF_HUB_CACHE=str(tmp_path / "empty"))

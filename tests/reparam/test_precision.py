@@ -47,6 +47,7 @@ def test_a_layer_with_a_bias_under_autocast(create_graph, dtype, device):
 def test_float16_overflows_only_where_the_effective_weight_would(autocast, device, either_path):
     layer = nn.Linear(64, 64, device=device)
     nn.init.normal_(layer.weight, std=300)
+    nn.init.constant_(layer.bias, 0.1)  # which shows that the layer is new
     sigma_reparam(layer if autocast else layer.half(), gamma=1.0)
     x = (100 * torch.randn(4, 64, device=device)).to(layer.bias.dtype).requires_grad_()
     with torch.autocast(device, torch.float16, enabled=autocast):

@@ -125,6 +125,7 @@ def test_an_optimizer_shows_training_that_the_weights_do_not(sign):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_report_says_where_gamma_starts_and_why(form, caplog):
+    caplog.set_level("INFO", "stabilizer.reparam")
     after_the_call(GPT(), form)
     new = caplog.messages[-1]
     after_the_call(trained(), form)
