@@ -57,7 +57,7 @@ STEPS = {
         full="--lr 0.005 --lr 0.01 --lr 0.04 --lr 0.16",
         reduced="--lr 0.01 --steps 4",
     ),
-    "limit": Step("bench speed --only limit", reduced="--quick"),
+    "limit": Step("bench speed --only limit --only skip", reduced="--quick"),
     "speed": Step(
         "bench speed --only callback --only measure --only memory --only reparam", reduced="--quick"
     ),

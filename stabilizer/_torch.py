@@ -36,6 +36,7 @@ _INNERMOST_HOOKS = "stabilizer_innermost_hooks"
 
 # Each takes two lists of tensors, and on a GPU needs one launch for all of them.
 foreach_add_, foreach_sub_, foreach_copy_ = torch._foreach_add_, torch._foreach_sub_, torch._foreach_copy_
+foreach_norm = torch._foreach_norm
 sparse_indices = Tensor._indices  # `indices` needs a coalesced tensor, and coalescing waits for the device
 function_modes = torch.overrides._get_current_function_mode_stack  # the innermost last
 without_dispatch_modes = _disable_current_modes
@@ -197,6 +198,38 @@ def keep_step_hooks_innermost(
     """Move these hooks inward, and keep them inside any others that are moved inward later."""
     vars(optimizer)[_INNERMOST_HOOKS] = pre.id, post.id
     move_step_hooks_inward(optimizer, pre, post)
+
+
+def move_step_hook_outward(optimizer: torch.optim.Optimizer, pre: RemovableHandle) -> None:
+    """Make ``pre`` the first hook before a step."""
+    before: Any = optimizer._optimizer_step_pre_hooks
+    before.move_to_end(pre.id, last=False)
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether it is a fused optimizer of torch, whose step does nothing if its ``found_inf`` is 1."""
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return is_fused and getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """Return a ``GradScaler``'s own tensor, without a wait. It is None until a loss has been scaled."""
+    scale: Tensor | None = getattr(scaler, "_scale", None)
+    return scale
+
+
+def scalar_factor(product: Tensor) -> Tensor | None:
+    """Return the float32 tensor by which a loss was last multiplied. Ask before its backward pass."""
+    node: Any = product.grad_fn
+    while node is not None and node.name() in ("MulBackward0", "DivBackward0"):
+        # Under checkpointing, to read a saved tensor would recompute it.
+        if node.next_functions[1][0] is not None or node._raw_saved_other.unpack_hook is not None:
+            return None
+        factor = node._saved_other
+        if isinstance(factor, Tensor) and factor.numel() == 1 and factor.dtype == torch.float32:
+            return factor
+        node = node.next_functions[0][0]
+    return None
 
 
 def is_nested_step(optimizer: torch.optim.Optimizer) -> bool:

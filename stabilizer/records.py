@@ -1,15 +1,21 @@
 """The values that pass between capture, statistics, detection and reporting."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 ALARMS = ("collapse", "uniform", "non_finite", "diverged")
 ENDINGS = ("recovered", "rescued", "repaired")  # of an incident
+STREAKS = ("skipped", "spike")  # Their events come at a later sample than their own step.
+CAUSES = ("data", "weights", "not_reproducible")
+DATA_CAUSES = ("data", "not_reproducible")  # to which a lower learning rate is no answer
+WHOLE_MODEL = "*"  # the block under which a signal has its value for the whole model
 SUGGESTED_LR_CUT = 8  # Events suggest a learning rate this many times lower than the one that failed.
 
 # An additive mask hides a key at or below this value. It takes in -inf, every dtype's minimum, and the
@@ -113,6 +119,10 @@ class Sample:
     limits_updates: bool = False  # and likewise for limit_updates
     clipped_heads: int | None = None  # by QK-clip, after this step; None without it
     update_scale: float | None = None  # the mean factor of limit_updates in this step; None without it
+    skipped_steps: int | None = None  # so far; None where none can be skipped
+    cause: str | None = None  # of the latest spike or skipped steps, if any trouble now follows from those
+    non_finite_steps: int = 0  # skipped in a row, given only once they are too many to wait out
+    may_be_data: bool = False  # nothing says whether the data or the weights made those steps so
     # The weights that hold NaN or infinity after this step. None if they were not checked.
     non_finite_weights: tuple[str, ...] | None = None
     # Random numbers that tie the logs of a resumed run together: this monitor's own, and that of the monitor
@@ -127,6 +137,37 @@ class Sample:
         return {name: float(reduce(values)) for name, values in heads.items() if values is not None}
 
 
+class StepReading(NamedTuple):
+    """One step's loss, and what was decided about its gradient. NaN was not measured."""
+
+    step: int
+    loss: float
+    skipped: bool = False
+    non_finite: bool = False  # the gradient
+    high_loss: bool = False
+    high_norm: bool = False
+    norm: float = math.nan
+    usual_norm: float = math.nan
+    backward_loss: float = math.nan  # the sum over the step's backward passes, from which ``norm`` came
+
+    @classmethod
+    def of(cls, step: int, values: Sequence[float]) -> "StepReading":
+        """Read the loss, and any further fields, from numbers that have come from a device."""
+        loss, *decision = values
+        fields: list[Any] = [flag > 0.5 for flag in decision[:4]] + decision[4:]
+        return cls(step, loss, *fields)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is known of the batch of a bad step. Its fields' names are stored."""
+
+    cause: str | None = None
+    evidence: str = ""  # for the cause, or why there is none
+    place: str = ""  # a sentence that names the rank and the rows
+    path: str = ""  # at which the batch is saved
+
+
 def loss_noise(losses: Sequence[float]) -> float | None:
     """``Sample.loss_noise``, from the loss of each step. Unlike a standard deviation, a trend adds little."""
     return sum(abs(b - a) for a, b in pairwise(losses)) / (len(losses) - 1) if len(losses) > 1 else None
@@ -137,13 +178,15 @@ class Event:
     """Something the monitor has to say.
 
     The alarms are "collapse", "uniform", "non_finite" and "diverged"; the other kinds are "warning",
-    "recovered", "rescued", "repaired" and "limited".
+    "recovered", "rescued", "repaired", "limited", "skipped" and "spike". The last two have the first step of
+    their streak. ``cause`` is "data", "weights" or "not_reproducible", where a replay has shown it.
     """
 
     step: int
     kind: str
     layers: tuple[str, ...]
     message: str
+    cause: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,6 +48,33 @@ def test_step_hooks_can_be_moved_next_to_the_step():
     assert calls == ["outer pre", "inner pre", "inner post", "outer post"]
 
 
+def test_a_step_hook_can_be_moved_before_all_others():
+    optimizer, calls = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("earlier"))
+    _torch.move_step_hook_outward(
+        optimizer, optimizer.register_step_pre_hook(lambda *_: calls.append("moved"))
+    )
+    optimizer.step()
+    assert calls == ["moved", "earlier"]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_an_optimizer_that_skips_on_its_device_obeys_found_inf(kind):
+    weight = torch.ones(2, requires_grad=True)
+    assert not _torch.skips_on_device(kind([weight]))
+    optimizer, weight.grad = kind([weight], fused=True), torch.ones(2)
+    optimizer.found_inf = torch.tensor(1.0)
+    optimizer.step()
+    assert _torch.skips_on_device(optimizer) and weight.tolist() == [1, 1]
+
+
+def test_a_scaled_loss_has_its_scalers_own_tensor_as_a_factor():
+    scaler, loss = torch.amp.GradScaler("cpu"), torch.ones(2, requires_grad=True).sum()
+    assert _torch.loss_scale(scaler) is None and _torch.scalar_factor(loss * 2) is None
+    for scaled in (scaler.scale(loss), scaler.scale(loss) / 4):
+        assert _torch.scalar_factor(scaled) is _torch.loss_scale(scaler) is not None
+
+
 def test_the_innermost_step_hooks_stay_inside_those_that_are_moved_later():
     optimizer, calls = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
     inner, outer = (

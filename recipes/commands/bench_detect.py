@@ -21,10 +21,15 @@ def detect(
     rescue: Annotated[
         bool, typer.Option(help="Train the runs with an alarm again, with rescue and with repair.")
     ] = True,
+    faults: Annotated[
+        bool, typer.Option("--faults", help="Inject bad batches and other faults, and score skip_bad_steps.")
+    ] = False,
     out: Out = None,
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Untreated runs to train side by side.")] = 1,
 ) -> None:
     """Train runs that fail and runs that do not. Score the alarm beside simpler rules, and the remedies."""
+    if faults:
+        return _inject_faults(family, traces, out, jobs)
     import rich
 
     from stabilizer.cli.output import new_folder, write_summary
@@ -41,4 +46,22 @@ def detect(
     rich.print(
         rule_table(summary), "", outcome_table(summary), "", remedy_table(summary), "", mistake_table(summary)
     )
+    print(f"Summary: {folder / 'summary.json'}")
+
+
+def _inject_faults(family: list[str] | None, store: Path, out: Path | None, jobs: int) -> None:
+    import rich
+
+    from stabilizer.cli.output import new_folder, write_summary
+
+    from ..benchmarks.faults.report import tables
+    from ..benchmarks.faults.run import run
+    from ..benchmarks.faults.scenarios import FAMILIES, HELD_OUT
+
+    names = checked_families(family or HELD_OUT, FAMILIES)
+    prepare_store(store, out, option="--traces")
+    folder = new_folder(out, name="bench-faults")
+    summary = run(names, store, jobs=jobs)
+    write_summary(folder / "summary.json", summary)
+    rich.print(*tables(summary))
     print(f"Summary: {folder / 'summary.json'}")

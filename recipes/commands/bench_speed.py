@@ -7,7 +7,7 @@ import typer
 
 from stabilizer.cli.options import Out
 
-Part = StrEnum("Part", ["callback", "measure", "memory", "counts", "limit", "reparam", "import"])
+Part = StrEnum("Part", ["callback", "measure", "memory", "counts", "limit", "skip", "reparam", "import"])
 
 
 def speed(
@@ -17,7 +17,7 @@ def speed(
     ] = False,
     out: Out = None,
 ) -> None:
-    """Time the monitor, limit_updates and σReparam. Takes about 11 minutes on two idle cores."""
+    """Time the monitor, limit_updates, skip_bad_steps and σReparam. About 12 minutes on two idle cores."""
     from stabilizer.cli.output import new_folder
 
     from ..benchmarks.speed.plan import choose_plan

@@ -11,7 +11,9 @@ from .backends.handover import observe_attention
 from .compiled import keep_compiled
 from .errors import Unmeasurable, failure_reason
 from .layer_replay import LayerReplay, replaying_layer
+from .replay import save_random_state
 from .session import evaluating, intercept
+from .step_replay import replaying_step
 
 __all__ = [
     "LayerReplay",
@@ -22,4 +24,6 @@ __all__ = [
     "keep_compiled",
     "observe_attention",
     "replaying_layer",
+    "replaying_step",
+    "save_random_state",
 ]

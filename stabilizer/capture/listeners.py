@@ -24,6 +24,7 @@ _POINT_TO_POINT = ("all_to_all", "alltoall", "isend", "irecv", "send", "recv")
 
 
 AfterForward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+ReadOutput = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Listener:
     originals: Mapping[int, nn.Module] = field(default_factory=dict)  # its modules, by ``replica_key``
     compiled_sites: dict[Any, Any] = field(default_factory=dict)  # as earlier steps have found them
     after_forward: AfterForward | None = None  # (module, args, kwargs), as each forward ends
+    outputs: Mapping[int, ReadOutput] = field(default_factory=dict)  # by the id of any of its modules
     zeroed_layer: str | None = None  # whose logits are to be all zeros, in a replay
 
 

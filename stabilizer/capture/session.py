@@ -6,7 +6,7 @@ taken meanwhile is clean. They name the running module, and keep the function mo
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -25,12 +25,14 @@ from .listeners import (
     AfterForward,
     Frame,
     Listener,
+    ReadOutput,
     has_temperature,
     is_watched,
     listeners,
     observers,
     report_missed,
     thread,
+    untracked,
     unwind,
 )
 from .mode import AttentionMode
@@ -55,6 +57,7 @@ def intercept(
     temperature: Callable[[str, int], Tensor | None] | None = None,
     compiled_sites: dict[Any, Any] | None = None,
     after_forward: AfterForward | None = None,
+    outputs: Mapping[int, ReadOutput] | None = None,
 ) -> Iterator[None]:
     """Watch the attention that ``model`` runs inside the block, or set its temperature.
 
@@ -62,6 +65,7 @@ def intercept(
     ``miss(layer, reason)`` each that cannot be read. ``temperature(layer, heads)`` returns positive
     values [heads], or None to leave the layer alone; it is asked again when checkpointing recomputes.
     ``after_forward(module, args, kwargs)`` follows each forward of a module that can hold attention.
+    ``outputs`` has, by a module's id, a function of the same and its output, outside compiled code only.
 
     Compiled code runs uncompiled, unless this is inside ``keep_compiled`` and is given ``compiled_sites``:
     a dict to keep from one block to the next, in which it notes each kernel's layer.
@@ -70,8 +74,9 @@ def intercept(
     originals = {replica_key(module): module for module in model.modules()}
     remembered = {} if compiled_sites is None else compiled_sites
     listener = Listener(
-        attention_holders(model), names, observe, miss, temperature, originals, remembered, after_forward
-    )
+        attention_holders(model), names, observe, miss, temperature, originals, remembered, after_forward,
+        outputs or {},
+    )  # fmt: skip
     depth = len(thread.frames)
     with hooks, uncompiled if compiled_sites is None else nullcontext():
         listeners.append(listener)
@@ -148,6 +153,10 @@ def enter_module(running: nn.Module, args: tuple[Any, ...]) -> Any:
 
 def _leave_module(running: nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
     """Close the frame of a module call, as its hook, and report what could only be read at its end."""
+    for listener in listeners:
+        if id(running) in listener.outputs and len(rest) == 2 and not thread.replaying and observers():
+            with mode_off(), untracked():
+                listener.outputs[id(running)](running, args, *rest)
     if not thread.frames or not (thread.frames[-1].module is running or thread.frames[-1].replica is running):
         return
     frame = thread.frames.pop()

@@ -10,16 +10,23 @@ from ..diagnosis.style import status_tone
 
 _STYLE_OF_TONE = {"bad": "bold red", "good": "green", "doubt": "yellow"}
 _MAX_NAMED_LAYERS = 3  # for each incident; the page lists them all
+_MAX_SPIKES = 5
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
-    """Print each run's status, incidents, advice and notes."""
+    """Print each run's status, incidents, spikes, advice, notes and conclusion."""
     console = Console(soft_wrap=True)
     for verdict in verdicts:
         status = (verdict.status, _STYLE_OF_TONE[status_tone(verdict.status)])
         console.print(Text.assemble((verdict.name, "bold"), ": ", status, ". ", verdict.headline))
         incidents = [f"Incident {i}: {_describe_incident(one)}" for i, one in enumerate(verdict.incidents, 1)]
-        for line in filter(None, [verdict.onset, *incidents, *verdict.advice, *verdict.notes]):
+        spikes = [f"{event.kind}: {event.message}" for event in verdict.spikes[:_MAX_SPIKES]]
+        if more := len(verdict.spikes) - len(spikes):
+            spikes.append(f"The page and --json have {more} more of these.")
+        ending = f"Likely cause: {verdict.likely_cause}", f"Next step: {verdict.next_step}"
+        for line in filter(
+            None, [verdict.onset, *incidents, *spikes, *verdict.advice, *verdict.notes, *ending]
+        ):
             console.print(Text(f"  {line}"))
 
 

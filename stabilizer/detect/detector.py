@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ..records import Condition, Event, Health, Sample, non_finite_heads
+from ..records import ALARMS, Condition, Event, Health, Sample, non_finite_heads
 from . import loss, messages, rule, stored, thresholds
 from .history import History
 from .symptoms import ALARM_KINDS, NO_PROGRESS_CAUSES, Symptom, find_symptoms
@@ -67,7 +67,7 @@ class Detector:
         self._seen_since = {one.cause: self._seen_since.get(one.cause, history.age) for one in symptoms}
 
         nan_layers = [name for name, stats in sample.layers.items() if non_finite_heads(stats)]
-        has_nan = bool(nan_layers or sample.non_finite_weights)
+        has_nan = bool(nan_layers or sample.non_finite_weights or sample.non_finite_steps)
         event = self._report_nan(nan_layers, sample) if has_nan else self._report_symptoms(symptoms, sample)
         self._severe_causes = [symptom.cause for symptom in symptoms if symptom.is_severe]
 
@@ -80,7 +80,7 @@ class Detector:
         self._is_safe = self._incident is None and not symptoms and rule.is_steady(history)
         if self._is_safe:
             history.mark_safe()
-        return [] if event is None else [event]
+        return _with_cause(event, sample)
 
     def condition(self, check: Sample) -> Condition:
         """Return whether the weights are worth saving, given a ``check`` of them and of the latest steps."""
@@ -93,8 +93,11 @@ class Detector:
 
     def has_onset(self, check: Sample) -> bool:
         """Return whether the learning rate has jumped or the loss has risen, too lately to be confirmed."""
-        history = self._history_with(check)
-        return bool(rule.lr_jump(self._history) or rule.lr_jump(history) or loss.is_rising(history))
+        return self.has_lr_jumped(check) or loss.is_rising(self._history_with(check))
+
+    def has_lr_jumped(self, check: Sample) -> bool:
+        """Return whether the learning rate has jumped, at the latest sample or since."""
+        return bool(rule.lr_jump(self._history) or rule.lr_jump(self._history_with(check)))
 
     def finish(self, check: Sample, *, last_lrs: Sequence[float]) -> list[Event]:
         """Judge a ``check`` after the run's last step. Unless it returns an event, it changes nothing.
@@ -117,7 +120,7 @@ class Detector:
             self._add_to_incident("lr_jump", check, [])
             event = messages.ended_on_lr_jump(jump, check)
         self._is_safe &= event is None
-        return [] if event is None else [event]
+        return _with_cause(event, check)
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain values, a fixed number for each layer."""
@@ -146,12 +149,12 @@ class Detector:
         return history
 
     def _report_nan(self, layers: list[str], sample: Sample) -> Event | None:
-        """Raise the alarm for NaN in these layers' attention or, without any, in the weights."""
+        """Raise the alarm for NaN in these layers' attention or else in the weights or the gradients."""
         if not self._add_to_incident("non_finite", sample, layers):
             return None
         if layers:
             return messages.nan_attention(layers, sample, self._history)
-        return messages.nan_weights(sample)
+        return messages.nan_weights(sample) if sample.non_finite_weights else messages.nan_gradients(sample)
 
     def _report_symptoms(self, symptoms: list[Symptom], sample: Sample) -> Event | None:
         """Return the alarm or else the warning that the symptoms earn, unless the incident has had it."""
@@ -199,3 +202,9 @@ class Detector:
             return None
         self._incident, self._owes_alarm, self._history.stuck_loss = None, False, None
         return messages.recovered(incident.step, incident.layers, sample, self._history)
+
+
+def _with_cause(event: Event | None, sample: Sample) -> list[Event]:
+    if event is None:
+        return []
+    return [replace(event, cause=sample.cause) if event.kind in ALARMS else event]

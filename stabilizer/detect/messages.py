@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from ..records import SUGGESTED_LR_CUT, Event, Sample, non_finite_heads
+from ..records import DATA_CAUSES, SUGGESTED_LR_CUT, Event, Sample, non_finite_heads
 from . import thresholds
 from .history import History, RunStats
 from .symptoms import NO_PROGRESS_CAUSES, Symptom
@@ -18,7 +18,7 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
     loss = _change("loss", baseline.loss, now.loss)
     logit = _change("the median layer's max logit", baseline.logit, now.logit)
     overall = _change("mean normalised entropy", baseline.entropy, now.entropy)
-    where = _list([_name(name) for name in symptom.layers])
+    where = format_list([_name(name) for name in symptom.layers])
 
     def there(name: str, earlier: Mapping[str, float], latest: Mapping[str, float]) -> str:
         return _change(name, _mean(earlier, symptom.layers), _mean(latest, symptom.layers))
@@ -35,7 +35,7 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
     else:
         advice = "Keep a checkpoint from before now, in case an alarm follows."
     if symptom.cause == "saturation":
-        where = _list([_name(name) + _sharp_heads(sample, name) for name in symptom.layers])
+        where = format_list([_name(name) + _sharp_heads(sample, name) for name in symptom.layers])
         what = f"attention {'has collapsed' if alarm else 'is saturating'} in {where}"
         facts = [entropy, there("max logit there", baseline.logits, now.logits), loss]
     elif symptom.cause == "alike":
@@ -75,7 +75,7 @@ def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample,
     """Word an alarm that a resumed run has brought with it."""
     now, baseline = history.now, history.baseline
     what = f'this run has resumed with its "{kind}" alarm still standing. The trouble began at step {since}'
-    what += f" in {_list([_name(name) for name in layers])}" * bool(layers)
+    what += f" in {format_list([_name(name) for name in layers])}" * bool(layers)
     facts = [
         _change("mean normalised entropy", baseline.entropy, now.entropy),
         _change("loss", baseline.loss, now.loss),
@@ -86,6 +86,12 @@ def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample,
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     """Say which weights to go back to. A run that is ``stuck`` was so long before it showed."""
+    if sample.cause in DATA_CAUSES and history.safe_age is not None and history.first_step is not None:
+        fault = "Bad batches have" if sample.cause == "data" else "A step that does not repeat has"
+        return (
+            f"{fault} come just before. If the loss does not come back, go back to step "
+            f"{history.first_step + history.safe_age} or earlier, and resume with skip_bad_steps=True."
+        )
     # With attention so sharp, a repair can start afresh without any healthy state.
     repairable = history.now.entropy is not None and history.now.entropy < thresholds.SHARP_ENTROPY
     repair = ' Or resume with on_collapse="repair".' * repairable
@@ -110,7 +116,7 @@ def nan_attention(layers: Sequence[str], sample: Sample, history: History) -> Ev
     if len(layers) > 1:
         what += f", and in {len(layers) - 1} later layer{'s' * (len(layers) > 2)}"
     earlier = history.recent.logits.get(first)
-    facts = [] if earlier is None else [f"its max logit had been {_number(earlier)}"]
+    facts = [] if earlier is None else [f"its max logit had been {format_number(earlier)}"]
     advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
     return Event(sample.step, "non_finite", tuple(layers), _sentences(what, sample, facts, advice))
 
@@ -125,15 +131,23 @@ def nan_weights(sample: Sample) -> Event:
     return Event(sample.step, "non_finite", (), _sentences(what, sample, [], advice))
 
 
+def nan_gradients(sample: Sample) -> Event:
+    steps = sample.non_finite_steps
+    what = f"the gradient has been NaN or infinite for {steps} step{'s' * (steps > 1)}"
+    advice = "Check the latest batches and the precision. If they are fine, go back to an earlier checkpoint."
+    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], advice))
+
+
 def ended_diverged(kind: str, layers: Sequence[str], sample: Sample, history: History) -> Event:
     what = "the run's last steps have made the model much worse"
-    what += f", and attention has collapsed in {_list(list(map(_name, layers)))}" * (kind == "collapse")
+    what += f", and attention has collapsed in {format_list(list(map(_name, layers)))}" * (kind == "collapse")
     facts = [_change("loss", history.baseline.loss, history.now.loss)]
     return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _USE_EARLIER))
 
 
 def ended_on_lr_jump(factor: float, sample: Sample) -> Event:
-    what = f"the run has ended at {_number(factor)} times its recent learning rate, too soon to show any harm"
+    times = format_number(factor)
+    what = f"the run has ended at {times} times its recent learning rate, too soon to show any harm"
     advice = "Evaluate the final weights before you use them."
     return Event(sample.step, "warning", (), _sentences(what, sample, [], advice))
 
@@ -157,11 +171,11 @@ def _change(name: str, earlier: float | None, latest: float | None) -> str:
     if latest is None:
         return ""
     if earlier is None:
-        return f"{name} is {_number(latest)}"
-    return f"{name} went from {_number(earlier)} to {_number(latest)}"
+        return f"{name} is {format_number(latest)}"
+    return f"{name} went from {format_number(earlier)} to {format_number(latest)}"
 
 
-def _number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
@@ -187,10 +201,10 @@ def _heads(heads: Sequence[int], total: int) -> str:
         return ""
     if len(heads) == total:
         return " (all heads)"
-    return f" (head{'s' * (len(heads) > 1)} {_list([str(head) for head in heads])})"
+    return f" (head{'s' * (len(heads) > 1)} {format_list([str(head) for head in heads])})"
 
 
-def _list(names: Sequence[str]) -> str:
-    if len(names) > _MAX_NAMED + 1:
-        return f"{', '.join(names[:_MAX_NAMED])} and {len(names) - _MAX_NAMED} more"
+def format_list(names: Sequence[str], most: int = _MAX_NAMED) -> str:
+    if len(names) > most + 1:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
     return ", ".join(names)

@@ -81,3 +81,28 @@ LIMITED_FACTOR = 4.0  # by which limit_updates cuts the steps. At a good learnin
 LIMITED_SAMPLES = 5  # whose median is taken
 LIMITED_EARLY_STEPS = 200  # over which the limit's bound rises to its full size
 LIMITED_EARLY_ALLOWANCE = 4.0  # how much lower the bound is at first
+
+# A step that is far out of line with the steps before it
+OUTLIER_MIN_STEPS = 10  # that are seen before any is judged
+OUTLIER_OVER_NOISE = 6  # times the mean distance of a step from the level
+OUTLIER_RELATIVE_RISE = 0.35  # of the loss: single batches of healthy public runs come close to it
+OUTLIER_RISE_NATS = 0.75  # or the first loss, if less: a nearly solved task learns from its few hard batches
+OUTLIER_GRADIENT_FACTOR = 6  # times the gradient norm's level, beyond what a higher loss explains
+OUTLIER_STREAK_SHARE = 0.6  # of the limit, for a step that follows an outlier
+LASTING_STEPS = 50  # outliers in a row are a lasting change, and become the new level
+RECURRING_RAISE = (
+    0.15  # of the limit, after a streak that only just passed it, since those may be the data's own
+)
+MIN_RECURRING_RAISE = 0.01  # after any streak, so that outliers which keep coming are learned in the end
+RECURRING_DECAY = 5e-5  # a step, by which the limit comes down again
+SPIKE_OVER_NOISE = 10  # for a smaller rise of the loss, of MIN_RELATIVE_RISE, to count as a spike
+SPIKE_STEPS = 3  # for which such a rise must last
+
+# A router whose load has collapsed. Its spread is 0 if all tokens go to the same experts, and 1 if even.
+COLLAPSED_ROUTER_SPREAD = 0.1
+RECOVERED_ROUTER_SPREAD = 0.3
+ROUTER_SAMPLES = 5  # in a row, since new routers often collapse for a few steps and spread out again
+
+# A logged loss curve without attention, whose last window is compared with its best
+ENDS_DIVERGED_RISE = 0.05  # healthy public runs end within it
+ENDS_DIVERGED_OVER_NOISE = 6  # times the standard error of the difference. The best of 50 is low by chance.

@@ -27,8 +27,7 @@ class UpdateScaleWatch:
         self._reported = cut
         message = (
             f"Step {step}: limit_updates has scaled the steps by {scale:.2g}. The learning rate is probably "
-            f"too high by {cut:,.0f} times or more. This run needs no change. Lower the learning rate before "
-            "you train without the limit."
+            f"too high by {cut:,.0f} times or more. Lower it before you train without the limit."
         )
         return [Event(step, "limited", (), message)]
 

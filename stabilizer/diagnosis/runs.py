@@ -13,11 +13,20 @@ from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
 from statistics import median_high
 
-from ..loggers.scalars import HEADS, LOSS, MEAN_ENTROPY
+from ..loggers.scalars import GRAD_NORM, HEADS, LOSS, LR, MEAN_ENTROPY
 from ..records import ALARMS, Event
 from .duplicates import merge_duplicates
 from .readers.files import find_log_files, read_file, run_folder, run_path
-from .segments import USER_LOSS_TAGS, LogSegment, Series, UnreadPart, merge_events, natural_sort_key
+from .segments import (
+    USER_LOSS_TAGS,
+    USER_LR_TAGS,
+    USER_NORM_TAGS,
+    LogSegment,
+    Series,
+    UnreadPart,
+    merge_events,
+    natural_sort_key,
+)
 
 MAX_FOLDERS = 100
 
@@ -58,12 +67,24 @@ class RunLog:
     @property
     def loss(self) -> Series:
         """The loss that the monitor logged, or else the one that the user logged."""
-        return next((self.series[tag] for tag in (LOSS, *USER_LOSS_TAGS) if self.series.get(tag)), {})
+        return self._own_or_users(LOSS, USER_LOSS_TAGS)
+
+    @property
+    def grad_norm(self) -> Series:
+        return self._own_or_users(GRAD_NORM, USER_NORM_TAGS)
+
+    @property
+    def learning_rate(self) -> Series:
+        return {step: lr for step, lr in self._own_or_users(LR, USER_LR_TAGS).items() if math.isfinite(lr)}
+
+    def _own_or_users(self, own: str, users: Sequence[str]) -> Series:
+        """The longest of the user's counts, as the Trainer ends its log with the mean as ``train_loss``."""
+        return self.series.get(own) or max((self.series.get(tag, {}) for tag in users), key=len)
 
     @property
     def last_loss(self) -> float | None:
         """The last value of ``loss``, unless the user logged a NaN or infinite loss after it."""
-        ends = [max(one.items()) for tag in (LOSS, *USER_LOSS_TAGS) if (one := self.series.get(tag))]
+        ends = [max(one.items()) for one in (self.loss, *map(self.series.get, USER_LOSS_TAGS)) if one]
         if not ends:
             return None
         (step, loss), *own = ends

@@ -5,6 +5,7 @@ the whole model give it away, and the values under each prefix are a run of thei
 """
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,30 +17,70 @@ from typing import Any
 from ..loggers.scalars import (
     EVENT_LAYERS,
     EVENT_MARK,
+    GRAD_NORM,
     HEADS,
     LOG_ID,
+    LOG_Z,
     LOSS,
     LOSS_NOISE,
     LR,
     MAX_LOGIT,
     MEAN_ENTROPY,
     RESUMED_LOG_ID,
+    SKIPPED_STEPS,
     STATISTICS,
+    STREAK_START,
     UPDATE_SCALE,
     logged_name,
 )
-from ..records import ALARMS, ENDINGS, Event
-from ..signals import signal_names
+from ..records import ALARMS, CAUSES, ENDINGS, STREAKS, Event
+from ..signals import WeightSignals, signal_names
 
 Series = dict[int, float]
 """Step -> value, in the order of the steps."""
 
-USER_LOSS_TAGS = ("train/loss", "train_loss", "train_loss_step", "loss", "Loss/train")
+USER_LOSS_TAGS = (
+    "train/loss",
+    "train_loss",
+    "train_loss_step",
+    "train/loss_step",
+    "loss",
+    "Loss/train",
+    "training_loss",
+    "lm loss",
+)
+USER_NORM_TAGS = (
+    "train/grad_norm",
+    "grad_norm",
+    "train_grad_norm",
+    "gradient_norm",
+    "grad-norm",
+    "grad_2.0_norm_total",
+)
+USER_LR_TAGS = ("train/learning_rate", "learning_rate", "learning-rate", "train/lr", "lr")
+USER_TAGS = (*USER_LOSS_TAGS, *USER_NORM_TAGS, *USER_LR_TAGS)
 LAYER_ENTROPY = "attention_normalized_entropy/"
 _ID_TAGS = (LOG_ID, RESUMED_LOG_ID)
-_WHOLE_MODEL_TAGS = (MEAN_ENTROPY, MAX_LOGIT, LOSS, LOSS_NOISE, LR, UPDATE_SCALE)
+_WHOLE_MODEL_TAGS = (
+    MEAN_ENTROPY,
+    MAX_LOGIT,
+    LOSS,
+    LOSS_NOISE,
+    LR,
+    UPDATE_SCALE,
+    GRAD_NORM,
+    LOG_Z,
+    SKIPPED_STEPS,
+)
 _LAYER_PREFIXES = (*(f"attention_{statistic}/" for statistic in STATISTICS), HEADS)
-_BLOCK_PREFIXES = tuple(f"{signal}/" for signal in signal_names())
+_BLOCK_PREFIXES = tuple(f"{signal}/" for signal in WeightSignals.names)
+# Users log under such names as "grad_norm/" too, so these do not show that a monitor has taken a sample.
+_SHARED_PREFIXES = tuple(f"{name}/" for name in signal_names() if name not in WeightSignals.names)
+_STREAK_OF_TAG = {
+    STREAK_START.format(kind, cause or "unknown"): (kind, cause)
+    for kind in STREAKS
+    for cause in (*CAUSES, None)
+}
 _KINDS = ("limited", *ALARMS, "warning", *ENDINGS)  # as they follow each other within a step
 _KIND_OF_EVENT_TAG = {EVENT_MARK.format(kind): kind for kind in _KINDS}
 _EVENT_LAYER_PREFIXES = tuple(EVENT_LAYERS.format(kind) for kind in _KINDS)
@@ -103,7 +144,7 @@ class SegmentCollector:
         for prefix in sorted(self._prefixes, key=len, reverse=True):
             name = tag.removeprefix(prefix)
             if tag.startswith(prefix) and (
-                name in USER_LOSS_TAGS or name.startswith((*_SAMPLED_PREFIXES, *_EVENT_LAYER_PREFIXES))
+                may_be_users(name) or name.startswith((*_SAMPLED_PREFIXES, *_EVENT_LAYER_PREFIXES))
             ):
                 return prefix, name
         return None
@@ -124,7 +165,7 @@ class SegmentCollector:
             self._prefixes.add(prefix)
         if is_sampled(tag) and (not segment.steps or step > segment.steps[-1]):
             segment.steps.append(step)
-        if tag not in USER_LOSS_TAGS:
+        if not may_be_users(tag):
             self._latest = segment
         if tag in _ID_TAGS:
             (segment.log_ids if tag == LOG_ID else segment.resumed_log_ids).add(value)
@@ -183,14 +224,25 @@ def is_sampled(tag: str) -> bool:
     return tag in _WHOLE_MODEL_TAGS or tag.startswith(_SAMPLED_PREFIXES)
 
 
+def may_be_users(tag: str) -> bool:
+    """Tell whether a tag, without its prefix, is one that a run may log without any monitor."""
+    return tag in USER_TAGS or tag.startswith(_SHARED_PREFIXES)
+
+
 def is_never_nan(tag: str) -> bool:
     """Tell whether a NaN under this tag, without its prefix, can only stand for an empty cell."""
-    return tag in (*_ID_TAGS, *_KIND_OF_EVENT_TAG, LR, UPDATE_SCALE)
+    return tag in (*_ID_TAGS, *_KIND_OF_EVENT_TAG, *_STREAK_OF_TAG, LR, UPDATE_SCALE, SKIPPED_STEPS)
 
 
 def event_from_json(data: dict[str, Any]) -> Event:
     """Make an event from the JSON that the monitor writes, with its layers named as in the tags."""
-    return Event(data["step"], data["kind"], tuple(map(logged_name, data["layers"])), data["message"])
+    return Event(
+        data["step"],
+        data["kind"],
+        tuple(map(logged_name, data["layers"])),
+        data["message"],
+        data.get("cause"),
+    )
 
 
 def merge_events(events: list[Event], others: list[Event]) -> list[Event]:
@@ -209,7 +261,7 @@ def merge_events(events: list[Event], others: list[Event]) -> list[Event]:
 
 def _starts_new_segment(segment: LogSegment, tag: str, step: int) -> bool:
     """Tell whether the steps go back, or a new monitor begins later than those of the segment."""
-    if not segment.steps or tag in USER_LOSS_TAGS:
+    if not segment.steps or may_be_users(tag):
         return False
     return step < segment.steps[-1] or (tag == LOG_ID and step > segment.steps[0])
 
@@ -217,7 +269,11 @@ def _starts_new_segment(segment: LogSegment, tag: str, step: int) -> bool:
 @lru_cache(maxsize=65536)
 def _split_whole_model_tag(tag: str) -> tuple[str, str] | None:
     """Return (prefix, tag without it) for a tag that ends in one of the ``stabilizer/`` names."""
-    names = (name for name in (*_ID_TAGS, *_WHOLE_MODEL_TAGS, *_KIND_OF_EVENT_TAG) if tag.endswith(name))
+    names = (
+        name
+        for name in (*_ID_TAGS, *_WHOLE_MODEL_TAGS, *_KIND_OF_EVENT_TAG, *_STREAK_OF_TAG)
+        if tag.endswith(name)
+    )
     return next(((tag.removesuffix(name), name) for name in names), None)
 
 
@@ -230,4 +286,11 @@ def _events_from_scalars(segment: LogSegment) -> list[Event]:
         marks = [segment.series.get(tag, {}), *layers.values()]  # an export may have either without the other
         for step in {step for series in marks for step, value in series.items() if value == 1}:
             events.append(Event(step, kind, tuple(n for n, s in layers.items() if s.get(step) == 1), ""))
+    for tag, (kind, cause) in _STREAK_OF_TAG.items():
+        # A table may have filled its gaps with 0, and no streak begins at a run's first step.
+        events += [
+            Event(int(x), kind, (), "", cause)
+            for x in segment.series.get(tag, {}).values()
+            if 0 < x < math.inf
+        ]
     return events

@@ -1,14 +1,16 @@
 """What a run's log says: its last state, each incident, when the trouble began, and in which layers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from ..detect import UpdateScaleWatch
-from ..loggers.scalars import UPDATE_SCALE
-from ..records import ALARMS, Event
+from ..detect import RouterWatch, UpdateScaleWatch
+from ..loggers.scalars import SKIPPED_STEPS, UPDATE_SCALE
+from ..records import ALARMS, STREAKS, Event
+from .conclusion import conclude
 from .events import find_events
 from .incidents import Incident, group_incidents
+from .loss_curve import find_alarm, find_spikes
 from .runs import RunLog
 from .segments import Series
 
@@ -23,9 +25,8 @@ _HEADLINES = {
     "warning": "A warning stands",
 }
 _NOT_MEASURED = (
-    "Add stabilizer.EntropyCallback() to the Trainer's callbacks, or give an AttentionMonitor the writer. If "
-    "it was there, look for its warning in the run's output. For saved Hugging Face checkpoints, use "
-    "stabilizer inspect."
+    "If the run had stabilizer's callback, or a monitor with this writer, look for its warning in the run's "
+    "output. For saved Hugging Face checkpoints, use stabilizer inspect."
 )
 
 
@@ -63,11 +64,14 @@ class Verdict:
     incident: Incident | None  # the one that stands, or else the latest with an alarm, or else the latest
     incidents: list[Incident]  # all, oldest first
     layers: list[Layer]
+    spikes: list[Event]  # of the kinds "spike" and "skipped"
+    likely_cause: str
+    next_step: str
 
     @property
     def events(self) -> list[Event]:
-        """The events of all incidents, oldest incident first."""
-        return [event for incident in self.incidents for event in incident.events]
+        """The events of all incidents, oldest incident first, and then the spikes."""
+        return [*(event for incident in self.incidents for event in incident.events), *self.spikes]
 
 
 class Findings(list[Verdict]):
@@ -80,13 +84,21 @@ class Findings(list[Verdict]):
 
 def make_verdict(run: RunLog) -> Verdict:
     """Decide a run's status from its events, and say what its log cannot show."""
-    measured, found = run.measured_steps, find_events(run)
+    spikes = [_with_message(event) for event in run.events if event.kind in STREAKS]
+    # A router's warning is no part of an incident. Its scalars say whether it stands.
+    routers, router_warnings = _collapsed_routers(run)
+    own = [event for event in run.events if event.kind not in STREAKS and not _is_about_routers(event, run)]
+    measured, found = run.measured_steps, find_events(replace(run, events=own))
     notes = found.notes + _late_layer_notes(run, measured)
     abandoned_alarms = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
     for event in abandoned_alarms:
         message = event.message or f"Step {event.step}."
         notes.append(f"The replaced steps held an alarm. {event.kind}: {message}")
     incidents = group_incidents(found.events)
+    if not measured:
+        spikes = spikes if run.steps else find_spikes(run.loss, run.grad_norm)
+        if not any(one.ended is None and one.kind in ALARMS for one in incidents):
+            incidents += group_incidents(find_alarm(run.loss, run.grad_norm))
     latest = max(reversed(incidents), key=_urgency, default=None)
     damage = [part.note for part in run.unread if part.damaged]
     doubts = damage + _unmeasured_end(run, measured) + found.doubts
@@ -98,9 +110,18 @@ def make_verdict(run: RunLog) -> Verdict:
         # After an alarm, a warning tells how the run was stopped or why a remedy gave up.
         last_of_kind = [event for event in latest.events if event.kind == latest.kind][-1]
         advice = [event.message for event in latest.events[latest.events.index(last_of_kind) :]]
+        headline += "" if measured else " Attention was not measured."
     elif not measured:
         status, advice = "not measured", [_NOT_MEASURED]
-        headline = "This log holds no normalised attention entropy, so it says nothing about collapse."
+        headline = "Attention was not measured, so this log says nothing about collapse."
+        headline += " The loss has not diverged." * (
+            len(run.loss) >= 2 * _MIN_SAMPLES and math.isfinite(run.last_loss or 0)
+        )
+    elif routers:
+        status, headline = (
+            "warning",
+            f"The load has collapsed in {len(routers)} router{'s' * (len(routers) > 1)}.",
+        )
     elif latest is not None and latest.outcome is not None:
         status = "no alarm" if caveats else latest.outcome
         headline = f"{latest.outcome.capitalize()} at step {latest.ended}, after “{latest.kind}” at step "
@@ -112,6 +133,9 @@ def make_verdict(run: RunLog) -> Verdict:
         if abandoned_alarms:
             alarm = abandoned_alarms[-1]
             headline += f" A resume went back to before the “{alarm.kind}” of step {alarm.step}."
+    if spikes:
+        headline += f" {_describe_spikes(spikes, run)}"
+    conclusion = conclude(run, status, latest, spikes, routers)
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
     layers = _summarize_layers(run, incident, measured)
     return Verdict(
@@ -122,7 +146,7 @@ def make_verdict(run: RunLog) -> Verdict:
         inconclusive=bool(doubts),
         headline=headline,
         onset=_describe_onset(incident, layers) if incident is latest else "",
-        advice=advice + _limit_advice(run),
+        advice=advice + router_warnings + _limit_advice(run),
         notes=caveats + gaps + run.notes + notes,
         first_step=run.steps[0] if run.steps else None,
         last_step=run.steps[-1] if run.steps else None,
@@ -130,6 +154,9 @@ def make_verdict(run: RunLog) -> Verdict:
         incident=incident,
         incidents=incidents,
         layers=layers,
+        spikes=spikes,
+        likely_cause=conclusion.likely_cause,
+        next_step=conclusion.next_step,
     )
 
 
@@ -143,6 +170,39 @@ def _limit_advice(run: RunLog) -> list[str]:
     watch = UpdateScaleWatch()
     events = [event for point in run.series.get(UPDATE_SCALE, {}).items() for event in watch.update(*point)]
     return [event.message for event in events[-1:]]
+
+
+def _collapsed_routers(run: RunLog) -> tuple[list[str], list[str]]:
+    """Return the routers that end collapsed, and the warnings that name them."""
+    watch, spreads = RouterWatch(), run.series_with_prefix("router_spread/")
+    steps = sorted({step for series in spreads.values() for step in series})
+    events = [
+        event
+        for step in steps
+        for event in watch.update(step, {name: s[step] for name, s in spreads.items() if step in s})
+    ]
+    latest = {name: event.message for event in events for name in event.layers if name in watch.collapsed}
+    return watch.collapsed, list(dict.fromkeys(latest.values()))
+
+
+def _is_about_routers(event: Event, run: RunLog) -> bool:
+    return bool(event.layers) and all(f"router_spread/{name}" in run.series for name in event.layers)
+
+
+def _with_message(event: Event) -> Event:
+    """Word a streak that a table has only as a scalar."""
+    what = "steps were skipped from here on" if event.kind == "skipped" else "the loss was far out of line"
+    cause = "" if event.cause is None else f" A replay gave the cause “{event.cause}”."
+    return replace(event, message=event.message or f"Step {event.step}: {what}.{cause}")
+
+
+def _describe_spikes(spikes: list[Event], run: RunLog) -> str:
+    count, streaks = (sum(event.kind == kind for event in spikes) for kind in ("spike", "skipped"))
+    skipped = max(int(last_value(run.series.get(SKIPPED_STEPS)) or 0), streaks)
+    sentences = [f"The loss had {count} spike{'s' * (count > 1)}."] * bool(count)
+    return " ".join(
+        sentences + [f"At least {skipped} step{'s were' if skipped > 1 else ' was'} skipped."] * bool(skipped)
+    )
 
 
 def _urgency(incident: Incident) -> tuple[bool, bool, int]:

@@ -15,17 +15,21 @@ from .ranks import (
     is_distributed,
     is_first_rank,
     raise_on_all_ranks,
+    rank,
     sum_over_ranks,
+    world_size,
 )
 from .shard_state import with_dtensors, with_local_shards
 from .sharding import (
     FlatStack,
     call_needs_other_ranks,
     flat_stack,
+    fsdp1_shard_counts,
     is_flattened,
     is_sharded,
     own_values,
     reshard,
+    shard_count,
     zero_optimizer,
 )
 
@@ -45,6 +49,7 @@ __all__ = [
     "broadcast_on_mesh",
     "call_needs_other_ranks",
     "flat_stack",
+    "fsdp1_shard_counts",
     "gather_corner",
     "is_distributed",
     "is_dtensor",
@@ -58,11 +63,14 @@ __all__ = [
     "numbers_on",
     "own_values",
     "raise_on_all_ranks",
+    "rank",
     "reshard",
+    "shard_count",
     "shard_numbers",
     "sum_over_ranks",
     "sum_over_shards",
     "with_dtensors",
     "with_local_shards",
+    "world_size",
     "zero_optimizer",
 ]

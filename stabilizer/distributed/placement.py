@@ -41,6 +41,7 @@ class Placement:
             self.model, stages = model, []
         names = all_names(self.model)[0]
         self.has_loss = not stages or any(stage.is_last for stage in stages)
+        self.is_pipeline = bool(stages)
         self.is_split = bool(stages) or tensor_parallel is not None
         self.has_plain_shards = tensor_parallel is not None and not any(
             map(is_dtensor, self.model.parameters())

@@ -21,12 +21,12 @@ _blocks: list[Exception | None] = []
 
 
 def is_first_rank() -> bool:
-    return _rank() == 0
+    return rank() == 0
 
 
 def is_distributed() -> bool:
     """Whether there are several ranks."""
-    return _has_process_group() and dist.get_world_size() > 1
+    return world_size() > 1
 
 
 def barrier() -> None:
@@ -53,7 +53,7 @@ def broadcast_first(own: Value | None) -> Value | None:
     """Return the value of the lowest rank that has one, or None if no rank has."""
     if not is_distributed():
         return own
-    (source,) = all_reduce_max([-inf if own is None else -_rank()])
+    (source,) = all_reduce_max([-inf if own is None else -rank()])
     box = [own]
     if source > -inf:
         dist.broadcast_object_list(box, int(-source))
@@ -87,7 +87,7 @@ def raise_on_all_ranks() -> Iterator[None]:
             yield
         except Exception as error:
             if error is not _blocks[-1]:
-                broadcast_first(f"on rank {_rank()}, {type(error).__name__}: {error}")
+                broadcast_first(f"on rank {rank()}, {type(error).__name__}: {error}")
             raise
         if failure := broadcast_first(None):
             raise RuntimeError(failure)
@@ -125,7 +125,7 @@ class KeyedAllReduce:
             news = [slot for slot in places if slot not in known]
             peaks = [float(bool(news))]  # whether any rank has news
             for slot in self._layout:
-                peaks.append(-(_rank() << 24) - places.get(slot, inf))  # which gives the order
+                peaks.append(-(rank() << 24) - places.get(slot, inf))  # which gives the order
                 peaks += entries[slot].peaks if slot in entries else [-inf] * slot[2]
             if not next(all_peaks := iter(all_reduce_max(peaks))):
                 break
@@ -155,8 +155,12 @@ def _backend_devices() -> list[str]:
     return [backend.partition(":")[0] for backend in dist.get_backend_config().split(",")]
 
 
-def _rank() -> int:
+def rank() -> int:
     return dist.get_rank() if _has_process_group() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _has_process_group() else 1
 
 
 def _has_process_group() -> bool:

@@ -1,5 +1,6 @@
 """Whether and how a model is sharded. It imports neither FSDP nor DeepSpeed."""
 
+import math
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -57,6 +58,25 @@ def zero_optimizer(optimizer: Any) -> Any:
         found = optimizer if type(optimizer).__module__.startswith("deepspeed.") else found
         optimizer = inner
     return found
+
+
+def shard_count(weight: Any, fsdp1_ranks: int) -> int:
+    """Return over how many ranks one copy of a weight is spread, given the size of its FSDP1 group, or 1."""
+    if not is_dtensor(weight):
+        return fsdp1_ranks
+    split = (axis for axis, place in enumerate(weight.placements) if not place.is_replicate())
+    return math.prod(map(weight.device_mesh.size, split))
+
+
+def fsdp1_shard_counts(model: nn.Module) -> dict[int, int]:
+    """Return, by the id of each module under FSDP1, over how many ranks its weights are spread."""
+    counts: dict[int, int] = {}
+    for unit in model.modules():  # the outer ones first
+        if hasattr(type(unit), "summon_full_params"):
+            fsdp: Any = unit
+            ranks = 1 if fsdp.sharding_strategy.name == "NO_SHARD" else fsdp.world_size
+            counts |= {id(module): ranks for module in unit.modules()}
+    return counts
 
 
 def own_values(weight: Tensor) -> Tensor:

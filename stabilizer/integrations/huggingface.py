@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
+from ..bad_steps import BoundBatch
 from ..loggers.console import Warnings
 from ..loggers.scalars import MAX_LOGIT, event_marks, is_by_layer, scalars
 from ..monitor import AttentionMonitor
@@ -57,10 +59,11 @@ class EntropyTrainerCallback(TrainerCallback):
         log_spectral_norms: bool = False,
         qk_clip: float | None = None,
         limit_updates: bool | float = False,
+        skip_bad_steps: bool = False,
     ) -> None:
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms, qk_clip, limit_updates,
+            log_spectral_norms, qk_clip, limit_updates, skip_bad_steps,
         )  # fmt: skip
         self._monitor: AttentionMonitor | None = None
         self._attached, self._warnings = ExitStack(), Warnings()
@@ -142,7 +145,7 @@ class EntropyTrainerCallback(TrainerCallback):
     def _logging(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Iterator[AttentionMonitor]:
         """Log the sample and the events that come of a call of the monitor, also if it raises."""
         assert self._monitor is not None
-        before, known = self.latest, list(self.events)
+        before, known = self.latest, {id(event): event for event in self.events}
         try:
             yield self._monitor
         except BaseException:
@@ -150,9 +153,7 @@ class EntropyTrainerCallback(TrainerCallback):
             raise
         finally:
             sample = None if self.latest is before else self.latest
-            events = [
-                event for event in self.events if event.step == state.global_step and event not in known
-            ]
+            events = [event for event in self.events if id(event) not in known]
             if sample or events:
                 state.stateful_callbacks[self._key] = self._monitor.state_dict(snapshot=False)
                 self._log(sample, events, args, state, control, **kwargs)
@@ -163,7 +164,9 @@ class EntropyTrainerCallback(TrainerCallback):
                 self._finish(failed=True)
                 return original(*args, **kwargs)
             try:
-                with monitor.watch(state.global_step + 1):  # as the Trainer numbers it in its own logs
+                model, inputs, *_ = *args, *(kwargs[name] for name in ("model", "inputs") if name in kwargs)
+                batch = BoundBatch(inputs, partial(_batch_loss, self._trainer, model))
+                with monitor.watch(state.global_step + 1, batch=batch):  # as the Trainer numbers its steps
                     loss = original(*args, **kwargs)
             except BaseException:
                 self._finish(failed=True)
@@ -246,6 +249,12 @@ class EntropyTrainerCallback(TrainerCallback):
         self._training = False
         with self._warnings.guard("write to TensorBoard"):
             self._attached.close()
+
+
+def _batch_loss(trainer: Any, model: Any, inputs: Any) -> Any:
+    """Run the forward pass of ``Trainer.training_step``, for the batch's mean loss."""
+    with trainer.compute_loss_context_manager():
+        return trainer.compute_loss(model, inputs)
 
 
 def _find_trainer(state: Any) -> tuple[Any, str | None]:

@@ -1,5 +1,6 @@
 """The Lightning callback: Lightning's hooks, translated into calls of the monitor."""
 
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..bad_steps import BoundBatch
 from ..loggers.console import Warnings
 from ..loggers.scalars import whole_model_scalars
 from ..monitor.losses import finite_mean
@@ -25,6 +27,7 @@ from ..remedies.averages import Callbacks
 from ..remedies.remedy import refuse_unreachable_weights
 from .lightning_base import Callback
 from .lightning_checkpoints import keeping_last_good, save_checkpoint, skip_next_checkpoint
+from .wrapping import wrapped_method
 
 
 class EntropyCallback(Callback):
@@ -48,10 +51,11 @@ class EntropyCallback(Callback):
         log_spectral_norms: bool = False,
         qk_clip: float | None = None,
         limit_updates: bool | float = False,
+        skip_bad_steps: bool = False,
     ) -> None:
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms, qk_clip, limit_updates,
+            log_spectral_norms, qk_clip, limit_updates, skip_bad_steps,
         )  # fmt: skip
         self.latest: Sample | None = None
         """The newest sample: ``step``, ``layers``, ``loss`` and ``lr``."""
@@ -130,7 +134,9 @@ class EntropyCallback(Callback):
         assert self._monitor is not None
         self._watching.close()  # a module can skip a batch, and its end with it
         self._step = _step(trainer, pl_module)
-        self._watching.enter_context(self._monitor.watch(self._step))
+        self._watching.enter_context(
+            self._monitor.watch(self._step, batch=_bound_batch(trainer, pl_module, batch, batch_idx))
+        )
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -207,6 +213,36 @@ class EntropyCallback(Callback):
                 torch.save(self._state, self._spawned_state_file)
         self._monitor.close(failed=failed)
         self.latest, self._monitor = self._monitor.latest, None
+
+
+def _bound_batch(trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> BoundBatch | None:
+    """Pair a batch with a way to run it again, unless ``training_step`` takes its own batches or steps."""
+    names = _parameter_names(pl_module.training_step)
+    if "dataloader_iter" in names:
+        return None
+    number = (batch_idx,) if len(names) > 1 or "*" in names else ()
+    can_replay = pl_module.automatic_optimization
+    return BoundBatch(
+        batch, partial(_training_loss, trainer.strategy, pl_module, number) if can_replay else None
+    )
+
+
+def _parameter_names(function: Any) -> tuple[str, ...]:
+    """Return those that take a positional argument, with "*" for one that takes any number."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(
+        "*" if one.kind is one.VAR_POSITIONAL else one.name
+        for one in parameters
+        if one.kind < one.KEYWORD_ONLY
+    )
+
+
+def _training_loss(strategy: Any, pl_module: Any, number: tuple[int, ...], batch: Any) -> Any:
+    """Run ``training_step`` as Lightning does, but log nothing."""
+    with ExitStack() as muted:
+        for name in ("log", "log_dict"):
+            muted.enter_context(wrapped_method(pl_module, name, lambda *_, **__: None))
+        return strategy.training_step(batch, *number)
 
 
 def _step(trainer: Any, pl_module: Any) -> int:

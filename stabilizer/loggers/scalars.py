@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from ..records import Event, Sample
+from ..records import STREAKS, WHOLE_MODEL, Event, Sample
 
 STATISTICS = ("entropy", "normalized_entropy", "max_logit", "effective_span", "q_similarity")
 LOSS = "stabilizer/loss"
 LOSS_NOISE = "stabilizer/loss_noise"
 LR = "stabilizer/lr"
 UPDATE_SCALE = "stabilizer/update_scale"
+SKIPPED_STEPS = "stabilizer/skipped_steps"
+GRAD_NORM = "stabilizer/grad_norm"
+LOG_Z = "stabilizer/output_log_z"
+STREAK_START = "stabilizer/{}_from/{}"  # takes the kind and the cause, or "unknown"; its value is a step
 EVENTS = "stabilizer/events"  # TensorBoard text, for people
 EVENT_DATA = "stabilizer/event_data"  # TensorBoard text, as JSON
 EVENT_MARK = "stabilizer/event/{}"  # takes the kind of event
@@ -37,7 +41,10 @@ def event_marks(events: Sequence[Event]) -> dict[str, float]:
     layers = [
         EVENT_LAYERS.format(event.kind) + logged_name(layer) for event in events for layer in event.layers
     ]
-    return dict.fromkeys(kinds + layers, 1.0)
+    # Some loggers refuse a step that has passed, so a streak's first step is given as a value.
+    streaks = (event for event in reversed(events) if event.kind in STREAKS)
+    starts = {STREAK_START.format(one.kind, one.cause or "unknown"): float(one.step) for one in streaks}
+    return dict.fromkeys(kinds + layers, 1.0) | starts
 
 
 def log_ids(sample: Sample) -> dict[str, float]:
@@ -65,6 +72,7 @@ def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
         LR: sample.lr,
         "stabilizer/clipped_heads": sample.clipped_heads,
         UPDATE_SCALE: sample.update_scale,
+        SKIPPED_STEPS: sample.skipped_steps,
     }
     values.update({tag: float(value) for tag, value in known.items() if value is not None})
     for statistic in STATISTICS:
@@ -74,7 +82,10 @@ def scalars(sample: Sample, *, per_head: bool = False) -> dict[str, float]:
         {f"spectral_norm/{logged_name(layer)}": norm for layer, norm in sample.spectral_norms.items()}
     )
     for signal, blocks in sample.signals.items():
-        values.update({f"{signal}/{logged_name(block)}": value for block, value in blocks.items()})
+        for block, value in blocks.items():
+            values[f"stabilizer/{signal}" if block == WHOLE_MODEL else f"{signal}/{logged_name(block)}"] = (
+                value
+            )
     if per_head:
         for layer, stats in sample.layers.items():
             for head, value in enumerate([] if stats.entropy is None else stats.entropy.tolist()):

@@ -9,11 +9,12 @@ from typing import Any
 
 from ..records import Event, Sample
 from .heatmap import heat_map
-from .scalars import EVENT_DATA, EVENTS, LOG_ID, LOSS, LR, RESUMED_LOG_ID
+from .scalars import EVENT_DATA, EVENTS, GRAD_NORM, LOG_ID, LOSS, LR, RESUMED_LOG_ID
 
 _CHARTS = {
     "Loss": f"{LOSS}$",
     "Learning rate": f"{LR}$",
+    "Gradient norm": f"{GRAD_NORM}$",
     "Normalised entropy, all layers": "attention_normalized_entropy/",
     "Entropy in nats, all layers": "attention_entropy/",
     "Max logit, all layers": "attention_max_logit/",

@@ -73,9 +73,9 @@ class HealthCheck:
         has_known_fault = check.non_finite_weights or self._detector.health.is_in_trouble
         return not (has_known_fault or self._detector.has_onset(check))
 
-    def judge_end(self) -> tuple[Sample, list[Event]]:
+    def judge_end(self, cause: str | None) -> tuple[Sample, list[Event]]:
         """Check the steps after the run's last sample. Every rank must call it."""
-        check = self.check_on_all_ranks()
+        check = replace(self.check_on_all_ranks(), cause=cause)
         events = self._detector.finish(check, last_lrs=list(self._last_lrs))
         if not events and self._loss_to_regain is not None and not self._is_regained(check):
             message = (

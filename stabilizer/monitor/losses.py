@@ -27,7 +27,7 @@ class Losses:
         self.new = 0
 
     def add(self, loss: Tensor | float) -> None:
-        self.values.append(finite_mean(loss) if isinstance(loss, Tensor) else float(loss))
+        self.values.append(loss)
         self.new += 1
 
     def mark_sampled(self) -> None:

@@ -18,14 +18,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..detect import Detector
+from ..bad_steps import LossFn
+from ..detect import Detector, RouterWatch
 from ..distributed import Placement, is_distributed, is_first_rank, raise_on_all_ranks
+from ..gradients import LossScale
 from ..loggers.console import Warnings, log_message
-from ..loggers.writers import Writers
 from ..optimizers import innermost, listed
 from ..patterns import Patterns
 from ..qk_clip import QKClip
-from ..records import ALARMS, Condition, Event, Sample
+from ..records import ALARMS, ENDINGS, Condition, Event, Sample
 from ..remedies import RemedyContext, plain_checkpoint
 from ..remedies.averages import WeightAverages
 from ..remedies.flat_state import training_state_of
@@ -34,13 +35,14 @@ from ..remedies.recovery import REPARAM_STATE_KEY, RecoveryPolicy
 from ..remedies.remedy import SaveCheckpoint, refuse_unreachable_weights
 from ..remedies.training_state import State, Stateful
 from ..reparam import is_reparametrized
+from .bad_steps import BadSteps
 from .health import HealthCheck
 from .options import Folder, OnEvent, Options
+from .reporting import Reporter
 from .resuming import FORMAT, ResumeWarnings, check_format, events_from, recovery_from
 from .sampler import Sampler
 from .update_limit import UpdateLimitOption
 
-_MAX_EVENTS = 1000
 _LOG_IDS = 2**24  # Loggers store float32, which holds every whole number up to this.
 
 
@@ -70,13 +72,15 @@ class AttentionMonitor:
         weight_average: An EMA or another average of the weights, or a list, for a remedy to start again.
         writer: A ``SummaryWriter``, a Lightning logger, a function ``writer(values, step=step)``, or a list.
         save_checkpoint: Called with a path on every rank, to write "stop"'s checkpoints in your own format.
+        loss_fn: From a batch to its loss, without a backward pass. With ``batch`` in ``watch``, it lets the
+            monitor run a spike's batch again, to tell bad data from damaged weights.
         every_n_steps: Steps between samples. A run's first step is sampled too.
         on_collapse: What an alarm does. "warn" only reports it. "stop" sets ``should_stop``, and leaves a
             checkpoint from before the onset. "raise" then raises ``CollapseError``. "rescue" rolls back
             and goes on at a lower rate. "repair" mends the weights in place, and goes on under σReparam.
         on_event: Called with each ``Event``, on the first rank.
         snapshot_dir: Where "stop" keeps its checkpoints (default: it keeps none), and "rescue" its snapshots
-            (default: host memory).
+            (default: host memory). The first five bad batches are saved there too.
         max_lr: A limit on the learning rate, whatever a scheduler or a resumed checkpoint sets. A resumed
             run keeps the one that it had, unless another is given. ``math.inf`` lifts it.
         include, exclude: Globs on module names.
@@ -87,6 +91,8 @@ class AttentionMonitor:
         limit_updates: Bound the spectral norm of each weight matrix's step, so that too high a learning rate
             does no harm. True takes the tuned bound. A number sets it, for a square matrix at the schedule's
             peak. A resumed run keeps the one that it had, unless another is given. ``math.inf`` lifts it.
+        skip_bad_steps: Leave out a step whose gradient is not finite, or whose loss or gradient norm is far
+            out of line. "rescue" and "repair" always leave out one that is not finite.
     """
 
     def __init__(
@@ -99,6 +105,7 @@ class AttentionMonitor:
         writer: Any = None,
         save_checkpoint: SaveCheckpoint | None = None,
         tensor_parallel: Any = None,
+        loss_fn: LossFn | None = None,
         every_n_steps: int = 10,
         on_collapse: str = "warn",
         on_event: OnEvent = None,
@@ -110,16 +117,17 @@ class AttentionMonitor:
         log_spectral_norms: bool = False,
         qk_clip: float | None = None,
         limit_updates: bool | float = False,
+        skip_bad_steps: bool = False,
     ) -> None:
-        self.events: list[Event] = []
         self.latest: Sample | None = None
         self._options = Options(
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
-            log_spectral_norms, qk_clip, limit_updates,
+            log_spectral_norms, qk_clip, limit_updates, skip_bad_steps,
         )  # fmt: skip
         self._warnings, self._detector = Warnings(), Detector()
         placement = Placement(model, tensor_parallel)
-        self._writers = Writers(writer, self._warnings, per_head=log_heads)
+        self._reporter, self._routers = Reporter(writer, self._options, self._warnings), RouterWatch()
+        self.events: list[Event] = self._reporter.events
         if scaler is not None and not hasattr(scaler, "load_state_dict"):
             raise TypeError(f"scaler must be the loop's GradScaler, got {type(scaler).__name__}.")
         others: dict[str, Stateful] = {"detector": self._detector}
@@ -128,7 +136,8 @@ class AttentionMonitor:
         self._training, self._clipping = training, None
         if qk_clip is not None:
             self._clipping = QKClip(qk_clip, placement, training.optimizers, self._warnings)
-        self._sampler = Sampler(placement, self._options, self._warnings, self._clipping)
+        loss_scale = LossScale(scaler)
+        self._sampler = Sampler(placement, self._options, self._warnings, self._clipping, loss_scale)
         self._limiter, self._max_lr = LrLimiter(training.optimizers), max_lr
         self._update_limit = UpdateLimitOption(limit_updates, training, placement, self._warnings)
         self._health = HealthCheck(self._sampler, self._detector, self._limiter)
@@ -137,6 +146,9 @@ class AttentionMonitor:
         self._require_lr_control()
         if self._options.remedy.edits_weights:
             refuse_unreachable_weights(on_collapse, training.unsupported_reason())
+        self._bad_steps = BadSteps(
+            self._options, training, placement, loss_scale, loss_fn, self._sampler.autocast, self._warnings
+        )
         self._remedy = self._options.remedy(
             RemedyContext(
                 training=training,
@@ -155,6 +167,7 @@ class AttentionMonitor:
         self._scheduled_lr: Tensor | float | None = None  # of the step that is being watched
         self._finished_at: int | None = None  # the step that was checked as the run's last
         self._update_limit.attach()  # now, since the first `watch` may lie inside the first step's closure
+        self._bad_steps.attach()
 
     @property
     def should_stop(self) -> bool:
@@ -203,8 +216,11 @@ class AttentionMonitor:
         self._resuming.at_start()
 
     @contextmanager
-    def watch(self, step: int) -> Iterator[None]:
-        """Put the forward and backward pass inside. With gradient accumulation, use it for each batch."""
+    def watch(self, step: int, *, batch: Any = None) -> Iterator[None]:
+        """Put the forward and backward pass inside. With gradient accumulation, use it for each batch.
+
+        ``batch`` is what ``loss_fn`` takes. Only if it turns out bad is it run again, or saved.
+        """
         self.start(step := int(step))  # a NumPy integer would end up in checkpoints
         self._health.shared_check, self._finished_at, self._is_closed = None, None, False
         with self._warnings.guard("lower the learning rate"):
@@ -216,7 +232,10 @@ class AttentionMonitor:
         with self._warnings.guard("read the learning rate"):
             # Now, since a scheduler may move on before `update`.
             self._scheduled_lr = scheduled_lr(self._training.optimizers)
-        with self._sampler.watch(step) if self._sampler.is_due(step) else nullcontext():
+        with (
+            self._bad_steps.watch(step, batch),
+            self._sampler.watch(step) if self._sampler.is_due(step) else nullcontext(),
+        ):
             yield
 
     def update(
@@ -236,8 +255,8 @@ class AttentionMonitor:
         with self._warnings.guard("read the learning rate"):
             self._health.after_step(step, lr)
         self._limiter.after_step(step)
-        if loss is not None:
-            self._sampler.add_loss(loss)
+        if (loss := self._bad_steps.end_step(step, self._sampler.own_loss(loss))) is not None:
+            self._sampler.losses.add(loss)
         events = self._sample(step, lr, is_last=is_last) if self._sampler.is_due(step) else []
         return events + (self.check_last_step() if is_last else [])
 
@@ -246,11 +265,16 @@ class AttentionMonitor:
         if not self._is_started or self._finished_at == self._health.step or self.should_stop:
             return []
         self._finished_at, check = self._health.step, None
+        events: list[Event] = []
         with self._warnings.guard("check the run's last steps"):
-            check, events = self._health.judge_end()
-        if check is None or not events:
-            return []
-        self._report(events)
+            events += self._bad_steps.judge(*self._sampler.pool_steps(self._bad_steps.readings()))
+            events += self._bad_steps.finish()
+            check, found = self._health.judge_end(self._bad_steps.cause_at(self._health.step))
+            events += found
+        if events:
+            self._report(events)
+        if check is None:
+            return events
         return events + self._act(check, events, is_last=True)
 
     def close(self, *, failed: bool = False) -> None:
@@ -268,7 +292,8 @@ class AttentionMonitor:
         self._is_closed = True
         self._limiter.close()
         self._update_limit.close()
-        self._writers.flush()
+        self._bad_steps.close()
+        self._reporter.flush()
         with self._warnings.guard("remove its files"):
             self._remedy.close(ends_well=ends_well)
 
@@ -295,6 +320,8 @@ class AttentionMonitor:
             "events": [asdict(event) for event in self.events],
             "log_id": self._log_id,
             "health": self._health.state_dict(),
+            "bad_steps": self._bad_steps.state_dict(),
+            "routers": self._routers.state_dict(),
             **self._sampler.losses.state_dict(),
             **self._update_limit.state_dict(tensors=snapshot),
         }
@@ -321,6 +348,9 @@ class AttentionMonitor:
         self._sampler.losses.load_state_dict(state)
         self._sampler.is_first = False
         self._health.load_state_dict(state.get("health", {}))
+        if "bad_steps" in state:
+            self._bad_steps.load_state_dict(state["bad_steps"])
+            self._routers.load_state_dict(state["routers"])
         if self._options.max_lr is None and "max_lr" in state:
             self._max_lr = state["max_lr"]
             if is_first_rank():
@@ -346,15 +376,24 @@ class AttentionMonitor:
     def _sample(self, step: int, lr: Tensor | float | None, *, is_last: bool) -> list[Event]:
         """Take a sample, judge it, report it, and have the remedy act on it."""
         is_first, self._health.was_judged = self._sampler.is_first, False
+        events: list[Event] = []
         with self._warnings.guard("judge the statistics"):
-            if (sample := self._take(step, lr)) is not None:  # None for a bad batch that has done no harm
+            if (sample := self._take(step, lr, events)) is not None:
                 self.latest = sample
-                events = self._update_limit.events(sample) + self._detector.update(sample)
+                events += self._update_limit.events(sample)
+                events += self._routers.update(step, sample.signals.get("router_spread", {}))
+                found = self._detector.update(sample)
+                if any(event.kind in ALARMS for event in found):
+                    events += self._bad_steps.report_so_far()
+                events += found
+                self._bad_steps.after_sample(is_safe=self._detector.health.is_safe)
                 self._health.after_sample(sample)
                 self._recovery.follow_schedule()
             self._health.was_judged = True
         if not self._health.was_judged or sample is None:
-            return []
+            if events:
+                self._report(events)
+            return events
         self._limiter.after_sample(weights_moved="update_ratio" in sample.signals)
         if self._clipping is not None:
             self.latest = sample = self._clipping.after_sample(sample)
@@ -367,29 +406,24 @@ class AttentionMonitor:
                 self._remedy.on_sample(sample, self._detector.health)
         return events + self._act(sample, events, is_last=is_last)
 
-    def _take(self, step: int, lr: Tensor | float | None) -> Sample | None:
-        """Take the sampler's sample, and add what only the monitor knows."""
-        if (sample := self._sampler.take(step, lr, self._update_limit.take_sums())) is None:
+    def _take(self, step: int, lr: Tensor | float | None, events: list[Event]) -> Sample | None:
+        """Take a sample, and add the events of any bad steps. It is None for a batch that was left out."""
+        sample, *steps = self._sampler.take(
+            step, lr, self._update_limit.take_sums(), self._bad_steps.readings()
+        )
+        events += self._bad_steps.judge(*steps)
+        sample = self._bad_steps.completed(self._health.with_applied_lr(sample), self._detector)
+        if not self._sampler.accept(sample, was_skipped=self._bad_steps.is_bad_batch):
             return None
         if self.latest is None:
             sample = replace(sample, log_id=1 + secrets.randbelow(_LOG_IDS), resumed_log_id=self._log_id)
             self._log_id = sample.log_id
         optimizers = list(map(innermost, self._training.optimizers))
         reparametrized = is_reparametrized(self._training.model, optimizers)
-        sample = replace(sample, reparametrized=reparametrized, limits_updates=self._update_limit.is_on)
-        return self._health.with_applied_lr(sample)
+        return replace(sample, reparametrized=reparametrized, limits_updates=self._update_limit.is_on)
 
     def _report(self, events: list[Event], sample: Sample | None = None) -> None:
-        """Pass events, and any sample, to the loggers, the console and ``on_event``."""
-        self.events.extend(events)
-        del self.events[:-_MAX_EVENTS]
-        with self._warnings.guard("log its scalars"):
-            self._writers.write(self._health.step, events, sample)
-        for event in events if is_first_rank() else ():
-            log_message(f"{event.kind}: {event.message}")
-            if self._options.on_event is not None:
-                with self._warnings.guard("call on_event"):
-                    self._options.on_event(event)
+        self._reporter.report(self._health.step, events, sample)
 
     def _act(self, sample: Sample, events: list[Event], *, is_last: bool) -> list[Event]:
         """Have the remedy answer an alarm among the events. Returns its answer, which has been reported."""
@@ -404,8 +438,12 @@ class AttentionMonitor:
         self._limiter.apply()
         with self._warnings.guard("check the weights"):
             self._health.check_on_all_ranks()
-        self._report([answer])
+        events = [answer]
+        if answer.kind in ENDINGS:
+            with self._warnings.guard("act on the alarm"):
+                events = [*self._bad_steps.after_remedy(alarm), answer]
+        self._report(events)
         if self._remedy.writes_checkpoints and self.should_stop:
             self.close()
         self._remedy.after_answer(alarm, answer)
-        return [answer]
+        return events

@@ -15,6 +15,16 @@ OnEvent = Callable[[Event], object] | None
 Folder = str | os.PathLike[str] | None
 
 
+class _TrainersFolder(os.PathLike[str]):
+    """A folder that a callback has chosen in the user's place."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
 @dataclass(frozen=True)
 class Options:
     """The options, checked when they are given and not in the middle of a run."""
@@ -30,6 +40,7 @@ class Options:
     log_spectral_norms: bool
     qk_clip: float | None = None
     limit_updates: bool | float = False
+    skip_bad_steps: bool = False
 
     def __post_init__(self) -> None:
         every, max_lr = self.every_n_steps, self.max_lr
@@ -51,6 +62,14 @@ class Options:
             raise ValueError(
                 f"limit_updates must be True, False or a spectral norm such as 0.05, got {limit!r}."
             )
+        if not isinstance(self.skip_bad_steps, bool):
+            raise ValueError(f"skip_bad_steps must be True or False, got {self.skip_bad_steps!r}.")
+
+    @property
+    def own_folder(self) -> str | None:
+        """The ``snapshot_dir`` if the user has chosen it. Their data is written nowhere else."""
+        is_own = self.snapshot_dir and not isinstance(self.snapshot_dir, _TrainersFolder)
+        return os.path.expanduser(self.snapshot_dir) if self.snapshot_dir and is_own else None
 
     @property
     def remedy(self) -> type[Remedy]:
@@ -59,7 +78,8 @@ class Options:
     def arguments(self, log_dir: Callable[[], Folder]) -> dict[str, Any]:
         """Return them for a trainer's monitor. Its folder takes the checkpoints, unless another is given."""
         needs_folder = self.remedy.writes_checkpoints and not self.snapshot_dir
-        return vars(self) | ({"snapshot_dir": log_dir()} if needs_folder else {})
+        folder = log_dir() if needs_folder else None
+        return vars(self) | ({"snapshot_dir": _TrainersFolder(os.fspath(folder))} if folder else {})
 
 
 def _is_positive(value: float) -> bool:

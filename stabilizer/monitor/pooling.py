@@ -6,6 +6,7 @@ Each share of a layer's heads is pooled on its own, and the shares are then put 
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ class Readings:
     signals: dict[tuple[int, Key], Tensor] = field(default_factory=dict)  # sums, by signal and its own key
     checksums: dict[str, Tensor] = field(default_factory=dict)  # by layer
     update_scale: Tensor | None = None  # the sum and the count of the factors of limit_updates
+    steps: Mapping[Any, Tensor | list[float]] = field(default_factory=dict)  # of which the mean is wanted
 
 
 class Pooled(NamedTuple):
@@ -46,6 +48,7 @@ class Pooled(NamedTuple):
     signal_sums: dict[tuple[int, Key], list[float]]
     attention: StatsAccumulator
     differing_layers: list[str]  # the layers whose checksums differ between ranks
+    steps: dict[Any, list[float]]  # the means over the ranks that have them
 
 
 UNREAD: dict[Any, Entry] = {("unchecked",): Entry()}
@@ -58,10 +61,20 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
     weights = readings.weights or {}
     numbers: list[Any] = [total_norm(weights) if weights else 0.0, readings.lr, *readings.losses.values]
     scales = {} if readings.update_scale is None else {("update_scale",): readings.update_scale}
-    named: list[dict[Any, Tensor]] = [totals, readings.norms, readings.signals, readings.checksums, scales]
+    on_device = {key: values for key, values in readings.steps.items() if isinstance(values, Tensor)}
+    named: list[dict[Any, Tensor]] = [
+        totals,
+        readings.norms,
+        readings.signals,
+        readings.checksums,
+        scales,
+        on_device,
+    ]
     tensors = [*(t for one in named for t in one.values()), *(n for n in numbers if isinstance(n, Tensor))]
     fetched = iter(_fetch(tensors))
-    found, norms, signals, checksums, scale_sums = ({name: next(fetched) for name in one} for one in named)
+    found, norms, signals, checksums, scale_sums, steps = (
+        {name: next(fetched) for name in one} for one in named
+    )
     weight_norm, lr, *losses = (next(fetched)[0] if isinstance(n, Tensor) else n for n in numbers)
     readings.losses.values = losses  # so that none is fetched twice
 
@@ -82,6 +95,7 @@ def entries_of(readings: Readings, placement: Placement) -> dict[Any, Entry]:
     entries |= {("norm", name): _with_nans([], norm) for name, norm in norms.items()}
     entries |= {("signal", *name): Entry(sums) for name, sums in signals.items()}
     entries |= {key: Entry(sums) for key, sums in scale_sums.items()}
+    entries |= {("step", key): Entry([*steps.get(key, own), 1]) for key, own in readings.steps.items()}
     for layer, values in checksums.items():
         entries["checksum", layer, placement.share(layer)] = _with_nans([], [sum(values), -sum(values)])
     return entries
@@ -122,7 +136,13 @@ def pooled(step: int, entries: dict[Any, Entry]) -> Pooled:
     sample = replace(sample, layers=attention.stats(), spectral_norms=norms)
     if non_finite or UNREAD.keys().isdisjoint(entries):
         sample = replace(sample, non_finite_weights=tuple(non_finite))
-    return Pooled(sample, signals, attention, differing_layers)
+    return Pooled(sample, signals, attention, differing_layers, step_means(entries))
+
+
+def step_means(entries: dict[Any, Entry]) -> dict[Any, list[float]]:
+    """Return ``Readings.steps``, from one rank's entries or from the pooled ones."""
+    own = {key[1]: entry.sums for key, entry in entries.items() if key[0] == "step"}
+    return {key: [value / ranks for value in values] for key, (*values, ranks) in own.items()}
 
 
 def _loss_entry(losses: list[float], new: int) -> Entry:

@@ -35,6 +35,7 @@ class Remedy:
     name: ClassVar[str]  # its value of ``on_collapse``
     lowers_lr: ClassVar[bool] = False  # so the optimizer must be given, and must obey a limit
     edits_weights: ClassVar[bool] = False  # so they must be within reach, with every average of them
+    skips_non_finite: ClassVar[bool] = False  # steps, which would otherwise ruin the weights
     writes_checkpoints: ClassVar[bool] = False  # so a trainer lends it its folder
 
     def __init__(self, context: RemedyContext) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..distributed import broadcast_first, local_shard, raise_on_all_ranks
 from ..optimizers import weight_copies
-from ..records import Event, Health, Sample
+from ..records import DATA_CAUSES, Event, Health, Sample
 from ..reparam import Selection
 from . import weight_bounds
 from .recovery import FRESH_OPTIMIZER_WARMUP, MAX_ATTEMPTS, REPARAM_LR_CUT
@@ -35,7 +35,7 @@ class Repair(Remedy):
     """Notes how large the weights are while the run is healthy, and caps them there at an alarm."""
 
     name = "repair"
-    lowers_lr = edits_weights = True
+    lowers_lr = edits_weights = skips_non_finite = True
 
     def __init__(self, context: RemedyContext) -> None:
         super().__init__(context)
@@ -72,6 +72,11 @@ class Repair(Remedy):
         self._learn_from(sample, health)
         if self.should_stop:  # and the loop has gone on
             return None
+        if (alarm.cause in DATA_CAUSES or sample.may_be_data) and not (
+            health.has_lr_jumped or sample.non_finite_weights
+        ):
+            text = "no repair, as nothing shows that the learning rate was at fault. Check the data."
+            return answer_to(alarm, "warning", f"{text} Nothing was changed, and training goes on.")
         first_loss, self._suspect_first_loss = self._suspect_first_loss, None
         if first_loss is not None and first_loss >= health.clearly_lower_loss:
             self._bounds.clear()

@@ -8,7 +8,7 @@ new model that had learned little goes on under σReparam, which makes a higher 
 from contextlib import suppress
 
 from ..distributed import raise_on_all_ranks
-from ..records import Event, Health, Sample
+from ..records import DATA_CAUSES, Event, Health, Sample
 from .recovery import FRESH_OPTIMIZER_WARMUP, MAX_ATTEMPTS, REPARAM_LR_CUT
 from .remedy import Remedy, RemedyContext, answer_to, one_line
 from .snapshots import Snapshots, is_snapshot_due
@@ -23,12 +23,13 @@ class Rescue(Remedy):
     """Keeps snapshots while the run is healthy, and restores one at an alarm."""
 
     name = "rescue"
-    lowers_lr = edits_weights = True
+    lowers_lr = edits_weights = skips_non_finite = True
 
     def __init__(self, context: RemedyContext) -> None:
         super().__init__(context)
         self._training, self._recovery = context.training, context.recovery
         self._snapshots = Snapshots(context.folder)
+        self._rollbacks_without_cut = 0  # since the last new snapshot
         # One rank's shards are no use to a resume.
         self.has_snapshot = not (self._training.is_split or self._training.is_sharded)
 
@@ -44,10 +45,15 @@ class Rescue(Remedy):
         self._recovery.learn_from(sample, health)
         if health.is_safe and is_snapshot_due(sample.step + 1, self._snapshots.kept):
             self._snapshots.add(sample.step + 1, self._training.state)
+            self._rollbacks_without_cut = 0
 
     def on_alarm(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event | None:
         self._recovery.learn_from(sample, health)
-        kind, text = self._rescue(alarm.step, is_last_step=is_last_step)
+        # NaN that nothing explains is put down to the data, unless it comes back after a rollback.
+        allowed = MAX_ATTEMPTS if alarm.cause in DATA_CAUSES else int(sample.may_be_data)
+        keeps_lr = self._rollbacks_without_cut < allowed and not health.has_lr_jumped
+        self._rollbacks_without_cut += keeps_lr
+        kind, text = self._rescue(alarm.step, is_last_step=is_last_step, keeps_lr=keeps_lr)
         self.should_stop = kind != "rescued"
         return answer_to(alarm, kind, text)
 
@@ -65,7 +71,7 @@ class Rescue(Remedy):
     def close(self, *, ends_well: bool) -> None:
         self._snapshots.close()
 
-    def _rescue(self, step: int, *, is_last_step: bool) -> tuple[str, str]:
+    def _rescue(self, step: int, *, is_last_step: bool, keeps_lr: bool) -> tuple[str, str]:
         """Roll back and prepare to go on. Returns the kind of event, and its text."""
         try:
             restored_step = self._roll_back()
@@ -75,7 +81,7 @@ class Rescue(Remedy):
         recovery, changes = self._recovery, []
         goes_on = recovery.progress.count < MAX_ATTEMPTS and not is_last_step
         try:
-            if goes_on:
+            if goes_on and not keeps_lr:
                 changes = self._start_afresh(step, restored_step) or self._lower_lr(step, restored_step)
             with raise_on_all_ranks():
                 changes += recovery.averages.restart(model_was_restored=True)
@@ -83,6 +89,9 @@ class Rescue(Remedy):
             return "warning", f"{back}, but the rescue then failed ({one_line(error)}). Training stops."
         if is_last_step:
             return "rescued", " ".join([f"{back}, and the run ends with that state.", *changes])
+        if keeps_lr:
+            kept = "The learning rate stays as it is, since nothing shows that it was at fault."
+            return "rescued", " ".join([f"{back[0].lower()}{back[1:]}.", kept, *changes])
         if not goes_on:
             return "warning", (
                 f"giving up after {MAX_ATTEMPTS} rescues, at a learning rate of at most "

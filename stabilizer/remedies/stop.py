@@ -11,7 +11,7 @@ import fsspec  # a trainer's folder may be a URL
 
 from ..distributed import barrier, broadcast_first, is_first_rank, raise_on_all_ranks
 from ..optimizers import innermost
-from ..records import SUGGESTED_LR_CUT, CollapseError, Event, Health, Sample
+from ..records import DATA_CAUSES, SUGGESTED_LR_CUT, CollapseError, Event, Health, Sample
 from . import plain_checkpoint
 from .lr_limit import scheduled_lr
 from .remedy import Remedy, RemedyContext, answer_to
@@ -73,10 +73,13 @@ class Stop(Remedy):
         if self.should_stop:  # and the loop has gone on
             return None
         self.should_stop = True
+        lower = f", with max_lr={sample.lr / SUGGESTED_LR_CUT:.2g} for example," if sample.lr else ""
+        is_data_fault = alarm.cause in DATA_CAUSES
+        go_on = "Go on with skip_bad_steps=True" if is_data_fault else "Go on at a lower rate"
         if kept := self._existing():
-            advice = self._hand_over(kept, sample.lr)
+            advice = self._hand_over(kept, go_on if is_data_fault else go_on + lower)
         else:
-            advice = "Go on at a lower rate from a checkpoint of your own, saved before the trouble began."
+            advice = f"{go_on} from a checkpoint of your own, saved before the trouble began."
             if self._prefix is not None and self._has_tried:
                 advice = f"The checkpoints could not be written, or are gone. {advice}"
         return answer_to(alarm, "warning", f"stopping. {advice}")
@@ -101,14 +104,11 @@ class Stop(Remedy):
             )
         self._own.clear()
 
-    def _hand_over(self, kept: dict[int, str], lr: float | None) -> str:
+    def _hand_over(self, kept: dict[int, str], go_on: str) -> str:
         """Make the checkpoint to resume from the user's, so that it is not removed. Returns the advice."""
         step, self.checkpoint_path = min(kept.items())
         self._own.pop(step, None)
-        lower = f", with max_lr={lr / SUGGESTED_LR_CUT:.2g} for example," if lr else ""
-        advice = (
-            f"Go on at a lower rate{lower} from the checkpoint before step {step}, {self.checkpoint_path}"
-        )
+        advice = f"{go_on} from the checkpoint before step {step}, {self.checkpoint_path}"
         # The newer one stays too if it is known to be good, or if the older would lose most of the run.
         newer = max(kept)
         if newer > step and (self._safe_samples >= _CONFIRMING_SAMPLES or newer > 2 * step):

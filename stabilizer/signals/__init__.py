@@ -1,9 +1,12 @@
 """What the monitor measures besides attention."""
 
+from .grad_norm import GradNorm
+from .log_z import OutputLogZ
+from .routers import RouterLoad
 from .signal import Key, Signal
 from .weights import WeightSignals
 
-SIGNALS: list[type[Signal]] = [WeightSignals]
+SIGNALS: list[type[Signal]] = [WeightSignals, GradNorm, RouterLoad, OutputLogZ]
 """Each is measured, pooled over the ranks and logged. docs/extending.md shows how to add one."""
 
 

@@ -1,13 +1,22 @@
 """What the monitor asks of a signal."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ..distributed import Placement
+from ..gradients import LossScale
+
 Key = tuple[str, ...]
 """Names what some sums are about, such as a module. It must be the same on every rank that has it."""
+
+
+def block_of(module: str) -> str:
+    """Return a module's name up to its first number, as in ``layers.3``."""
+    return re.sub(r"((^|\.)\d+)\..*", r"\1", module)
 
 
 class Signal:
@@ -19,6 +28,8 @@ class Signal:
     """
 
     names: ClassVar[tuple[str, ...]]  # each is logged as ``<name>/<block>``
+    placement: Placement  # The monitor sets these two before it calls any method.
+    loss_scale: LossScale
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -29,6 +40,15 @@ class Signal:
     def watch(self) -> AbstractContextManager[object]:
         """Return a context that lies around each of the step's batches, as for hooks."""
         return nullcontext()
+
+    def modules(self) -> Iterable[nn.Module]:
+        """Return the modules whose calls `after_forward` is to see in this step."""
+        return ()
+
+    def after_forward(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        """Read a call of one of the `modules`. Compiled code makes none, and a recomputation is left out."""
 
     def sums(self) -> Mapping[Key, Tensor]:
         """Return this rank's sums after the optimizer's step, a vector for each key."""

@@ -5,7 +5,6 @@ Each value is the root of a ratio of two sums of squares.
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median_low
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from ..distributed import local_shard, reshard
 from ..module_names import all_names
-from .signal import Key, Signal
+from .signal import Key, Signal, block_of
 
 ENTRIES = 1024  # of each matrix: enough for an error of a few percent, and too few to cost any time
 
@@ -53,10 +52,9 @@ class WeightSignals(Signal):
         """A matrix that is zero or did not move has no value."""
         found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for (module, _), squares in sums.items():
-            block = re.sub(r"((^|\.)\d+)\..*", r"\1", module)  # up to the first number, as in `layers.3`
             for name, top, bottom in zip(self.names, squares[::2], squares[1::2], strict=True):
                 if 0 < top < math.inf and 0 < bottom < math.inf:
-                    found[name][block].append(math.sqrt(top / bottom))
+                    found[name][block_of(module)].append(math.sqrt(top / bottom))
         return {name: {block: median_low(x) for block, x in blocks.items()} for name, blocks in found.items()}
 
 

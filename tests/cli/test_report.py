@@ -102,7 +102,7 @@ def test_the_terminal_lists_every_incident(tmp_path, capsys):
     events = [(10, "collapse", "A.", "blocks.1"), (10, "repaired", "B."), (70, "warning", "C.")]
     log(tmp_path, STEPS, events=events)
     report([tmp_path], check=True)
-    assert capsys.readouterr().out.splitlines()[1:] == [
+    assert capsys.readouterr().out.splitlines()[1:-2] == [
         "  Incident 1: collapse at step 10, repaired at step 10. In blocks.1.",
         "  Incident 2: warning at step 70; not over.",
         "  C.",

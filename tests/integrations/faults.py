@@ -67,7 +67,8 @@ class Run:
     folder: Path
     options: dict
     steps: int = 100
-    nan_at: int | None = None  # the head's gradient, after a finite loss
+    nan_at: int | None = None  # the head's weight, after a finite loss
+    nan_gradient_at: int | None = None
     jump_at: int | None = None  # of the learning rate, for good
     kill_at: int | None = None
     frozen: bool = False  # all but the head
@@ -106,7 +107,7 @@ class Run:
         if self.scheduler.last_epoch == self.kill_at:
             self.on_kill()
             raise Killed
-        return gradient * math.nan if self.scheduler.last_epoch == self.nan_at else gradient
+        return gradient * math.nan if self.scheduler.last_epoch == self.nan_gradient_at else gradient
 
     @property
     def loss(self):
@@ -199,7 +200,12 @@ class Loop:
 class Recording(torch.optim.AdamW):
     def __init__(self, run):
         super().__init__([weight for weight in run.net.parameters() if weight.requires_grad], LR)
-        self.register_step_post_hook(lambda *_: run.rates.append(self.param_groups[0]["lr"]))
+        self.register_step_post_hook(lambda *_: self._note_and_spoil(run))
+
+    def _note_and_spoil(self, run):
+        run.rates.append(self.param_groups[0]["lr"])
+        if run.scheduler.last_epoch == run.nan_at:
+            run.net.head.weight.data.fill_(math.nan)
 
 
 LOOPS = [Run.plain, Run.lightning, Run.trainer]

@@ -81,14 +81,15 @@ def test_a_loss_that_stays_nan_is_unhealthy_and_then_a_warning():
     assert loop.train(20, lambda loss, _: loss * math.nan).events == [(40, "warning")]
 
 
-@pytest.mark.parametrize("action", ["stop", "rescue", "repair"])
-@pytest.mark.parametrize(("bad_steps", "alarm"), [([20], []), ([20, 21, 22], []), (range(20, 99), [29])])
-def test_overflows_that_the_scaler_skips_are_no_alarm_unless_they_last(action, bad_steps, alarm):
+@pytest.mark.parametrize(("action", "patience"), [("stop", 9), ("rescue", 50), ("repair", 50)])
+@pytest.mark.parametrize("bad_steps", [[20], [20, 21, 22], range(20, 99)])
+def test_overflows_that_the_scaler_skips_are_no_alarm_unless_they_last(action, patience, bad_steps):
     net, scaler = Tiny(), torch.amp.GradScaler("cpu")
     optimizer, sampled = torch.optim.AdamW(net.parameters(), 0.01), set()
     monitor = stabilizer.AttentionMonitor(net, optimizer=optimizer, scaler=scaler, on_collapse=action)
     net.embed.register_forward_hook(lambda *call: call[2] * (math.inf if step in bad_steps else 1))
-    for step in range(30):
+    alarm = [20 + patience] * (len(bad_steps) > 9)
+    for step in range(alarm[0] + 1 if alarm else 30):
         with monitor.watch(step):
             scaler.scale(loss := net(counting(step))).backward()
         scaler.step(optimizer)
@@ -97,13 +98,14 @@ def test_overflows_that_the_scaler_skips_are_no_alarm_unless_they_last(action, b
         monitor.update(step, loss=loss)
         sampled.add(monitor.latest.step)
     assert [event.step for event in monitor.events if event.kind == "non_finite"] == alarm
-    assert alarm or (monitor.events, sampled) == ([], {0, 10, bad_steps[-1] + 1})
+    assert alarm or sampled == {0, 10, bad_steps[-1] + 1}
+    assert alarm or [event.kind for event in monitor.events] == ["skipped"] * (action != "stop")
 
 
 @pytest.mark.parametrize("action", ["warn", "raise", "rescue", "repair"])
 def test_nan_behind_a_frozen_backbone_is_an_alarm(action, tmp_path):
     run = Run(tmp_path, {"on_collapse": action}, steps=25, nan_at=15, frozen=True).train(Run.plain)
-    alarm = run.watcher.events[0]
+    alarm = next(event for event in run.watcher.events if event.kind != "skipped")
     assert (alarm.step, alarm.kind, alarm.layers) == (20, "non_finite", ()) and "head.weight" in alarm.message
     assert (math.isfinite(run.loss), run.raised) == (action == "rescue", action == "raise")
 
@@ -120,13 +122,16 @@ def test_nan_in_the_very_last_step_is_acted_on_before_the_final_save(loop, actio
 
 def test_a_run_that_its_last_steps_have_ruined_ends_with_an_alarm_and_is_not_repaired(tmp_path):
     run = Run(tmp_path, {"on_collapse": "repair"}, steps=48, jump_at=42).train(Run.plain)
-    assert run.kinds == ["diverged", "warning"] and "no steps are left" in run.watcher.events[-1].message
+    assert (
+        run.kinds == ["spike", "diverged", "warning"]
+        and "no steps are left" in run.watcher.events[-1].message
+    )
 
 
 def test_harder_data_in_the_last_steps_is_no_alarm_and_keeps_the_checkpoints_of_stop(tmp_path):
     loop = Loop(on_collapse="stop", snapshot_dir=tmp_path).train(42).train(5, lambda loss, _: loss + 5)
     loop.monitor.close()
-    assert loop.events == [] and len(checkpoint_losses(tmp_path)) == 2
+    assert loop.events == [(42, "spike")] and len(checkpoint_losses(tmp_path)) == 2
 
 
 def test_closing_for_an_exception_checks_nothing_and_removes_nothing(tmp_path):
@@ -166,4 +171,4 @@ def test_one_ruinous_step_after_the_last_sample_is_an_alarm():
     loop.optimizer.param_groups[0]["lr"] = 3.0
     loop.train(1).optimizer.param_groups[0]["lr"] = 0.01
     loop.train(3).monitor.close()
-    assert loop.events == [(47, "diverged")]
+    assert loop.events == [(45, "spike"), (47, "diverged")]

@@ -110,8 +110,9 @@ def test_master_weights_are_rolled_back_and_a_repair_of_them_is_refused():
         with monitor.watch(step):
             gradients = torch.autograd.grad(net(counting(step)), list(net.parameters()))
         for master, gradient in zip(masters, gradients, strict=True):
-            master.grad = gradient * (math.nan if step == 15 else 1)
+            master.grad = gradient
         optimizer.step()
+        masters[0].data.mul_(math.nan if step == 15 else 1)
         torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(masters), net.parameters())
         monitor.update(step)
     assert monitor.events[-1].kind == "rescued"

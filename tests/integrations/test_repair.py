@@ -209,7 +209,7 @@ def test_weights_that_are_not_finite_stop_the_run():
     optimizer, monitor = watched(net := Tiny())
     train(net, optimizer, monitor, range(4))
     net.embed.weight.data.fill_(torch.nan)
-    assert train(net, optimizer, monitor, range(4, 9)) == ["non_finite", "warning"]
+    assert train(net, optimizer, monitor, range(4, 9)) == ["skipped", "non_finite", "warning"]
     assert monitor.should_stop and 'only on_collapse="rescue" can undo' in monitor.events[-1].message
 
 

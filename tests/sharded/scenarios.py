@@ -7,8 +7,11 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stabilizer
+from stabilizer.distributed import local_shard, rank, world_size
+from stabilizer.optimizers import held_weights
 from tests.sharded.decoder import STEPS, WIDTH, tokens
 from tests.sharded.stacks import STACKS
 
@@ -28,19 +31,37 @@ def as_if_trained(model):
                 gain.detach().copy_(values)
 
 
+def spoil_last_ranks_gradient(step):
+    """In step 1. DeepSpeed shows its optimizer the gradients only inside its own step."""
+
+    def spoil(optimizer, *_):
+        if done:
+            return
+        done.append(True)
+        gradients = [
+            local_shard(weight.grad) for weight in held_weights(optimizer) if weight.grad is not None
+        ]
+        max(gradients, key=torch.numel).fill_(torch.nan)
+
+    if step == 1 and rank() == world_size() - 1:
+        done = []
+        register_optimizer_step_pre_hook(spoil)
+
+
 def watch(stack, **options):
     return stabilizer.AttentionMonitor(
         stack.model, optimizer=stack.optimizer, every_n_steps=2, **stack.options | options
     )
 
 
-def train(stack, monitor, steps=range(STEPS), *, length=9, after=lambda step: None):
+def train(stack, monitor, steps=range(STEPS), *, length=9, after=lambda step: None, spoil=lambda step: None):
     """The samples, the events, this rank's own losses, and the warnings."""
     samples, losses = {}, []
     with warnings.catch_warnings(record=True, action="always") as caught:
         for step in steps:
             with monitor.watch(step) if monitor else nullcontext():
                 loss = stack.backward(tokens(step, length))
+            spoil(step)
             stack.step()
             losses.append(loss.item() if isinstance(loss, torch.Tensor) else loss)
             if monitor:
@@ -63,11 +84,14 @@ def scenario(build, name):
         action = name.split()[-1] if name.endswith(ACTIONS) else "warn"
         limit = 100.0 if name == "healthy, QK-clip" else LIMIT if name.endswith("QK-clip") else None
         options = {"on_collapse": action, "qk_clip": limit, "limit_updates": UPDATE_LIMITS.get(name, False)}
+        options["skip_bad_steps"] = name == "skip"
         if name == "limit, fine-tune":
             as_if_trained(stack.model)
         monitor = None if name == "unwatched" else watch(stack, **options)
     except ValueError as error:
         return str(error)
+    if name in ("skip", "NaN, rescue"):
+        return train(stack, monitor, range(5), spoil=spoil_last_ranks_gradient)
     if name == "long":  # so that only some queries are measured
         return train(stack, monitor, range(1), length=300)
     return train(stack, monitor, range(STEPS if name in ACTIONS else 5))

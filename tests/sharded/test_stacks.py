@@ -13,7 +13,7 @@ from tests.sharded.stacks import STACKS, alone, in_halves
 QUICK = ("tensor", "fsdp2")
 FOUR = ("hybrid", "tensor and fsdp2")
 NAMES = ("long", "stop", "rescue", "repair", "σReparam", "unwatched", "healthy, rescue", "healthy, repair")
-NAMES += ("QK-clip", "healthy, QK-clip", "σReparam, QK-clip", *UPDATE_LIMITS)
+NAMES += ("QK-clip", "healthy, QK-clip", "σReparam, QK-clip", *UPDATE_LIMITS, "skip", "NaN, rescue")
 
 
 def is_flat(stack):
@@ -58,7 +58,7 @@ def test_every_head_keeps_its_index(run):
 
 def test_stop(run):
     found, _ = check(run, "stop")
-    assert [event.kind for event in found["events"]] == ["warning", "collapse", "warning"]
+    assert [event.kind for event in found["events"]] == ["warning", "spike", "collapse", "warning"]
 
 
 def test_rescue(run):
@@ -102,6 +102,24 @@ def test_limit_updates(run):
     for name in ["limit", "limit, fine-tune"] + ["σReparam, limit"] * ("interleaved" not in stack):
         assert all(sample.update_scale < 0.25 for sample in check(run, name)[0]["samples"].values())
     assert all(rank["healthy, limit"]["losses"] == rank["unwatched"]["losses"] for rank in ranks)
+
+
+def test_a_step_with_nan_on_one_rank_is_skipped_on_all(run):
+    stack, ranks = run
+    if stack.startswith("zero"):
+        assert all("DeepSpeed hides" in rank["skip"] for rank in ranks)
+    for name in ["NaN, rescue"] + ["skip"] * (not stack.startswith("zero")):
+        found, _ = check(run, name)
+        assert [(event.step, event.kind) for event in found["events"]] == [(1, "skipped")]
+        assert found["samples"][4].skipped_steps == 1
+
+
+def test_the_gradient_norm_is_that_of_one_process(run):
+    found, expected = (one["samples"][2].signals for one in check(run, "healthy, rescue"))
+    if run[0].startswith(("zero", "tensor by hand")):
+        assert "grad_norm" not in found
+    else:
+        assert found["grad_norm"]["*"] == pytest.approx(expected["grad_norm"]["*"], rel=1e-4)
 
 
 def test_a_healthy_run_is_bit_identical(run):

@@ -47,7 +47,8 @@ def test_the_stored_state_comes_back_whole():
 
 
 def assert_migrated(state, stored):
-    assert (state["events"], state["loss"]) == (stored["events"], stored["loss"])
+    assert state["events"] == [event | {"cause": None} for event in stored["events"]]
+    assert state["loss"] == stored["loss"]
     new, old = state["detector"], stored["detector"]
     for key in ("seen_since", "grave", "incident", "safe"):
         assert new[key] == old[key]

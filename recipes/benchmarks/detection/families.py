@@ -108,7 +108,7 @@ def _digits() -> Task:
     return Classify(*digits())
 
 
-def _fine_tuning(name: str, seed: int) -> Family:
+def fine_tuning(name: str, seed: int) -> Family:
     return Family(
         model=partial(pretrained, name),
         task=lambda: NextToken(split_text(manual_tokens(name)[1])[0], 64, 2),
@@ -168,8 +168,8 @@ TUNING = {
     "gpt-counts-reparam": Family(
         model=_gpt_with_frequencies, task=_prose, rates=_HIGH, seeds=(0,), warmup=5, reparam=True
     ),
-    "pythia-70m": _fine_tuning("EleutherAI/pythia-70m", 0),
-    "pythia-70m-no-warmup": replace(_fine_tuning("EleutherAI/pythia-70m", 1), warmup=0),
+    "pythia-70m": fine_tuning("EleutherAI/pythia-70m", 0),
+    "pythia-70m-no-warmup": replace(fine_tuning("EleutherAI/pythia-70m", 1), warmup=0),
 }
 
 _held_out_family = partial(Family, task=_text, seeds=(11, 12))
@@ -194,7 +194,7 @@ HELD_OUT = {
     "mixtral": _llama(model=partial(experts, "mixtral"), seeds=(11,)),
     "llama-12-layers": _llama(model=partial(decoder, layers=12), seeds=(11,)),
     "llama-late": _llama(model=partial(decoder, layers=2), seeds=(11,), **_LATE),
-    "distilgpt2": _fine_tuning("distilbert/distilgpt2", 11),
+    "distilgpt2": fine_tuning("distilbert/distilgpt2", 11),
 }
 
 # For a GPU, and so only on request: 25 million parameters, on 8,192 bytes a step.
@@ -209,3 +209,17 @@ _LARGE = Family(
 _TRIAL = replace(_LARGE, task=lambda: NextToken(library_source(), 256, 1), seeds=(11,), steps=6, warmup=2)
 ON_REQUEST = {"gpt-512": _LARGE, "gpt-512-trial": replace(_TRIAL, rates=_LARGE.rates[::7])}
 FAMILIES = TUNING | HELD_OUT | ON_REQUEST
+
+
+def on_split_text(name: str, lr: float, *, batch_size: int = 16, layout: bool = True) -> Family:
+    """Return a family with a tenth of its text held out, and with one learning rate."""
+
+    def held_out() -> Tensor:
+        return split_text(python_manual(layout=layout))[1].unfold(1, 33, 128).flatten(0, 1).long()
+
+    return replace(
+        FAMILIES[name],
+        task=lambda: NextToken(split_text(python_manual(layout=layout))[0], 32, batch_size),
+        held_out=held_out,
+        rates=(lr,),
+    )

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 
 from stabilizer.cli.output import write_summary
 
-from . import callback, counts, exact, imports, reparam, update_limit
+from . import callback, counts, exact, imports, reparam, skipping, update_limit
 from .plan import Plan
 from .timing import Measurement
 
@@ -24,6 +24,7 @@ PARTS = {
     "memory": ("Exact measure: extra memory", exact.memory_measurements),
     "counts": ("One sampled step on a GPU: launches, waits and memory, counted", counts.measurements),
     "limit": ("limit_updates: time and memory added to a training step", update_limit.measurements),
+    "skip": ("skip_bad_steps: time added to a training step", skipping.measurements),
     "reparam": ("σReparam: time and memory added to a training step", reparam.measurements),
     "import": ("Import: time added to torch's", imports.measurements),
 }

@@ -2,27 +2,12 @@
 
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import nn
 
-from ...data.tokens import NextToken, python_manual
-from ..detection.families import HELD_OUT, Family, split_text
+from ..detection.families import HELD_OUT, on_split_text
 from ..detection.models import decoder
 
 SEEDS = (11, 12, 13)
-
-
-def _on_split_text(name: str, lr: float, *, batch_size: int = 16, layout: bool = True) -> Family:
-    """Take a family of the alarm's benchmark, and hold a tenth of its text out. A sweep starts at ``lr``."""
-
-    def held_out() -> Tensor:
-        return split_text(python_manual(layout=layout))[1].unfold(1, 33, 128).flatten(0, 1).long()
-
-    return replace(
-        HELD_OUT[name],
-        task=lambda: NextToken(split_text(python_manual(layout=layout))[0], 32, batch_size),
-        held_out=held_out,
-        rates=(lr,),
-    )
 
 
 def _wide_llama() -> nn.Module:
@@ -37,19 +22,19 @@ def _wide_llama() -> nn.Module:
 
 
 SMALL = {
-    "llama": _on_split_text("llama", 0.004),
-    "llama-muon": _on_split_text("llama-muon", 0.016),
-    "gpt1": _on_split_text("gpt1", 0.004),
-    "gpt2": _on_split_text("gpt2", 0.008, layout=False),
-    "encoder-dropout": _on_split_text("encoder-dropout", 0.008),
+    "llama": on_split_text("llama", 0.004),
+    "llama-muon": on_split_text("llama-muon", 0.016),
+    "gpt1": on_split_text("gpt1", 0.004),
+    "gpt2": on_split_text("gpt2", 0.008, layout=False),
+    "encoder-dropout": on_split_text("encoder-dropout", 0.008),
 }
 COMPARED = ("llama", "gpt1", "gpt2")
 """The families that are also trained with the other methods. Each has no QK-norm, and can be given one."""
 
 LARGE = {
-    "llama-5000-steps": replace(_on_split_text("llama-long", 0.008), steps=5000),
+    "llama-5000-steps": replace(on_split_text("llama-long", 0.008), steps=5000),
     "llama-width-512": replace(
-        _on_split_text("llama", 0.001, batch_size=8), model=_wide_llama, steps=300, warmup=30
+        on_split_text("llama", 0.001, batch_size=8), model=_wide_llama, steps=300, warmup=30
     ),
     "distilgpt2": replace(HELD_OUT["distilgpt2"], rates=(0.0002,)),
 }

@@ -127,3 +127,4 @@ def _save_module(module: nn.Module, undo: ExitStack, search: _ContainerSearch, *
                 undo.callback(setattr, parameter, "grad", parameter.grad)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             module.require_forward_param_sync = False  # or it would broadcast the buffers
+            module.require_backward_grad_sync = False  # or it would expect a backward pass of its own

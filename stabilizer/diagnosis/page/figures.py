@@ -1,6 +1,7 @@
 """The report's figures. Users' names are left to the page, where any script can be shown and searched."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize, to_hex
 from matplotlib.ticker import MaxNLocator
 
-from ...loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY, UPDATE_SCALE
+from ...loggers.scalars import LOG_Z, MAX_LOGIT, MEAN_ENTROPY, UPDATE_SCALE
 from ...records import ALARMS
 from .. import style
 from ..runs import RunLog
@@ -21,6 +22,11 @@ from ..verdict import Verdict
 
 _ENTROPY_TITLE = "Normalised entropy (1 = uniform, 0 = one key)"
 _EVENT_COLOURS = {**dict.fromkeys(ALARMS, style.RED), "warning": style.ORANGE}
+_CAUSE_COLOURS: dict[str | None, str] = {
+    "data": style.ORANGE,
+    "weights": style.RED,
+    "not_reproducible": style.PURPLE,
+}
 
 
 def run_colours(count: int) -> list[str]:
@@ -51,20 +57,26 @@ def draw_run(run: RunLog, verdict: Verdict, path: Path) -> None:
     """Draw a run's loss, learning rate and each layer's statistics, with the events marked."""
     names = [layer.name for layer in verdict.layers]
     colours = dict(zip(names, style.layer_colours(len(names)), strict=True))
-    with style.figure(path, width=11, height=7.5 if names else 2.8) as figure:
-        grid = figure.subplots(3 if names else 1, 2, sharex=True, squeeze=False)
+    routers = run.series_with_prefix("router_entropy/")
+    has_signals = bool(run.grad_norm or routers)
+    rows = 1 + has_signals + 2 * bool(names)
+    with style.figure(path, width=11, height=0.45 + 2.35 * rows) as figure:
+        grid = figure.subplots(rows, 2, sharex=True, squeeze=False)
         loss, learning_rate, *by_layer = grid.flat
+        if has_signals:
+            _draw_signals(by_layer.pop(0), by_layer.pop(0), run, routers)
         for part in [*run.abandoned, run]:
             grey = None if part is run else "#cccccc"
             _plot_series(loss, part.loss, grey or style.BLUE)
-            _plot_series(learning_rate, part.series.get(LR, {}), grey or style.BLUE)
+            _plot_series(learning_rate, part.learning_rate, grey or style.BLUE)
             for axes, statistic in zip(
                 by_layer, ("normalized_entropy", "max_logit", "q_similarity"), strict=False
             ):
                 for name, series in part.by_layer(statistic).items():
                     _plot_series(axes, series, grey or colours.get(name, style.GREY))
         _label_axes(loss, "Loss")
-        rates, scales = run.series.get(LR, {}), run.series.get(UPDATE_SCALE, {})
+        _mark_spikes(loss, run.loss, verdict)
+        rates, scales = run.learning_rate, run.series.get(UPDATE_SCALE, {})
         limited = {step: rates[step] * scale for step, scale in scales.items() if step in rates}
         _plot_series(learning_rate, limited, style.GREEN)
         _label_axes(learning_rate, "Learning rate" + " (green: after limit_updates)" * bool(limited))
@@ -99,6 +111,35 @@ def draw_heads(run: RunLog, verdict: Verdict, layers: Sequence[int], path: Path)
         figure.colorbar(mesh, ax=panels, pad=0.01, label="Entropy in nats")
 
 
+def _draw_signals(left: Axes, right: Axes, run: RunLog, routers: dict[str, Series]) -> None:
+    """Draw the gradient norm, and beside it the routers' entropies or else the output's log Z."""
+    norms = {step: norm for step, norm in run.grad_norm.items() if 0 < norm < math.inf}
+    _plot_series(left, norms, style.BLUE)
+    _label_axes(left, "Gradient norm", yscale="log" if norms else "linear")
+    for series, colour in zip(routers.values(), style.layer_colours(len(routers)), strict=True):
+        _plot_series(right, series, colour)
+    if routers:
+        _label_axes(right, "Entropy of each router's load (1 = even)", ylim=(0, 1.03))
+    else:
+        _plot_series(right, run.series.get(LOG_Z, {}), style.BLUE)
+        _label_axes(right, "Output log Z")
+
+
+def _mark_spikes(axes: Axes, loss: Series, verdict: Verdict) -> None:
+    """Mark each spike and each streak of skipped steps on the loss curve, in the colour of its cause."""
+    finite = {step: value for step, value in loss.items() if math.isfinite(value)}
+    marks = defaultdict(list)
+    for event in verdict.spikes:
+        marks[event.kind, event.cause].append(event.step)
+    for (kind, cause), steps in marks.items() if finite else ():
+        label = f"{kind}: {(cause or 'cause unknown').replace('_', ' ')}"
+        heights = np.interp(steps, list(finite), list(finite.values()))
+        marker, colour = "^" if kind == "spike" else "o", _CAUSE_COLOURS.get(cause, style.GREY)
+        axes.plot(steps, heights, marker, color=colour, ms=8, mec="white", label=label)
+    if marks and finite:
+        axes.legend()
+
+
 def _draw_heat_map(axes: Axes, run: RunLog, rows: list[Series], *, top: float) -> ScalarMappable:
     """Draw one row for each series, coloured from 0 to ``top``."""
     values = [[series.get(step, math.nan) for step in run.steps] for series in rows]
@@ -117,7 +158,8 @@ def _integer_ticks() -> MaxNLocator:
 
 
 def _mark_events(axes: Axes, verdict: Verdict, ink: str | None = None) -> None:
-    for event in reversed(verdict.events):  # so that an alarm lies over the answer at its step
+    events = [event for incident in verdict.incidents for event in incident.events]
+    for event in reversed(events):  # so that an alarm lies over the answer at its step
         axes.axvline(event.step, color=ink or _EVENT_COLOURS.get(event.kind, style.GREEN), ls="--", lw=1.2)
 
 

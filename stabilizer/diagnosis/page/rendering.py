@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import jinja2
 from matplotlib.colors import to_hex
 
-from ...loggers.scalars import LR, MAX_LOGIT, MEAN_ENTROPY
+from ...loggers.scalars import MAX_LOGIT, MEAN_ENTROPY
 from .. import style
 from ..runs import RunLog
 from ..verdict import LOW_ENTROPY, Findings, Verdict, last_value
@@ -41,7 +41,6 @@ def render_page(verdicts: Findings) -> str:
     return environment.from_string(template).render(
         sections=sections,
         comparison=_as_data_url(partial(draw_comparison, runs, verdicts)) if len(runs) > 1 else None,
-        LR=LR,
         MEAN_ENTROPY=MEAN_ENTROPY,
         MAX_LOGIT=MAX_LOGIT,
         LOW_ENTROPY=LOW_ENTROPY,

@@ -14,20 +14,29 @@ from typing import Any
 from ...loggers.scalars import LOG_ID
 from ..segments import (
     LAYER_ENTROPY,
-    USER_LOSS_TAGS,
+    USER_TAGS,
     LogSegment,
     SegmentCollector,
     UnreadPart,
     is_never_nan,
     is_sampled,
+    may_be_users,
     natural_sort_key,
 )
 
 # Best first. Under Lightning and the Trainer, wandb's own "Step" and "_step" count the calls of wandb.log.
-STEP_COLUMNS = ("trainer/global_step", "train/global_step", "step", "_step", "global_step")
+STEP_COLUMNS = (
+    "trainer/global_step",
+    "train/global_step",
+    "step",
+    "_step",
+    "global_step",
+    "iteration",
+    "iter",
+)
 _BOUND_SUFFIXES = ("__min", "__max")
 _EMPTY_CELLS = ("", "na", "n/a", "#n/a", "null", "none", "-")
-_USER_LOSS_TAGS = {name.lower(): name for name in USER_LOSS_TAGS}
+_USER_TAGS = {name.lower(): name for name in USER_TAGS}
 
 
 @dataclass(frozen=True)
@@ -109,7 +118,7 @@ class _RunColumns:
             column: name for column, name in headings.items() if not name.lower().endswith(_BOUND_SUFFIXES)
         }
         self.collector.learn_prefixes(own.values())
-        if not any(self.collector.reads_tag(name) and name not in USER_LOSS_TAGS for name in own.values()):
+        if not any(self.collector.reads_tag(name) and not may_be_users(name) for name in own.values()):
             self.collector.learn_prefixes(name.lower() for name in own.values())
         tags = {column: tag for column, name in own.items() if (tag := self._tag(name))}
         # The id comes first, as it begins a new segment. Layers come in the order of their numbers.
@@ -128,7 +137,7 @@ class _RunColumns:
     def collect(self) -> list[str]:
         """Hand the rows to the collector, and return their faults."""
         rows, faults = self._rows_without_filler(), []
-        monitored = [row for row in rows if any(self._names[tag] not in USER_LOSS_TAGS for tag in row.values)]
+        monitored = [row for row in rows if any(not may_be_users(self._names[tag]) for tag in row.values)]
         axis = max(STEP_COLUMNS, key=lambda name: sum(name in row.steps for row in monitored or rows))
         for row in monitored:
             if not row.steps.get(axis, math.nan).is_integer():
@@ -151,7 +160,7 @@ class _RunColumns:
     def _tag(self, heading: str) -> str | None:
         """Return the tag that a heading stands for, if any. A changed case loses that of the layer's name."""
         lower = heading.lower()
-        spellings = (heading, _USER_LOSS_TAGS.get(lower, lower))
+        spellings = (heading, _USER_TAGS.get(lower, lower))
         return next((tag for tag in spellings if self.collector.reads_tag(tag)), None)
 
     def _rows_without_filler(self) -> list[_Row]:
