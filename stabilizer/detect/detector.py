@@ -110,7 +110,7 @@ class Detector:
         if check.non_finite_weights:
             event = self._report_nan([], check)
         elif not has_alarm and rule.ends_diverged(
-            history, has_other_evidence=bool(jump or self._severe_causes)
+            history, has_other_evidence=bool(jump or self._severe_causes or check.cause == "weights")
         ):
             kind = "collapse" if self.health.is_collapsed else "diverged"
             layers = self._incident.layers if self._incident else []

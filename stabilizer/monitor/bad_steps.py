@@ -63,6 +63,7 @@ class BadSteps:
         self._own_losses: dict[int, float] = {}  # this rank's, by step, since the last sample
         self._skipped = self._steps = 0
         self._watched_step: int | None = None
+        self._skipped_loss: float | None = None  # of the latest step that a sample has read
         self._is_latest_skipped = self._has_alarmed = self._has_learned_bad_step = False
         self._latest_cause: tuple[int, str] | None = None  # the last step of the latest streak, and its cause
 
@@ -135,6 +136,7 @@ class BadSteps:
             (self._own_losses[step],) = own.get(("loss", age), [-math.inf])
             self._skipped, self._is_latest_skipped = self._skipped + reading.skipped, reading.skipped
             self._has_alarmed &= reading.non_finite
+            self._skipped_loss = loss if reading.skipped and math.isfinite(loss) else None
             streaks += filter(None, [self._finder.add(reading)])
         step, ongoing = pending[-1][0] if pending else 0, self._finder.streak
         events = [event for streak in streaks for event in self._ending(streak, step)]
@@ -150,9 +152,9 @@ class BadSteps:
         return events
 
     def completed(self, sample: Sample, detector: Detector) -> Sample:
-        """Add the count of skipped steps to a sample, and any streak of NaN that calls for an alarm."""
+        """Add what the bad steps say to a sample: their count and cause, and any NaN that needs an alarm."""
         skipped = self._skipped if self._skipper or self._skipped else None
-        sample = replace(sample, skipped_steps=skipped, cause=self.cause_at(sample.step))
+        sample = self.with_cause(replace(sample, skipped_steps=skipped))
         streak = self._finder.streak
         if streak is None or not streak.non_finite or streak.cause == "data" or self._has_alarmed:
             return sample
@@ -170,7 +172,18 @@ class BadSteps:
         """Whether the latest step was skipped, so that its attention may say nothing about the weights."""
         return self._is_latest_skipped
 
-    def cause_at(self, step: int) -> str | None:
+    def with_cause(self, sample: Sample) -> Sample:
+        """Add the latest cause. Unless the batch was at fault, a skipped step's loss is the weights' own."""
+        cause = self._cause_at(sample.step)
+        loss = sample.loss if self._skipped_loss is None or cause in DATA_CAUSES else self._skipped_loss
+        return replace(sample, cause=cause, loss=loss)
+
+    def doubts_weights(self, step: int) -> bool:
+        """Return whether the latest step was skipped, and may have been so for the weights' fault."""
+        decision = self._pending[-1][2] if self._pending else [float(self._is_latest_skipped)]
+        return decision is not None and bool(decision[0]) and self._cause_at(step) not in DATA_CAUSES
+
+    def _cause_at(self, step: int) -> str | None:
         """Return the cause of the streak that any trouble at this step follows."""
         last, cause = self._latest_cause or (-math.inf, None)
         return cause if step - last <= LASTING_STEPS else None
@@ -189,6 +202,7 @@ class BadSteps:
 
     def after_remedy(self, alarm: Event) -> list[Event]:
         """Start afresh on the new weights. Bad data may go on, and is out of line on those too."""
+        self._skipped_loss = None
         return [] if alarm.cause == "data" else self.restart()
 
     def restart(self) -> list[Event]:
@@ -239,7 +253,7 @@ class BadSteps:
             ]
             own_loss = max(losses, key=lambda loss: (math.isnan(loss), loss), default=-math.inf)
             streak.finding = self._investigator.finding(streak, step=step, own_loss=own_loss)
-        cause, earlier = streak.cause, self.cause_at(streak.first)
+        cause, earlier = streak.cause, self._cause_at(streak.first)
         if earlier in DATA_CAUSES and self._has_learned_bad_step and cause != "data":
             cause = earlier  # which has damaged the weights
         else:

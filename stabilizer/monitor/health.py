@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -73,9 +74,9 @@ class HealthCheck:
         has_known_fault = check.non_finite_weights or self._detector.health.is_in_trouble
         return not (has_known_fault or self._detector.has_onset(check))
 
-    def judge_end(self, cause: str | None) -> tuple[Sample, list[Event]]:
+    def judge_end(self, complete: Callable[[Sample], Sample]) -> tuple[Sample, list[Event]]:
         """Check the steps after the run's last sample. Every rank must call it."""
-        check = replace(self.check_on_all_ranks(), cause=cause)
+        check = complete(self.check_on_all_ranks())
         events = self._detector.finish(check, last_lrs=list(self._last_lrs))
         if not events and self._loss_to_regain is not None and not self._is_regained(check):
             message = (

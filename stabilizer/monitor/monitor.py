@@ -191,7 +191,9 @@ class AttentionMonitor:
     def condition(self) -> Condition:
         """Judge the weights as ``healthy`` does, but tell those with no known fault from unhealthy ones."""
         with self._warnings.guard("check the weights"):
-            return self._health.condition()
+            condition = self._health.condition()
+            is_in_doubt = condition is Condition.HEALTHY and self._bad_steps.doubts_weights(self._health.step)
+            return Condition.UNCERTAIN if is_in_doubt else condition
         return Condition.UNHEALTHY
 
     def start(self, step: int) -> None:
@@ -269,7 +271,7 @@ class AttentionMonitor:
         with self._warnings.guard("check the run's last steps"):
             events += self._bad_steps.judge(*self._sampler.pool_steps(self._bad_steps.readings()))
             events += self._bad_steps.finish()
-            check, found = self._health.judge_end(self._bad_steps.cause_at(self._health.step))
+            check, found = self._health.judge_end(self._bad_steps.with_cause)
             events += found
         if events:
             self._report(events)

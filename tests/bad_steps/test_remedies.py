@@ -50,10 +50,24 @@ def test_finite_weights_that_give_nan_on_every_batch_are_rescued(replays):
 
 
 def test_damaged_weights_are_not_frozen_by_skipping():
-    def ruin(run):
-        if run.step == 62:
-            run.net.head.weight.data.neg_()
-
-    run = Run((), {"skip_bad_steps": True}).plain(131, spoil=ruin)
+    run = Run((), {"skip_bad_steps": True}).plain(131, spoil=ruin_at(62))
     assert run.events[0] == (63, "skipped", "weights")
     assert run.monitor.latest.skipped_steps == 8 and run.held_out_loss < 1.5
+
+
+def ruin_at(step):
+    return lambda run: run.step == step and run.net.head.weight.data.neg_()
+
+
+@pytest.mark.parametrize("replays", [False, True])
+def test_skipping_does_not_hide_damaged_weights_from_a_checkpoint(replays):
+    run = Run((), {"skip_bad_steps": True}).plain(62, replays=replays, close=False)
+    assert run.monitor.healthy
+    for steps in range(64, 75):
+        assert not run.plain(steps, spoil=ruin_at(62), close=False).monitor.healthy
+
+
+def test_nor_from_the_check_at_the_end_of_the_run():
+    run = Run((), {"skip_bad_steps": True, "on_collapse": "rescue"}).plain(97, spoil=ruin_at(92))
+    assert run.events == [(93, "skipped", "weights"), (96, "diverged", "weights"), (96, "rescued", None)]
+    assert run.held_out_loss < 1.1
