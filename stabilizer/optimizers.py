@@ -51,6 +51,11 @@ def held_weights(optimizer: Any) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def device_of(optimizer: Optimizer) -> torch.device:
+    firsts = (group["params"][0] for group in optimizer.param_groups if group["params"])
+    return next((local_shard(weight).device for weight in firsts), torch.device("cpu"))
+
+
 def held_ids(optimizers: Iterable[Any]) -> set[int]:
     return {id(weight) for optimizer in optimizers for weight in held_weights(optimizer)}
 

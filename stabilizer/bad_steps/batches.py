@@ -8,13 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from .._torch import version
+from .._torch import tree_leaves, version
 from ..capture import save_random_state
 from ..detect import SpikeFinder
 from ..records import StepReading
@@ -22,7 +23,8 @@ from ..records import StepReading
 LossFn = Callable[[Any], Any]
 
 _MAX_HELD_STEPS = 3  # The host is seldom further ahead of its device.
-_TYPICAL_EVERY = 50  # steps, after which the typical batch is replaced
+_TYPICAL_EVERY = 20  # steps, after which the typical batch is replaced
+_COPIED_OR_CONSTANT = (Tensor, str, bytes, Number, type(None))
 
 
 class BoundBatch(NamedTuple):
@@ -66,6 +68,11 @@ class HeldBatch:
         """False once the loop has written to it, as to a buffer that it fills with each batch."""
         return all(version(tensor) == before for tensor, before in self._versions)
 
+    def uncopied_parts(self) -> set[int]:
+        """Return the ids of the objects in it that can change and are not copied, such as NumPy's arrays."""
+        parts = [part for part in tree_leaves(self.batch) if not isinstance(part, _COPIED_OR_CONSTANT)]
+        return {id(part if getattr(part, "base", None) is None else part.base) for part in parts}
+
     def detach_from_loop(self) -> None:
         """Take a copy, which no loader can reuse and which keeps no larger tensor alive."""
         self._versions, batch = [], self.batch
@@ -89,6 +96,7 @@ class Suspect:
     usual_loss: float | None
     batches: list[HeldBatch]
     typical: list[HeldBatch]  # those of an earlier step
+    typical_reading: StepReading | None
     updates_since: int = 0  # steps that may have changed the weights since its forward pass, its own included
 
 
@@ -109,6 +117,7 @@ class BatchKeeper:
         self._batches: list[HeldBatch] | None = []  # of this step; None once they are too large
         self._pending: deque[_HeldStep] = deque()
         self._typical: list[HeldBatch] = []
+        self._typical_reading: StepReading | None = None
         self._typical_age = math.inf
         self._has_suspect = False  # for the present streak
 
@@ -157,9 +166,17 @@ class BatchKeeper:
                 self._has_suspect = False
                 if is_typical and is_intact and self._typical_age >= _TYPICAL_EVERY:
                     self._typical, self._typical_age = _detached(held.batches), 0
+                    self._typical_reading = reading
             elif streak.is_clear and is_intact and not self._has_suspect:
                 self._has_suspect, updates = True, len(self._pending) + (not reading.skipped)
-                yield Suspect(reading, streak.usual_loss, _detached(held.batches), self._typical, updates)
+                yield Suspect(
+                    reading,
+                    streak.usual_loss,
+                    _detached(held.batches),
+                    self._typical,
+                    self._typical_reading,
+                    updates,
+                )
 
     def restart(self) -> None:
         """Take the next steps as the usual ones. The typical batch stays until one of those replaces it."""

@@ -43,6 +43,8 @@ class Experiment:
         is_sharded: bool,
     ) -> None:
         self._model, self._suspect, self._autocast, self._is_sharded = model, suspect, autocast, is_sharded
+        assert suspect.typical_reading is not None
+        self._earlier = suspect.typical_reading
         self._by_gradient = False  # or by the loss
         self._again: list[float] = []  # for each of the suspect step's batches
         self._typical: list[float] = []
@@ -50,8 +52,16 @@ class Experiment:
     def cause(self) -> Result | None:
         """Return None if this rank's batch has nothing to do with the step's being bad."""
         reading, usual = self._suspect.reading, self._suspect.usual_loss
-        self._measure_both()
+        self._measure_both()  # first, since other ranks may be waiting
+        own, earlier = (
+            {id_ for one in step for id_ in one.uncopied_parts()}
+            for step in (self._suspect.batches, self._suspect.typical)
+        )
+        if not own.isdisjoint(earlier):
+            return None, "the loop uses one object for several batches, so none could be kept"
         loss = _mean(self._again)
+        if self._again == self._typical and math.isfinite(loss):
+            return None, "the loss function gives the same for any batch"
         if reading.non_finite and not math.isfinite(loss):
             return self._cause_of_nan()
         if reading.non_finite or (reading.high_norm and not reading.high_loss):
@@ -64,7 +74,12 @@ class Experiment:
             # The loop's loss may be a multiple of the function's, and its gradient with it.
             return self._cause_of_norm(abs(reading.norm * loss / (reading.backward_loss or math.nan)))
         if usual is None or not reading.loss - usual > _LEAST_RISE * abs(usual):
-            return None
+            # A loop may report the loss of only one of a step's batches.
+            typical = _mean(self._typical)
+            is_higher = (
+                reading.high_loss and world_size() == 1 and loss - typical > _REPEATED_SHARE * abs(typical)
+            )
+            return ("data", self._evidence(loss, typical)) if is_higher else None
         return self._cause_of_loss(usual)
 
     def rows(self) -> tuple[int, list[int]]:
@@ -74,11 +89,14 @@ class Experiment:
         count = _row_count(held.batch)
         if self._is_sharded or not 1 < count <= _MAX_ROWS:
             return number, []
-        values = self._measure([(held, _row(held.batch, row, count)) for row in range(count)])
+        values = self._measure([(held, _rows(held.batch, [row], count)) for row in range(count)])
         if not math.isfinite(self._again[number]):
-            return number, [row for row, value in enumerate(values) if not math.isfinite(value)]
+            # A row whose labels are all masked has no loss by itself, but has one beside a good row.
+            good = [row for row, value in enumerate(values) if math.isfinite(value)][:1]
+            rows = [row for row, value in enumerate(values) if not math.isfinite(value)]
+            paired = self._measure([(held, _rows(held.batch, [row, *good], count)) for row in rows])
+            return number, [row for row, value in zip(rows, paired, strict=True) if not math.isfinite(value)]
         usual = 0 if self._by_gradient else _mean(self._typical)
-        # A row whose labels are all masked has no loss by itself.
         rises = {row: value - usual for row, value in enumerate(values) if math.isfinite(value)}
         return number, [row for row, rise in rises.items() if rise >= max(rises.values()) / 2 > 0]
 
@@ -89,7 +107,7 @@ class Experiment:
         if not all(map(math.isfinite, self._typical)):
             return None, f"some of the earlier batches have no finite {name} either"
         if not all(map(math.isfinite, self._again)):
-            return "data", f"run again, its {name} is not finite, and an earlier batch's is"
+            return "data", f"in a replay, its {name} is again not finite, while an earlier batch's is fine"
         return self._if_comparable(f"run again, its {name} is finite")
 
     def _cause_of_norm(self, norm: float) -> Result:
@@ -98,7 +116,8 @@ class Experiment:
         evidence = self._evidence(again, typical)
         if again > _GRADIENT_FACTOR * typical:
             return "data", evidence
-        if typical / math.sqrt(len(self._typical) * world_size()) > norm / 2:
+        was_small = not _GRADIENT_FACTOR * self._earlier.norm > self._suspect.reading.norm
+        if was_small and typical / math.sqrt(len(self._typical) * world_size()) > norm / 2:
             return "weights", evidence
         return self._if_comparable(evidence) if _GRADIENT_FACTOR * again < norm else (None, evidence)
 
@@ -111,7 +130,9 @@ class Experiment:
         if not own < _REPEATED_SHARE * rise:
             if not shared > _DATA_SHARE * own and not shared < -rise:
                 return "data", evidence
-            return "weights" if shared >= _WEIGHTS_SHARE * own else None, evidence
+            # The earlier batch may always have been hard, as where the data alternates between sources.
+            has_risen = shared >= _WEIGHTS_SHARE * own and typical - self._earlier.loss >= _DATA_SHARE * own
+            return "weights" if has_risen else None, evidence
         # A loop may report only its last batch's loss.
         has_vanished = max(abs(own), abs(shared), self._again[-1] - usual) < _VANISHED_SHARE * rise
         return self._if_comparable(evidence) if has_vanished else (None, evidence)
@@ -172,5 +193,5 @@ def _row_count(batch: Any) -> int:
     return max(lengths, key=lengths.__getitem__, default=0)
 
 
-def _row(batch: Any, row: int, count: int) -> Any:
-    return map_tensors(lambda x: x[row : row + 1] if x.ndim and len(x) == count else x, batch)
+def _rows(batch: Any, rows: list[int], count: int) -> Any:
+    return map_tensors(lambda x: x[rows] if x.ndim and len(x) == count else x, batch)

@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +26,8 @@ from ..records import Finding
 from .batches import Suspect, map_tensors
 from .cause import Experiment, Result
 
-MAX_SAVED_BATCHES = 5  # in a run, with its resumes
+_MAX_SAVED_BATCHES = 5  # in a run, with its resumes
+_NAMED_ROWS = 16
 # One rank with bad data explains the step, while it fails to repeat only if it does so on all.
 _PRECEDENCE = {"not_reproducible": 1, None: 2, "weights": 3, "data": 4}
 
@@ -64,7 +65,7 @@ class Investigator:
         self._cases.append(case := _Case(suspect, len(suspect.batches)))
         if self._has_loss_fn(suspect) and not self._is_sharded:
             self._run(case)
-        if self._folder is None or self.saved + len(self._cases) > MAX_SAVED_BATCHES:
+        if self._folder is None or self.saved + len(self._cases) > _MAX_SAVED_BATCHES:
             case.suspect = suspect if self._is_sharded else replace(suspect, batches=[], typical=[])
 
     def finding(self, streak: Streak, *, step: int, own_loss: float) -> Finding:
@@ -118,12 +119,13 @@ class Investigator:
 
     def _save(self, suspect: Suspect) -> str:
         """Write a step's batches to the user's folder, and return the path, or "" if they are not kept."""
-        if self._folder is None or self.saved >= MAX_SAVED_BATCHES or not suspect.batches:
+        if self._folder is None or self.saved >= _MAX_SAVED_BATCHES or not suspect.batches:
             return ""
         name = f"bad-batch-step={suspect.reading.step}-rank={rank()}-{uuid.uuid4().hex[:8]}.pt"
         path = os.path.join(self._folder, name)
         with self._warnings.guard("save a bad batch"):
             batches = [map_tensors(lambda x: local_shard(x).cpu(), one.batch) for one in suspect.batches]
+            batches = [dict(one) if isinstance(one, Mapping) else one for one in batches]  # for weights_only
             storage, place = fsspec.core.url_to_fs(path)
             storage.makedirs(os.path.dirname(place), exist_ok=True)
             try:
@@ -137,12 +139,15 @@ class Investigator:
 
 
 def _place(case: _Case | None, *, names_rank: bool) -> str:
-    """Say where the fault lies, as in "It is on rank 3, in row 7 of batch 0 of the step's 4."."""
-    parts = [f"on rank {rank()}"] if names_rank else []
+    """Say where the fault lies, as in "It is on rank 3, in row 7 of the step's batch 2"."""
+    parts, inside = [f"on rank {rank()}"] if names_rank else [], []
     if case is not None and case.result is not None and case.result[0] == "data":
-        inside = [f"row{'s' * (len(case.rows) > 1)} {format_list(list(map(str, case.rows)), 16)}"] * bool(
-            case.rows
-        )
-        inside += [f"the step's batch {case.worst_batch}"] * (case.batch_count > 1)
-        parts += [f"in {' of '.join(inside)}, counting from 0"] * bool(inside)
+        if case.rows:
+            inside.append(
+                f"row{'s' * (len(case.rows) > 1)} {format_list(list(map(str, case.rows)), _NAMED_ROWS)}"
+            )
+        if case.batch_count > 1:
+            inside.append(f"the step's batch {case.worst_batch}")
+    if inside:
+        parts.append(f"in {' of '.join(inside)}, counting from 0")
     return f"It is {', '.join(parts)}." if parts else ""

@@ -14,8 +14,9 @@ from .._torch import foreach_copy_
 from ..detect import BadGradientRule
 from ..distributed import FlatStack, flat_stack, local_shard, sum_over_ranks, world_size
 from ..gradients import LossScale, after_each_backward, norms
-from ..optimizers import held_weights, innermost, steps_in_backward
+from ..optimizers import device_of, held_weights, innermost, steps_in_backward
 from ..reparam import untracked
+from .loss_scale import LossScaleKeeper
 from .step_hooks import SkipHooks
 
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -40,6 +41,9 @@ class StepSkipper:
         self._hooks = [SkipHooks(one, partial(self._is_bad, i)) for i, one in enumerate(optimizers)]
         self._norm_layers = [one for one in model.modules() if getattr(one, "track_running_stats", False)]
         self._fewest_passes = math.inf  # backward passes that a decision has had, as with accumulation
+        self._scale = LossScaleKeeper()
+        self._trained: int | None = None  # how many weights
+        self._trains_others = False  # than in the step before
         self._is_in_step = False
         self._statistics_before: Tensor | None
         self._start_step()
@@ -60,6 +64,9 @@ class StepSkipper:
         if not self._is_in_step:
             self._start_step()
             self._is_in_step = True
+            trained = sum(weight.requires_grad for one in self._optimizers for weight in held_weights(one))
+            # Unfreezing changes the gradient norm at once.
+            self._trained, self._trains_others = trained, self._trained not in (None, trained)
             if statistics := self._running_statistics():
                 self._statistics_before = torch.cat(statistics)
         with after_each_backward(self._after_backward):
@@ -76,7 +83,7 @@ class StepSkipper:
                 self._decide(0, None)
             self._is_in_step = False
             if self._record is not None:
-                self._put_back(self._record[0] > 0)
+                self._put_back(self._record[0] > 0, is_finite=self._record[1] == 0)
         return self._record
 
     def abandon_step(self) -> None:
@@ -97,8 +104,7 @@ class StepSkipper:
 
     @property
     def _device(self) -> torch.device:
-        weights = (weight for group in self._optimizers[0].param_groups for weight in group["params"])
-        return next((local_shard(weight).device for weight in weights), torch.device("cpu"))
+        return device_of(self._optimizers[0])
 
     def _start_step(self) -> None:
         self._record: Tensor | None = None
@@ -138,23 +144,22 @@ class StepSkipper:
             with untracked(self._device):
                 self._decide(number, optimizer)
         assert self._verdict is not None
-        first = next(
-            (local_shard(weight) for group in optimizer.param_groups for weight in group["params"]),
-            self._verdict,
-        )
-        return self._verdict.to(first.device)
+        return self._verdict.to(device_of(optimizer))
 
     def _decide(self, number: int, optimizer: Optimizer | None) -> None:
         """``optimizer`` is the one that is about to step, if any is."""
-        loss, has_nan_loss, norm = self._pooled(optimizer)
+        loss, has_nan_loss, norm, is_comparable = self._pooled(optimizer)
         non_finite = ~norm.isfinite()
         # DeepSpeed steps on one clipped group at a time, whose norms cannot be compared.
         judged = torch.stack([loss, norm]).where(~non_finite & (not self._is_deepspeed), math.nan)
-        high, usual_norm = self._rules[number].judge(*judged)
+        high, usual_norm = self._rules[number].judge(judged[0], judged[1], is_comparable)
         is_outlier = high.any() & self._skips_outliers
         self._verdict = non_finite | is_outlier
-        # A GradScaler overflows now and then by design. Only a loss that is not finite makes that news.
-        is_news = self._verdict if self._scale_before is None else (non_finite & has_nan_loss) | is_outlier
+        # A GradScaler overflows now and then by design. That is news only if the scale cannot explain it.
+        is_news = self._verdict
+        if self._scale_before is not None:
+            is_exhausted = self._scale.is_exhausted(self._scale_before).to(norm.device)
+            is_news = (non_finite & (has_nan_loss | is_exhausted)) | is_outlier
         flags = torch.stack([is_news, non_finite, *high]).float()
         record = torch.cat([flags, torch.stack([norm, usual_norm, loss])])
         self._record = record if self._record is None else self._record.where(self._record[0] > 0, record)
@@ -162,8 +167,10 @@ class StepSkipper:
         if self._passes:
             self._fewest_passes = min(self._fewest_passes, self._passes)
 
-    def _pooled(self, optimizer: Optimizer | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the ranks' mean loss, whether any was not finite, and their norms' root mean square."""
+    def _pooled(self, optimizer: Optimizer | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the ranks' mean loss, whether any was not finite, the root mean square of their norms, and
+        whether all train the same weights as before.
+        """
         if self._scale_before is None:
             norm = self._gradient_norm(self._optimizers)  # again, since the loop may have changed them
         else:
@@ -173,11 +180,10 @@ class StepSkipper:
         loss = torch.stack(self._losses).sum() if self._losses else torch.full_like(norm, math.nan)
         is_nan = loss.isnan()  # as where every label is masked, which the other ranks' losses survive
         is_bad = ~loss.isfinite() if self._losses else ~is_nan
-        own = torch.stack(
-            [loss.where(~is_nan, 0), (~is_nan).float(), is_bad.float(), norm.square() / world_size()]
-        )
-        total, count, bad, square = sum_over_ranks(own)
-        return total / count, bad > 0, square.sqrt()
+        has_changed = torch.full_like(norm, self._trains_others)
+        own = [loss.where(~is_nan, 0), ~is_nan, is_bad, norm.square() / world_size(), has_changed]
+        total, count, bad, square, changed = sum_over_ranks(torch.stack(own))
+        return total / count, bad > 0, square.sqrt(), changed == 0
 
     def _norm_under_scaler(self, optimizer: Optimizer | None) -> Tensor:
         """Return NaN after an overflow. Only the scaler can tell, as a scaled norm may overflow by itself."""
@@ -202,10 +208,10 @@ class StepSkipper:
         )
         return [x for x in found if type(x) is Tensor and x.device == self._device and x.ndim == 1]
 
-    def _put_back(self, is_skipped: Tensor) -> None:
-        """Undo what else a skipped step has changed. Each step of a streak would halve the loss scale."""
+    def _put_back(self, is_skipped: Tensor, *, is_finite: Tensor) -> None:
+        """Undo what else a skipped step has changed."""
         if (scale := self._loss_scale.value) is not None and self._scale_before is not None:
-            scale.copy_(self._scale_before.where(is_skipped.to(scale.device), scale))
+            self._scale.after_step(scale, self._scale_before, is_skipped=is_skipped, is_finite=is_finite)
         statistics, before = self._running_statistics(), self._statistics_before
         if before is not None and sum(map(len, statistics)) == len(before):
             kept = before.where(is_skipped, torch.cat(statistics))

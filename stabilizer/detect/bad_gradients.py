@@ -16,11 +16,15 @@ class BadGradientRule:
         zero = torch.zeros(2, device="cpu")  # the loss, and the logarithm of the gradient norm
         self._outliers = Outliers(over_noise=thresholds.OUTLIER_OVER_NOISE, ops=torch, zero=zero)
 
-    def judge(self, loss: Tensor, norm: Tensor) -> tuple[Tensor, Tensor]:
-        """Return whether the loss and whether the norm is out of line [2], and the usual norm before it."""
+    def judge(self, loss: Tensor, norm: Tensor, is_comparable: Tensor | bool = True) -> tuple[Tensor, Tensor]:
+        """Return whether the loss and whether the norm is out of line [2], and the usual norm before it.
+
+        A step that is not comparable with those before it begins a new level.
+        """
         outliers = self._outliers
         if outliers.level.device != loss.device:
             outliers.state = list(torch.stack(outliers.state).to(loss.device, non_blocking=not loss.is_cpu))
+        outliers.restart(unless=is_comparable)
         least_rise = outliers.least_loss_rise(thresholds.OUTLIER_RELATIVE_RISE, thresholds.OUTLIER_RISE_NATS)
         usual_loss, usual_log_norm = outliers.level
         # Where most batches are solved, a hard one has many times their loss, and its gradient with it.

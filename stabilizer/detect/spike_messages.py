@@ -3,6 +3,7 @@
 from ..records import Event
 from .messages import format_number
 from .spikes import Streak
+from .thresholds import MIN_RELATIVE_RISE
 
 _CAUSES = {
     "data": "The data is at fault",
@@ -10,7 +11,7 @@ _CAUSES = {
     "not_reproducible": "It does not repeat",
 }
 _ADVICE = {
-    "weights": "Earlier steps did the damage, so check the learning rate and the batches just before.",
+    "weights": "Unless the loss function has changed, check the learning rate and the batches just before.",
     "not_reproducible": "Check the hardware, and any code whose result depends on more than the batch.",
 }
 
@@ -51,7 +52,12 @@ def streak_event(streak: Streak, *, skips_outliers: bool = False, goes_on: bool 
 
 def _facts(streak: Streak) -> list[str]:
     facts = []
-    if streak.has_high_loss and streak.highest_loss is not None:
+    # A loop may report the loss of only one of a step's batches, which need not be the bad one.
+    usual = streak.usual_loss or 0
+    shows_rise = streak.highest_loss is not None and streak.highest_loss > usual + MIN_RELATIVE_RISE * abs(
+        usual
+    )
+    if streak.has_high_loss and streak.highest_loss is not None and shows_rise:
         facts.append(_rise("the loss", streak.usual_loss, streak.highest_loss))
     if streak.highest_norm is not None:
         facts.append(_rise("the gradient norm", streak.usual_norm, streak.highest_norm))

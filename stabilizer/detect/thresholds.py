@@ -90,11 +90,10 @@ OUTLIER_RISE_NATS = 0.75  # or the first loss, if less: a nearly solved task lea
 OUTLIER_GRADIENT_FACTOR = 6  # times the gradient norm's level, beyond what a higher loss explains
 OUTLIER_STREAK_SHARE = 0.6  # of the limit, for a step that follows an outlier
 LASTING_STEPS = 50  # outliers in a row are a lasting change, and become the new level
-RECURRING_RAISE = (
-    0.15  # of the limit, after a streak that only just passed it, since those may be the data's own
-)
-MIN_RECURRING_RAISE = 0.01  # after any streak, so that outliers which keep coming are learned in the end
-RECURRING_DECAY = 5e-5  # a step, by which the limit comes down again
+NEAR_MISS_RAISE = 0.15  # of the limit, after a streak that only just passed it: the data has a long tail
+NEAR_MISS_DECAY = 5e-5  # a step, by which the limit comes down again
+RECURRING_STREAKS = 25  # after so many, outliers are part of the data, and the limit makes room for them
+RECURRING_DECAY = 0.005  # a step, by which that count falls. Rarer outliers stay outliers.
 SPIKE_OVER_NOISE = 10  # for a smaller rise of the loss, of MIN_RELATIVE_RISE, to count as a spike
 SPIKE_STEPS = 3  # for which such a rise must last
 

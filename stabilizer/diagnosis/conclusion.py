@@ -30,7 +30,13 @@ class Conclusion(NamedTuple):
 
 
 def conclude(
-    run: RunLog, status: str, incident: Incident | None, spikes: list[Event], routers: list[str]
+    run: RunLog,
+    status: str,
+    incident: Incident | None,
+    spikes: list[Event],
+    routers: list[str],
+    *,
+    is_loss_fine: bool,
 ) -> Conclusion:
     """``incident`` is the one that the status is about, and ``routers`` are those that end collapsed."""
     if incident is not None and incident.ended is None:
@@ -53,13 +59,15 @@ def conclude(
         replay = "give AttentionMonitor a loss_fn, and its watch the batch." if run.steps else _MONITOR
         return Conclusion(
             "Unusual batches, or a learning rate near its limit. Without a replay the log cannot tell which.",
-            f"The run has not diverged. To find out more, {replay}",
+            f"To find out more, {replay}",
         )
     if status == "healthy":
         return Conclusion("None, as nothing went wrong.", "None.")
     if status == "no alarm":
         return Conclusion("None that this log shows.", "Pass the run's whole log, to be sure.")
-    return Conclusion("None that the loss shows." if run.loss else "Not known.", f"To see more, {_MONITOR}")
+    return Conclusion(
+        "None that the loss shows." if is_loss_fine else "This log cannot tell.", f"To see more, {_MONITOR}"
+    )
 
 
 def _of_standing(run: RunLog, incident: Incident, spikes: list[Event]) -> Conclusion:
@@ -69,7 +77,7 @@ def _of_standing(run: RunLog, incident: Incident, spikes: list[Event]) -> Conclu
         if event.step - incident.began >= -_NEAR_STEPS and event.step <= incident.step
     ]
     shown = next((event.cause for event in (*incident.events, *near) if event.cause), None)
-    rates = {step: lr for step, lr in run.learning_rate.items() if step <= incident.step}
+    rates = {step: float(f"{lr:.6g}") for step, lr in run.learning_rate.items() if step <= incident.step}
     lower = (
         f"a learning rate of {max(rates.values()) / SUGGESTED_LR_CUT:.2g}"
         if any(rates.values())
@@ -89,7 +97,10 @@ def _of_standing(run: RunLog, incident: Incident, spikes: list[Event]) -> Conclu
             "A batch with a loss that is not finite, an overflow in fp16, or too high a learning rate.",
             f"{back}, and resume with skip_bad_steps=True. If that skips most steps, use bf16 or {lower}.",
         )
-    if not run.measured_steps and (found := find_divergence(run.loss, run.grad_norm)) is not None:
+    if (
+        not run.measured_steps
+        and (found := find_divergence(run.loss, run.grad_norm, run.learning_rate)) is not None
+    ):
         resume = f"back to a checkpoint from step {found.best_step} or earlier, and resume with {lower}."
         if (found.norm_growth or 0) > _NORM_GROWTH:
             cause = "Too high a learning rate or too low a precision, since the gradient norm grew too."

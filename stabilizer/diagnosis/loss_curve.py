@@ -23,9 +23,19 @@ class Divergence(NamedTuple):
     norm_growth: float | None  # of the gradient norm, from the best window to the last
 
 
+def find_doubts(loss: Series) -> list[str]:
+    """List why a curve without an alarm may yet be that of a ruined run."""
+    finder = _finder(loss)
+    for step, value in loss.items():
+        finder.add(StepReading(step, value))
+    if loss and not math.isfinite(loss[max(loss)]):
+        return ["The last loss is not finite."]
+    return ["The log ends during a spike of the loss."] if finder.streak and finder.streak.is_clear else []
+
+
 def find_spikes(loss: Series, norm: Series) -> list[Event]:
     """Judge each logged point as the monitor judges each step."""
-    finder = SpikeFinder(median_low([later - step for step, later in pairwise(loss)] or [1]))
+    finder = _finder(loss)
     watch, streaks = GradientNormWatch(), []
     for step, value in loss.items():
         is_high, usual = watch.judge(own := norm.get(step, math.nan))
@@ -33,15 +43,14 @@ def find_spikes(loss: Series, norm: Series) -> list[Event]:
     return [streak_event(one) for one in (*streaks, finder.end_streak()) if one and one.has_high_loss]
 
 
-def find_alarm(loss: Series, norm: Series) -> list[Event]:
+def find_alarm(loss: Series, norm: Series, rates: Series) -> list[Event]:
     """Return the alarm in which the curve ends, if it does."""
-    # The Trainer logs a loss of NaN as 0, and only its gradient norm shows it.
     for name, series in (("loss", loss), ("gradient norm", norm)):
         if (step := _non_finite_since(series)) is not None:
             return [
                 Event(step, "non_finite", (), f"Step {step}: the {name} is NaN or infinite from here on.")
             ]
-    if (found := find_divergence(loss, norm)) is None:
+    if (found := find_divergence(loss, norm, rates)) is None:
         return []
     message = (
         f"Step {found.onset}: the loss rises from here on. It was {format_number(found.best)} around step "
@@ -52,7 +61,7 @@ def find_alarm(loss: Series, norm: Series) -> list[Event]:
     return [Event(found.onset, "diverged", (), message)]
 
 
-def find_divergence(loss: Series, norm: Series) -> Divergence | None:
+def find_divergence(loss: Series, norm: Series, rates: Series) -> Divergence | None:
     """Compare the last window with the best. The last few points alone count if they are far higher."""
     points = [(step, value) for step, value in loss.items() if math.isfinite(value)]
     size = max(len(points) // _WINDOWS, min(len(points) // 6, 10), _LEAST_POINTS)
@@ -63,9 +72,15 @@ def find_divergence(loss: Series, norm: Series) -> Divergence | None:
     best = min(range(len(windows)), key=medians.__getitem__)
     nearby = [value for window in windows[max(best - 1, 0) : best + 2] for value in window.values()]
     noise = median(abs(b - a) for a, b in pairwise(nearby))
-    least = min(thresholds.MIN_RISE_NATS, thresholds.MIN_RELATIVE_RISE * abs(points[0][1]))
+    least, first = thresholds.MIN_RISE_NATS, points[0][1]
+    # Less counts for a loss that has fallen towards 0. That of reinforcement learning drifts around it.
+    if min(value for _, value in points) > 0 and medians[best] < thresholds.PROGRESS_SHARE * medians[0]:
+        least = min(least, thresholds.MIN_RELATIVE_RISE * first)
+    # A warm restart raises the loss a little, by design.
+    peak = max((lr for step, lr in rates.items() if step <= max(windows[best])), default=0)
+    has_restarted = 2 * _median_in(rates, windows[best]) < _median_in(rates, windows[-1]) <= peak
     ends = (windows[-1], thresholds.ENDS_DIVERGED_RISE), (dict(points[-5:]), thresholds.OUTLIER_RELATIVE_RISE)
-    for end, share in ends:
+    for end, share in ends[has_restarted:]:
         error = noise * math.sqrt(1 / len(end) + 1 / size)
         limit = max(share * abs(medians[best]), least, thresholds.ENDS_DIVERGED_OVER_NOISE * error)
         if (last := median(end.values())) - medians[best] > limit:
@@ -76,6 +91,10 @@ def find_divergence(loss: Series, norm: Series) -> Divergence | None:
             known_growth = growth if math.isfinite(growth) else None
             return Divergence(median_low(windows[best]), medians[best], onset, last, known_growth)
     return None
+
+
+def _finder(loss: Series) -> SpikeFinder:
+    return SpikeFinder(median_low([later - step for step, later in pairwise(loss)] or [1]))
 
 
 def _start_of_rise(points: list[tuple[int, float]], limit: float) -> int:
@@ -96,11 +115,12 @@ def _median_in(series: Series, window: Series) -> float:
 
 
 def _non_finite_since(series: Series) -> int | None:
-    """Return where a last streak of NaN begins. It must be the longest, as gaps may hold NaN too."""
+    """Return where a last streak of NaN begins. Among many, as in a table's gaps, it must stand out."""
     runs = [
         (is_finite, list(steps)) for is_finite, steps in groupby(series, lambda s: math.isfinite(series[s]))
     ]
     if not runs or runs[-1][0]:
         return None
-    earlier = max((len(steps) for is_finite, steps in runs[:-1] if not is_finite), default=0)
+    gaps = [len(steps) for is_finite, steps in runs[:-1] if not is_finite]
+    earlier = max(gaps) if len(gaps) >= _LEAST_POINTS else 0
     return runs[-1][1][0] if len(runs[-1][1]) >= _LEAST_POINTS + 2 * earlier else None

@@ -67,7 +67,9 @@ class RunLog:
     @property
     def loss(self) -> Series:
         """The loss that the monitor logged, or else the one that the user logged."""
-        return self._own_or_users(LOSS, USER_LOSS_TAGS)
+        loss, norm = self._own_or_users(LOSS, USER_LOSS_TAGS), self.grad_norm
+        # The Trainer logs a NaN loss as 0, which only its gradient norm gives away.
+        return {step: math.nan if x == 0 and math.isnan(norm.get(step, 0)) else x for step, x in loss.items()}
 
     @property
     def grad_norm(self) -> Series:

@@ -46,6 +46,8 @@ USER_LOSS_TAGS = (
     "train/loss_step",
     "loss",
     "Loss/train",
+    "loss/train",
+    "train_loss_epoch",
     "training_loss",
     "lm loss",
 )

@@ -10,12 +10,13 @@ from ..records import ALARMS, STREAKS, Event
 from .conclusion import conclude
 from .events import find_events
 from .incidents import Incident, group_incidents
-from .loss_curve import find_alarm, find_spikes
+from .loss_curve import find_alarm, find_doubts, find_spikes
 from .runs import RunLog
 from .segments import Series
 
 LOW_ENTROPY = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
 _MIN_SAMPLES = 5  # with fewer, the absence of an alarm proves little
+_MIN_LOSSES = 20  # likewise, of a log that has only a loss
 _CANNOT_VOUCH = ", but this log cannot vouch for the run."
 _HEADLINES = {
     "collapse": "Attention collapsed",
@@ -58,7 +59,7 @@ class Verdict:
     onset: str  # what came before the incident's alarm
     advice: list[str]
     notes: list[str]
-    first_step: int | None  # at which the monitor logged
+    first_step: int | None  # at which the monitor logged, or else the loss was
     last_step: int | None
     last_loss: float | None
     incident: Incident | None  # the one that stands, or else the latest with an alarm, or else the latest
@@ -90,6 +91,8 @@ def make_verdict(run: RunLog) -> Verdict:
     own = [event for event in run.events if event.kind not in STREAKS and not _is_about_routers(event, run)]
     measured, found = run.measured_steps, find_events(replace(run, events=own))
     notes = found.notes + _late_layer_notes(run, measured)
+    if not measured and (nan := [step for step, loss in run.loss.items() if not math.isfinite(loss)]):
+        notes.append(f"The loss is NaN or infinite at {len(nan):,} of its points, first at step {nan[0]}.")
     abandoned_alarms = [event for part in run.abandoned for event in part.events if event.kind in ALARMS]
     for event in abandoned_alarms:
         message = event.message or f"Step {event.step}."
@@ -98,10 +101,11 @@ def make_verdict(run: RunLog) -> Verdict:
     if not measured:
         spikes = spikes if run.steps else find_spikes(run.loss, run.grad_norm)
         if not any(one.ended is None and one.kind in ALARMS for one in incidents):
-            incidents += group_incidents(find_alarm(run.loss, run.grad_norm))
+            incidents += group_incidents(find_alarm(run.loss, run.grad_norm, run.learning_rate))
     latest = max(reversed(incidents), key=_urgency, default=None)
     damage = [part.note for part in run.unread if part.damaged]
     doubts = damage + _unmeasured_end(run, measured) + found.doubts
+    is_loss_fine = len(run.loss) >= _MIN_LOSSES and not doubts
     gaps = _coverage_gaps(run, measured) + found.gaps
     caveats = doubts + [part.note for part in run.unread if not part.damaged]
     advice: list[str] = []
@@ -114,9 +118,7 @@ def make_verdict(run: RunLog) -> Verdict:
     elif not measured:
         status, advice = "not measured", [_NOT_MEASURED]
         headline = "Attention was not measured, so this log says nothing about collapse."
-        headline += " The loss has not diverged." * (
-            len(run.loss) >= 2 * _MIN_SAMPLES and math.isfinite(run.last_loss or 0)
-        )
+        headline += " The loss has not diverged." * is_loss_fine
     elif routers:
         status, headline = (
             "warning",
@@ -135,7 +137,7 @@ def make_verdict(run: RunLog) -> Verdict:
             headline += f" A resume went back to before the “{alarm.kind}” of step {alarm.step}."
     if spikes:
         headline += f" {_describe_spikes(spikes, run)}"
-    conclusion = conclude(run, status, latest, spikes, routers)
+    conclusion = conclude(run, status, latest, spikes, routers, is_loss_fine=is_loss_fine)
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
     layers = _summarize_layers(run, incident, measured)
     return Verdict(
@@ -148,8 +150,8 @@ def make_verdict(run: RunLog) -> Verdict:
         onset=_describe_onset(incident, layers) if incident is latest else "",
         advice=advice + router_warnings + _limit_advice(run),
         notes=caveats + gaps + run.notes + notes,
-        first_step=run.steps[0] if run.steps else None,
-        last_step=run.steps[-1] if run.steps else None,
+        first_step=min(run.steps or run.loss, default=None),
+        last_step=max(run.steps or run.loss, default=None),
         last_loss=run.last_loss,
         incident=incident,
         incidents=incidents,
@@ -253,7 +255,7 @@ def _late_layer_notes(run: RunLog, measured: list[int]) -> list[str]:
 def _unmeasured_end(run: RunLog, measured: list[int]) -> list[str]:
     """List why the run's last state may not be the last that was measured."""
     if not measured:
-        return []
+        return find_doubts(run.loss)
     gaps, end = [], max([run.steps[-1], run.unmonitored_until, *run.loss])
     if end > measured[-1] + 2 * max(run.interval, 1):
         gaps.append(

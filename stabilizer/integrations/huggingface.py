@@ -164,8 +164,10 @@ class EntropyTrainerCallback(TrainerCallback):
                 self._finish(failed=True)
                 return original(*args, **kwargs)
             try:
-                model, inputs, *_ = *args, *(kwargs[name] for name in ("model", "inputs") if name in kwargs)
-                batch = BoundBatch(inputs, partial(_batch_loss, self._trainer, model))
+                given = dict(zip(("model", "inputs", "num_items_in_batch"), args, strict=False)) | kwargs
+                counts_items = given.get("num_items_in_batch") is not None
+                loss_fn = partial(_batch_loss, self._trainer, given.get("model"), counts_items)
+                batch = BoundBatch(given.get("inputs"), loss_fn)
                 with monitor.watch(state.global_step + 1, batch=batch):  # as the Trainer numbers its steps
                     loss = original(*args, **kwargs)
             except BaseException:
@@ -251,10 +253,14 @@ class EntropyTrainerCallback(TrainerCallback):
             self._attached.close()
 
 
-def _batch_loss(trainer: Any, model: Any, inputs: Any) -> Any:
+def _batch_loss(trainer: Any, model: Any, counts_items: bool, inputs: Any) -> Any:
     """Run the forward pass of ``Trainer.training_step``, for the batch's mean loss."""
+    items = None
+    if counts_items:  # those of this batch alone, on every rank whose loss the Trainer would then average
+        ranks = trainer.accelerator.num_processes if trainer.args.average_tokens_across_devices else 1
+        items = ranks * inputs["labels"].ne(-100).sum()
     with trainer.compute_loss_context_manager():
-        return trainer.compute_loss(model, inputs)
+        return trainer.compute_loss(model, inputs, num_items_in_batch=items)
 
 
 def _find_trainer(state: Any) -> tuple[Any, str | None]:

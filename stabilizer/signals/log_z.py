@@ -37,6 +37,10 @@ class OutputLogZ(Signal):
             self._modules = tuple(
                 self.model.get_submodule(".".join(parts[:i])) for i in range(len(parts) + 1)
             )
+        elif not self.placement.is_split:  # The model may lie inside a few wrappers, and return `.logits`.
+            self._modules = tuple(
+                module for name, module in self.model.named_modules() if name.count(".") < 2
+            )
 
     def modules(self) -> Iterable[nn.Module]:
         return self._modules
@@ -49,14 +53,15 @@ class OutputLogZ(Signal):
     def after_forward(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        assert self._head is not None
         if module is self._head:
             self._keep_latest()
         # A bare tensor from around the layer may hold probabilities, whose sum says nothing.
         logits = output if module is self._head else getattr(output, "logits", None)
         if not isinstance(logits, Tensor) or is_dtensor(logits) or logits.is_nested or not logits.numel():
             return
-        if logits.shape[-1] == self._head.out_features:  # or other ranks hold the other classes
+        classes = logits.shape[-1] if logits.ndim > 1 and logits.is_floating_point() else 0
+        # With fewer than the layer has, other ranks hold the rest.
+        if classes > 1 and (self._head is None or classes == self._head.out_features):
             rows = logits.reshape(-1, logits.shape[-1])
             step = math.ceil(rows.numel() / _MAX_LOGITS)
             while math.gcd(step, len(rows)) > 1:  # or it would keep to a few positions

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim import Optimizer
 
-from ..distributed import local_shard, sum_over_ranks
+from ..distributed import sum_over_ranks
+from ..optimizers import device_of
 from ..reparam import rough_singular_vectors
 from .bound import Bound, learning_rates
 from .copies import WeightCopies
@@ -55,8 +56,7 @@ class StepLimit:
 
     @property
     def device(self) -> torch.device:
-        firsts = (group["params"][0] for group in self.optimizer.param_groups if group["params"])
-        return next((local_shard(weight).device for weight in firsts), torch.device("cpu"))
+        return device_of(self.optimizer)
 
     def before(self) -> None:
         """Copy the weights. A closure that runs several times in a step gets here each time."""

@@ -2,14 +2,20 @@
 
 import math
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from lightning.pytorch.loggers import CSVLogger
 
 import stabilizer
-from stabilizer.bad_steps.batches import BatchKeeper
+from stabilizer.bad_steps.batches import BatchKeeper, HeldBatch, Suspect
+from stabilizer.bad_steps.cause import Experiment
+from stabilizer.recipes.benchmarks.detection.models import decoder
+from stabilizer.records import StepReading
 from tests.bad_steps.runs import Run, Weighted, assert_same, batch_at, streak
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -122,6 +128,57 @@ def test_a_buffer_that_the_loop_fills_again_is_not_taken_for_the_batch():
         buffer.add_(1)
         keeper.end_step(step, 9.0 if step == 25 else 1.0, None)
         assert list(keeper.suspects(wait=True)) == []
+
+
+def test_nor_is_an_array_that_it_fills_again():
+    run, buffer = Run(), batch_at(0)["tokens"].numpy()
+    loss_of = lambda array: run.net(torch.tensor(array), torch.ones(1))["loss"]  # noqa: E731
+    monitor = stabilizer.AttentionMonitor(run.net, optimizer=run.optimizer, loss_fn=loss_of, **SKIP)
+    for step in range(81):
+        buffer[:] = batch_at(step, "random" if 55 <= step < 75 else None)["tokens"]
+        with monitor.watch(step, batch=buffer[:]):
+            (loss := loss_of(buffer)).backward()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        monitor.update(step, loss=loss)
+    assert [event.cause for event in monitor.events] == [None] and monitor.latest.skipped_steps == 20
+
+
+def test_an_earlier_batch_that_was_always_hard_does_not_blame_the_weights():
+    earlier, held = StepReading(0, 3.0), lambda loss: [HeldBatch(torch.tensor(loss), lambda x: x)]
+    suspect = Suspect(StepReading(30, 3.1), 1.0, held(3.1), held(3.0), earlier)
+    assert Experiment(Weighted(), suspect, nullcontext, is_sharded=False).cause()[0] is None
+
+
+def test_rows_without_labels_are_not_blamed_for_another_rows_nan():
+    rows = [torch.tensor([[1.0, 1.0], [0.0, 0.0], [value, 1.0], [2.0, 1.0]]) for value in (math.nan, 1.0)]
+    bad, good = ([HeldBatch(one, lambda x: x[:, 0].sum() / x[:, 1].sum())] for one in rows)
+    suspect = Suspect(StepReading(30, math.nan, True, True), 1.0, bad, good, StepReading(0, 1.0))
+    experiment = Experiment(Weighted(), suspect, nullcontext, is_sharded=False)
+    assert (experiment.cause()[0], experiment.rows()) == ("data", (0, [2]))
+
+
+def test_the_trainers_own_loss_function_gets_its_count_of_items(tmp_path):
+    def loss_of(outputs, labels, num_items_in_batch):
+        return F.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    rows = torch.cat([batch_at(step, "random" if step == 52 else None)["tokens"] for step in range(60)])
+    callback = stabilizer.EntropyTrainerCallback(snapshot_dir=tmp_path / "kept")
+    arguments = transformers.TrainingArguments(
+        tmp_path, num_train_epochs=1, learning_rate=0.01, gradient_accumulation_steps=2, save_strategy="no",
+        train_sampling_strategy="sequential", use_cpu=True, disable_tqdm=True,
+    )  # fmt: skip
+    transformers.Trainer(
+        decoder(vocab=11, layers=1),
+        arguments,
+        lambda rows: transformers.BatchEncoding(dict.fromkeys(("input_ids", "labels"), torch.stack(rows))),
+        list(rows),
+        compute_loss_func=loss_of,
+        callbacks=[callback],
+    ).train()
+    assert [(event.step, event.cause) for event in callback.events] == [(53, "data")]
+    (path,) = (tmp_path / "kept").iterdir()
+    assert torch.equal(torch.load(path)[0]["labels"], rows[52 * 16 :][:8])
 
 
 def test_the_replay_leaves_training_as_it_was():

@@ -93,6 +93,22 @@ def test_a_loss_scale_that_has_grown_huge_skips_nothing(fused):
     assert_same(*(run.plain(15, scaler=torch.amp.GradScaler("cpu", init_scale=2.0**90)) for run in runs))
 
 
+def test_nan_gradients_that_no_scale_can_mend_are_reported_and_leave_the_scale_as_it_was():
+    def spoil(run):
+        run.net.head.bias.grad[0] += math.nan if 10 <= run.step < 50 else 0
+
+    scaler = torch.amp.GradScaler("cpu")
+    run = Run((), SKIP).plain(61, scaler=scaler, spoil=spoil, replays=False)
+    assert (run.events, scaler.get_scale()) == ([(34, "skipped", None)], 65536)
+
+
+def test_unfreezing_is_no_bad_step():
+    run = Run((), SKIP)
+    run.net.requires_grad_(False).blocks[1].norm.requires_grad_(True)
+    run.plain(20, close=False).net.requires_grad_(True)
+    assert run.plain(31).events == []
+
+
 def test_a_step_that_the_loop_abandons_does_not_count_towards_the_next():
     run = Run((), SKIP).plain(40, close=False)
     with run.monitor.watch(40, batch=(batch := batch_at(40, "random"))):

@@ -38,9 +38,11 @@ def test_a_stretch_of_easy_data_does_not_make_the_rest_look_bad():
 
 
 @pytest.mark.parametrize("every", [3, 20, 50])
-def test_outliers_that_keep_coming_are_learned_in_the_end(every):
-    found = flagged(changed(noisy(20_000), range(200, 20_000, every), 5.0))
-    assert found[:5] == list(range(200, 20_000, every))[:5]
+@pytest.mark.parametrize("value", [5.0, 5000.0])
+def test_outliers_that_keep_coming_are_learned_in_the_end(every, value):
+    steps = range(200, 20_000, every)
+    found = flagged(changed(noisy(20_000), steps, value))
+    assert found[:5] == list(steps[:5]) and not set(steps[45:55]) <= set(found)
     assert sum(step > 10_000 for step in found) <= 10
 
 

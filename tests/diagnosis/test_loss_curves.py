@@ -85,6 +85,31 @@ def test_the_trainers_loss_of_zero_with_a_nan_gradient(tmp_path):
     assert (only(tmp_path).status, only(tmp_path).incident.step) == ("non_finite", 3000)
 
 
+def test_such_zeros_in_the_middle_are_no_best_loss(tmp_path):
+    gap = range(1000, 1100)
+    as_trainer_state(
+        tmp_path, {s: x * (s not in gap) for s, x in curve().items()}, lambda s: math.nan if s in gap else 1.0
+    )
+    verdict = only(tmp_path)
+    assert verdict.status == "not measured" and "at 10 of its points, first at step 1000" in verdict.notes[0]
+
+
+def test_a_loss_that_drifts_around_zero_has_not_diverged(tmp_path):
+    as_csv(tmp_path, {step: step * 2e-6 for step in STEPS})
+    assert only(tmp_path).status == "not measured"
+
+
+@pytest.mark.parametrize("last", [9.0, math.nan])
+def test_a_log_that_ends_on_two_bad_points_cannot_tell(last, tmp_path):
+    as_csv(tmp_path, curve() | {4990: last, 5000: last})
+    assert only(tmp_path).inconclusive and "has not diverged" not in only(tmp_path).headline
+
+
+def test_a_second_streak_of_nan_at_the_end_is_an_alarm(tmp_path):
+    as_csv(tmp_path, curve(lambda step: math.nan if 1000 < step <= 1200 or step > 4700 else 0))
+    assert only(tmp_path).status == "non_finite"
+
+
 def test_nan_in_a_tables_gaps_is_no_alarm(tmp_path):
     as_csv(tmp_path, curve(), lambda step: 1.0 if step % 100 == 10 else math.nan)
     assert only(tmp_path).status == "not measured"

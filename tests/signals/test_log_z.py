@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from stabilizer.recipes.benchmarks.detection.models import decoder
 from tests.models import Tiny, batches
@@ -34,6 +35,16 @@ def test_many_logits_are_sampled(monkeypatch):
     model = decoder(layers=1)
     expected = model(TOKENS).logits.flatten(0, 1)[::5].logsumexp(-1).mean().item()
     assert log_z(model, lambda: model(TOKENS)) == pytest.approx(expected)
+
+
+def test_a_head_of_several_layers_is_read_from_the_models_logits():
+    config = transformers.RobertaConfig(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=256
+    )
+    model = transformers.RobertaForSequenceClassification(config).eval()
+    assert log_z(model, lambda: model(TOKENS)) == pytest.approx(
+        model(TOKENS).logits.logsumexp(-1).mean().item()
+    )
 
 
 def test_a_model_without_an_output_layer_has_none():

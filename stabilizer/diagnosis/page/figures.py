@@ -115,7 +115,10 @@ def _draw_signals(left: Axes, right: Axes, run: RunLog, routers: dict[str, Serie
     """Draw the gradient norm, and beside it the routers' entropies or else the output's log Z."""
     norms = {step: norm for step, norm in run.grad_norm.items() if 0 < norm < math.inf}
     _plot_series(left, norms, style.BLUE)
-    _label_axes(left, "Gradient norm", yscale="log" if norms else "linear")
+    _label_axes(left, "Gradient norm")
+    if norms and max(norms.values()) > 20 * min(norms.values()):
+        left.set_yscale("log")
+        left.yaxis.set_major_formatter("{x:g}")
     for series, colour in zip(routers.values(), style.layer_colours(len(routers)), strict=True):
         _plot_series(right, series, colour)
     if routers:

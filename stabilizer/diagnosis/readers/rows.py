@@ -36,7 +36,9 @@ STEP_COLUMNS = (
 )
 _BOUND_SUFFIXES = ("__min", "__max")
 _EMPTY_CELLS = ("", "na", "n/a", "#n/a", "null", "none", "-")
-_USER_TAGS = {name.lower(): name for name in USER_TAGS}
+_USER_TAGS = {
+    form: name for name in reversed(USER_TAGS) for form in (name.lower(), name.lower().replace("_", " "))
+}
 
 
 @dataclass(frozen=True)
