@@ -117,6 +117,8 @@ class Sample:
     loss_noise: float | None = None  # how far the loss moved from step to step, on average
     reparametrized: bool = False  # the model has σReparam, so that advice need not suggest it
     limits_updates: bool = False  # and likewise for limit_updates
+    remedy: str | None = None  # the ``on_collapse`` that will treat the run at an alarm, if one will
+    was_treated: bool = False  # by a rescue or a repair, after which the detector's history may begin anew
     clipped_heads: int | None = None  # by QK-clip, after this step; None without it
     update_scale: float | None = None  # the mean factor of limit_updates in this step; None without it
     skipped_steps: int | None = None  # so far; None where none can be skipped

@@ -31,7 +31,9 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
     if alarm:
         advice = _advice(sample, history, stuck=symptom.cause in NO_PROGRESS_CAUSES)
     elif history.safe_age is None:
-        advice = "It was so at the first sample."
+        advice = _since_when(sample)
+    elif sample.remedy:
+        advice = f'If an alarm follows, on_collapse="{sample.remedy}" acts on it.'
     else:
         advice = "Keep a checkpoint from before now, in case an alarm follows."
     if symptom.cause == "saturation":
@@ -86,6 +88,8 @@ def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample,
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     """Say which weights to go back to. A run that is ``stuck`` was so long before it showed."""
+    if sample.remedy:  # whose own event follows, and says what to do if it cannot help
+        return f'on_collapse="{sample.remedy}" acts on this now.'
     if sample.cause in DATA_CAUSES and history.safe_age is not None and history.first_step is not None:
         fault = "Bad batches have" if sample.cause == "data" else "A step that does not repeat has"
         return (
@@ -94,10 +98,10 @@ def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
         )
     # With attention so sharp, a repair can start afresh without any healthy state.
     repairable = history.now.entropy is not None and history.now.entropy < thresholds.SHARP_ENTROPY
-    repair = ' Or resume with on_collapse="repair".' * repairable
+    repair = ' Or resume with on_collapse="repair".' * (repairable and not sample.was_treated)
     if history.safe_age is None or history.first_step is None:
         back = "Go back to an earlier checkpoint, and resume at a lower rate."
-        return f"It was so at the first sample. {back}{repair}"
+        return f"{_since_when(sample)} {back}{repair}"
     lower = f"with max_lr={sample.lr / SUGGESTED_LR_CUT:.2g}" if sample.lr else "at a much lower rate"
     safe = history.first_step + history.safe_age
     back = "Start again" if stuck or not safe else f"Go back to step {safe} or earlier, and resume"
@@ -107,6 +111,14 @@ def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     elif history.began_new and not sample.reparametrized:
         advice += " Or start again with stabilizer.sigma_reparam(model, gamma=1.0)."
     return advice
+
+
+def _since_when(sample: Sample) -> str:
+    return (
+        "It has been so since the run was treated."
+        if sample.was_treated
+        else "It was so at the first sample."
+    )
 
 
 def nan_attention(layers: Sequence[str], sample: Sample, history: History) -> Event:

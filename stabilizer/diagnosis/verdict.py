@@ -4,20 +4,23 @@ import math
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from ..detect import RouterWatch, UpdateScaleWatch
-from ..loggers.scalars import SKIPPED_STEPS, UPDATE_SCALE
+from ..detect import UpdateScaleWatch
+from ..loggers.scalars import UPDATE_SCALE
 from ..records import ALARMS, STREAKS, Event
 from .conclusion import conclude
 from .events import find_events
 from .incidents import Incident, group_incidents
 from .loss_curve import find_alarm, find_doubts, find_spikes
+from .routers import collapsed_routers, is_about_routers
 from .runs import RunLog
 from .segments import Series
+from .spikes import describe_spikes, with_message
 
 LOW_ENTROPY = 0.2  # normalised entropy; it only dates a layer's fall, and judges nothing
 _MIN_SAMPLES = 5  # with fewer, the absence of an alarm proves little
 _MIN_LOSSES = 20  # likewise, of a log that has only a loss
 _CANNOT_VOUCH = ", but this log cannot vouch for the run."
+_TREATMENTS = ("rescued", "repaired")
 _HEADLINES = {
     "collapse": "Attention collapsed",
     "uniform": "Attention went uniform",
@@ -85,10 +88,9 @@ class Findings(list[Verdict]):
 
 def make_verdict(run: RunLog) -> Verdict:
     """Decide a run's status from its events, and say what its log cannot show."""
-    spikes = [_with_message(event) for event in run.events if event.kind in STREAKS]
-    # A router's warning is no part of an incident. Its scalars say whether it stands.
-    routers, router_warnings = _collapsed_routers(run)
-    own = [event for event in run.events if event.kind not in STREAKS and not _is_about_routers(event, run)]
+    spikes = [with_message(event) for event in run.events if event.kind in STREAKS]
+    routers, router_warnings = collapsed_routers(run)
+    own = [event for event in run.events if event.kind not in STREAKS and not is_about_routers(event, run)]
     measured, found = run.measured_steps, find_events(replace(run, events=own))
     notes = found.notes + _late_layer_notes(run, measured)
     if not measured and (nan := [step for step, loss in run.loss.items() if not math.isfinite(loss)]):
@@ -114,6 +116,8 @@ def make_verdict(run: RunLog) -> Verdict:
         # After an alarm, a warning tells how the run was stopped or why a remedy gave up.
         last_of_kind = [event for event in latest.events if event.kind == latest.kind][-1]
         advice = [event.message for event in latest.events[latest.events.index(last_of_kind) :]]
+        treated = [f"{one.outcome} at step {one.ended}" for one in incidents if one.outcome in _TREATMENTS]
+        headline += f" Before that, the run was {' and '.join(treated)}." * bool(treated)
         headline += "" if measured else " Attention was not measured."
     elif not measured:
         status, advice = "not measured", [_NOT_MEASURED]
@@ -136,7 +140,7 @@ def make_verdict(run: RunLog) -> Verdict:
             alarm = abandoned_alarms[-1]
             headline += f" A resume went back to before the “{alarm.kind}” of step {alarm.step}."
     if spikes:
-        headline += f" {_describe_spikes(spikes, run)}"
+        headline += f" {describe_spikes(spikes, run)}"
     conclusion = conclude(run, status, latest, spikes, routers, is_loss_fine=is_loss_fine)
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
     layers = _summarize_layers(run, incident, measured)
@@ -172,39 +176,6 @@ def _limit_advice(run: RunLog) -> list[str]:
     watch = UpdateScaleWatch()
     events = [event for point in run.series.get(UPDATE_SCALE, {}).items() for event in watch.update(*point)]
     return [event.message for event in events[-1:]]
-
-
-def _collapsed_routers(run: RunLog) -> tuple[list[str], list[str]]:
-    """Return the routers that end collapsed, and the warnings that name them."""
-    watch, spreads = RouterWatch(), run.series_with_prefix("router_spread/")
-    steps = sorted({step for series in spreads.values() for step in series})
-    events = [
-        event
-        for step in steps
-        for event in watch.update(step, {name: s[step] for name, s in spreads.items() if step in s})
-    ]
-    latest = {name: event.message for event in events for name in event.layers if name in watch.collapsed}
-    return watch.collapsed, list(dict.fromkeys(latest.values()))
-
-
-def _is_about_routers(event: Event, run: RunLog) -> bool:
-    return bool(event.layers) and all(f"router_spread/{name}" in run.series for name in event.layers)
-
-
-def _with_message(event: Event) -> Event:
-    """Word a streak that a table has only as a scalar."""
-    what = "steps were skipped from here on" if event.kind == "skipped" else "the loss was far out of line"
-    cause = "" if event.cause is None else f" A replay gave the cause “{event.cause}”."
-    return replace(event, message=event.message or f"Step {event.step}: {what}.{cause}")
-
-
-def _describe_spikes(spikes: list[Event], run: RunLog) -> str:
-    count, streaks = (sum(event.kind == kind for event in spikes) for kind in ("spike", "skipped"))
-    skipped = max(int(last_value(run.series.get(SKIPPED_STEPS)) or 0), streaks)
-    sentences = [f"The loss had {count} spike{'s' * (count > 1)}."] * bool(count)
-    return " ".join(
-        sentences + [f"At least {skipped} step{'s were' if skipped > 1 else ' was'} skipped."] * bool(skipped)
-    )
 
 
 def _urgency(incident: Incident) -> tuple[bool, bool, int]:

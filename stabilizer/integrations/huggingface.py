@@ -1,7 +1,7 @@
 """The callback for the Hugging Face ``Trainer``: its hooks, translated into calls of the monitor.
 
 A callback is shown neither the loss nor the Trainer, and can neither log nor save. So this one finds its
-Trainer on the call stack when training begins, and wraps its step and its saving until training ends.
+Trainer on the call stack when training begins, and wraps its step, log and saving until training ends.
 """
 
 import inspect
@@ -108,6 +108,7 @@ class EntropyTrainerCallback(TrainerCallback):
         self._monitor.start(state.global_step + 1)
         self._wrap_training_step(self._monitor, state)
         self._keep_last_good(self._monitor, resumed)
+        self._log_applied_lr(self._monitor)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The Trainer has scaled the batches' losses so that they add up to the step's.
@@ -177,6 +178,17 @@ class EntropyTrainerCallback(TrainerCallback):
             return loss
 
         self._attached.enter_context(wrapped_method(self._trainer, "training_step", training_step))
+
+    def _log_applied_lr(self, monitor: AttentionMonitor) -> None:
+        """Have the Trainer print and log the learning rate that was applied, and not the scheduled one."""
+
+        def log(original: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            with self._warnings.guard("correct the logged learning rate"):
+                if "learning_rate" in logs:
+                    logs["learning_rate"] = monitor.applied_lr(logs["learning_rate"])
+            original(logs, *args, **kwargs)
+
+        self._attached.enter_context(wrapped_method(self._trainer, "log", log))
 
     def _keep_last_good(self, monitor: AttentionMonitor, resumed: str | None) -> None:
         """Keep ``save_total_limit`` from removing the last good checkpoint for those of a ruined run."""

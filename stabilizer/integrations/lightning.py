@@ -20,7 +20,7 @@ from ..loggers.scalars import whole_model_scalars
 from ..monitor.losses import finite_mean
 from ..monitor.monitor import AttentionMonitor
 from ..monitor.options import Folder, OnEvent, Options
-from ..monitor.resuming import check_format, events_from, limits_lr
+from ..monitor.resuming import check_format, events_from, has_limit
 from ..patterns import Patterns
 from ..records import Event, Sample
 from ..remedies.averages import Callbacks
@@ -109,7 +109,7 @@ class EntropyCallback(Callback):
         unclaimed = [
             stored[key] for key in stored.keys() - claimed if key.startswith(type(self).__qualname__)
         ]
-        if self.state_key not in stored and (state := next(filter(limits_lr, unclaimed), None)):
+        if self.state_key not in stored and (state := next(filter(has_limit, unclaimed), None)):
             self.load_state_dict(state)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

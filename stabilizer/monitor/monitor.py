@@ -30,7 +30,7 @@ from ..records import ALARMS, ENDINGS, Condition, Event, Sample
 from ..remedies import RemedyContext, plain_checkpoint
 from ..remedies.averages import WeightAverages
 from ..remedies.flat_state import training_state_of
-from ..remedies.lr_limit import LrLimiter, require_absolute_lr, scheduled_lr
+from ..remedies.lr_limit import LrLimit, LrLimiter, require_absolute_lr, scheduled_lr
 from ..remedies.recovery import REPARAM_STATE_KEY, RecoveryPolicy
 from ..remedies.remedy import SaveCheckpoint, refuse_unreachable_weights
 from ..remedies.training_state import State, Stateful
@@ -165,6 +165,7 @@ class AttentionMonitor:
         self._earlier_error: BaseException | None = None  # in whose handler the whole run may lie
         self._log_id: int | None = None  # of the log that has the latest sample
         self._scheduled_lr: Tensor | float | None = None  # of the step that is being watched
+        self._step_limit: LrLimit | None = None  # on that, as it was before any remedy has answered
         self._finished_at: int | None = None  # the step that was checked as the run's last
         self._update_limit.attach()  # now, since the first `watch` may lie inside the first step's closure
         self._bad_steps.attach()
@@ -195,6 +196,12 @@ class AttentionMonitor:
             is_in_doubt = condition is Condition.HEALTHY and self._bad_steps.doubts_weights(self._health.step)
             return Condition.UNCERTAIN if is_in_doubt else condition
         return Condition.UNHEALTHY
+
+    def applied_lr(self, scheduled: float) -> float:
+        """Return what a group's scheduled learning rate came to in the latest step, under any limit."""
+        if self._step_limit is None or not (highest := float(self._scheduled_lr or 0)):
+            return scheduled
+        return scheduled * self._step_limit.applied(highest) / highest
 
     def start(self, step: int) -> None:
         """Keep the state before the first step, for the remedy to go back to. The first ``watch`` does it."""
@@ -229,6 +236,7 @@ class AttentionMonitor:
             if self._max_lr is not None:
                 self._limiter.limit.max_lr = self._max_lr
             self._limiter.before_step(step)
+            self._step_limit = replace(self._limiter.limit) if self._limiter.limit.is_set else None
         self._update_limit.attach()
         self._resuming.before_step()
         with self._warnings.guard("read the learning rate"):
@@ -422,7 +430,13 @@ class AttentionMonitor:
             self._log_id = sample.log_id
         optimizers = list(map(innermost, self._training.optimizers))
         reparametrized = is_reparametrized(self._training.model, optimizers)
-        return replace(sample, reparametrized=reparametrized, limits_updates=self._update_limit.is_on)
+        return replace(
+            sample,
+            reparametrized=reparametrized,
+            limits_updates=self._update_limit.is_on,
+            remedy=self._remedy.name if self._remedy.edits_weights else None,
+            was_treated=self._recovery.progress.count > 0,
+        )
 
     def _report(self, events: list[Event], sample: Sample | None = None) -> None:
         self._reporter.report(self._health.step, events, sample)

@@ -31,7 +31,7 @@ def recovery_from(state: State) -> State | None:
     return found
 
 
-def limits_lr(state: State) -> bool:
+def has_limit(state: State) -> bool:
     """Return whether a stored state holds a limit on the learning rate, or on the updates."""
     return (
         "max_lr" in state or "update_limit" in state or bool((recovery_from(state) or {}).get("lr_ceiling"))

@@ -23,7 +23,7 @@ def test_batches_that_are_not_finite_cost_only_their_own_steps(remedy, replays):
 def test_an_alarm_after_bad_data_leaves_the_learning_rate(remedy):
     run = Run(streak(100, 125, "random"), {"on_collapse": remedy}).plain(171)
     alarm = next(event for event in run.monitor.events if event.kind == "diverged")
-    assert alarm.cause == "data" and "max_lr" not in alarm.message and "skip_bad_steps" in alarm.message
+    assert alarm.cause == "data" and "max_lr" not in alarm.message
     assert ("rescued" in [kind for _, kind, _ in run.events]) == (remedy == "rescue")
     assert run.monitor.latest.lr == 0.01 and run.held_out_loss < 1.1
 
@@ -53,6 +53,14 @@ def test_damaged_weights_are_not_frozen_by_skipping():
     run = Run((), {"skip_bad_steps": True}).plain(131, spoil=ruin_at(62))
     assert run.events[0] == (63, "skipped", "weights")
     assert run.monitor.latest.skipped_steps == 8 and run.held_out_loss < 1.5
+
+
+@pytest.mark.parametrize("action", ["warn", "stop"])
+def test_nor_does_the_advice_blame_it(action):
+    said = " ".join(
+        e.message for e in Run(streak(100, 125, "random"), {"on_collapse": action}).plain(131).monitor.events
+    )
+    assert "resume with skip_bad_steps=True" in said and "max_lr" not in said and "lower rate" not in said
 
 
 def ruin_at(step):

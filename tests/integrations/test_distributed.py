@@ -112,6 +112,7 @@ def test_the_trainer_acts_alike_on_two_ranks(ranks, action, last, steps):
     assert action != "stop" or Path(first[2], "rng_state_1.pth").exists()
 
 
+@pytest.mark.slow
 def test_events_come_back_from_spawned_processes(tmp_path):
     callback = stabilizer.EntropyCallback(2)
     spawning = trainer(

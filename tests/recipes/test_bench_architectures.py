@@ -67,6 +67,7 @@ def hangs_while_built(name, *, on_stage):
     time.sleep(600)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_verdict():
     assert check_in_subprocess("", seconds=90, work=dies_while_measured) == {
         "verdict": "wrong",

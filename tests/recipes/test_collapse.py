@@ -54,6 +54,7 @@ def test_the_vit_learns_digits_and_says_when_the_rates_are_too_low(tmp_path, cap
     assert "--find-lr" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_second_run_leaves_the_first_alone_and_repeats_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run("collapse", "gpt", "--steps", 4)
@@ -91,6 +92,7 @@ def test_a_bad_option_is_named_before_anything_is_written(tmp_path, options):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_an_error_is_one_line(tmp_path):
     command = [sys.executable, "-m", "stabilizer.cli", "collapse", "gpt", "--data", "absent"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -102,6 +104,7 @@ def test_text_saved_on_windows_gives_the_same_tokens(tmp_path):
     assert bytes(read_text(tmp_path / "text", at_least=1).tolist()) == "café\nau lait\n".encode()
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_valid_json(tmp_path):
     run("collapse", "gpt", "--lr", "1e30", "--steps", 12, "--out", tmp_path)
     strict = json.loads((tmp_path / "summary.json").read_bytes(), parse_constant=pytest.fail)

@@ -21,6 +21,7 @@ def test_runs_that_all_diverge_have_no_best_and_no_sensitivity(tmp_path, capsys)
     assert "no run learned" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_method_and_setting_trains_differently(tmp_path, capsys):
     run(*SMALL, "--out", tmp_path)
     assert capsys.readouterr().out.count("needs two rates") == 32
@@ -34,6 +35,7 @@ def test_every_method_and_setting_trains_differently(tmp_path, capsys):
     assert (tmp_path / "sweep.png").exists()
 
 
+@pytest.mark.slow
 def test_under_muon_a_clip_changes_a_run_whose_logits_grow(tmp_path):
     methods = ["--method", "baseline", "--method", "qk_clip"]
     run("sweep", "--steps", 60, "--seeds", 1, "--lr", 1, "--setting", "muon", *methods, "--out", tmp_path)
@@ -42,6 +44,7 @@ def test_under_muon_a_clip_changes_a_run_whose_logits_grow(tmp_path):
     assert plain["final_loss"] != clipped["final_loss"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_goes_on_to_the_same_result(tmp_path, monkeypatch):
     options = [*SMALL, "--setting", "no-norm", "--out"]
     run(*options, tmp_path / "whole")

@@ -10,7 +10,7 @@ from tests.sharded.launch import on_ranks
 from tests.sharded.scenarios import UPDATE_LIMITS, assert_alike, scenario, scenarios, without_sigma_reparam
 from tests.sharded.stacks import STACKS, alone, in_halves
 
-QUICK = ("tensor", "fsdp2")
+QUICK = ("fsdp2",)
 FOUR = ("hybrid", "tensor and fsdp2")
 NAMES = ("long", "stop", "rescue", "repair", "σReparam", "unwatched", "healthy, rescue", "healthy, repair")
 NAMES += ("QK-clip", "healthy, QK-clip", "σReparam, QK-clip", *UPDATE_LIMITS, "skip", "NaN, rescue")

@@ -1,6 +1,6 @@
 """GPT-2 small, compiled and in mixed precision: the step beside which costs are timed on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,19 @@ COMPILED_GPT2 = "compiled 124M GPT, 65,536 tokens"
 
 def next_token_loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+
+def step_cases(plan: Plan) -> Iterator[tuple[str, nn.Module, NextToken, Callable[..., Tensor]]]:
+    """Yield each case's name, model, batches and loss: on a GPU that GPT, and else a layer of each width."""
+    if plan.device == "cuda" and plan.seconds:
+        yield COMPILED_GPT2, *compiled_gpt2(plan)
+        return
+    sequences, length = plan.limit_batch
+    task = NextToken(python_manual(), length=length, batch_size=sequences)
+    for width in plan.reparam_widths:
+        torch.manual_seed(0)
+        model = GPT(plan.architecture(layers=plan.layers, width=width), length=length).to(plan.device)
+        yield f"width {width:,}, {sequences * length:,} tokens", model, task, next_token_loss
 
 
 def compiled_gpt2(plan: Plan) -> tuple[nn.Module, NextToken, Callable[..., Tensor]]:

@@ -10,25 +10,16 @@ from torch import Tensor, nn
 
 import stabilizer
 
-from ...data.tokens import NextToken, python_manual
-from ...model import GPT
-from .gpt2 import COMPILED_GPT2, compiled_gpt2, next_token_loss
+from ...data.tokens import NextToken
+from .gpt2 import step_cases
 from .plan import Plan
 from .timing import Measurement, interleave, now, percent_more, summarise
 
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
-    if plan.device == "cuda" and plan.seconds:
-        yield from _compare(COMPILED_GPT2, *compiled_gpt2(plan), plan)
-        return
-    sequences, length = plan.limit_batch
-    task = NextToken(python_manual(), length=length, batch_size=sequences)
-    for width in plan.reparam_widths:
-        torch.manual_seed(0)
-        model = GPT(plan.architecture(layers=plan.layers, width=width), length=length).to(plan.device)
-        yield from _compare(
-            f"width {width:,}, {sequences * length:,} tokens", model, task, next_token_loss, plan
-        )
+    for case, model, task, loss in step_cases(plan):
+        # It is timed on one of that step's two batches.
+        yield from _compare(case.replace("65,536", "32,768"), model, task, loss, plan)
 
 
 class _Arm:

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from stabilizer._torch import tree_leaves
 from stabilizer.update_limit import UpdateLimiter
 
-from ...data.tokens import NextToken, python_manual
-from ...model import GPT
+from ...data.tokens import NextToken
 from .exact import peak_bytes
-from .gpt2 import COMPILED_GPT2, compiled_gpt2, next_token_loss
+from .gpt2 import COMPILED_GPT2, step_cases
 from .plan import Plan
 from .timing import Measurement, interleave, now, percent_more, summarise
 
@@ -22,16 +21,9 @@ _TOO_HIGH_LR = 0.05
 
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
-    if plan.device == "cuda" and plan.seconds:
-        yield from _compare(COMPILED_GPT2, *compiled_gpt2(plan), plan, batches=2, target=1.0)
-        return
-    sequences, length = plan.limit_batch
-    task = NextToken(python_manual(), length=length, batch_size=sequences)
-    for width in plan.reparam_widths:
-        torch.manual_seed(0)
-        model = GPT(plan.architecture(layers=plan.layers, width=width), length=length).to(plan.device)
-        case = f"width {width:,}, {sequences * length:,} tokens"
-        yield from _compare(case, model, task, next_token_loss, plan, batches=1, target=3.0)
+    for case, model, task, loss in step_cases(plan):
+        batches, target = (2, 1.0) if case == COMPILED_GPT2 else (1, 3.0)
+        yield from _compare(case, model, task, loss, plan, batches=batches, target=target)
 
 
 class _Arm:
