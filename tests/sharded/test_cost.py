@@ -70,7 +70,7 @@ def test_a_sample_takes_two_all_reduces_whose_size_does_not_depend_on_the_ranks(
         assert two[shares, 4] == four[shares, 4] and four[shares, 3] == []
         names, sizes = zip(*four[shares, 4], strict=True)
         assert names == ("allreduce_.default",) * 2
-        assert sum(sizes) == 8 * (LAYERS * (7 * HEADS + shares) + 5 * 2 * LAYERS + 136)
+        assert sum(sizes) == 8 * (LAYERS * (7 * HEADS + shares) + 5 * 2 * LAYERS + 136 + 3 * 2)
         first = [(len(rank[shares, 0]), sum(size for _, size in rank[shares, 0])) for rank in (two, four)]
         print(f"\n{shares} shares: {sum(sizes):,} bytes. The first sample, on 2 and 4 ranks: {first}")
 
