@@ -484,6 +484,11 @@ def called_by_torch_forward(depth: int) -> bool:
     return frame.f_code.co_name == "forward" and frame.f_globals.get("__package__") == "torch.nn.modules"
 
 
+def called_from(package: str) -> bool:
+    """Return whether any running function belongs to this package."""
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.") for frame in _stack())
+
+
 def locals_of_caller(name: str) -> Mapping[str, Any] | None:
     """Return the variables of the innermost running function of this name, or None."""
     return next((frame.f_locals for frame in _stack() if frame.f_code.co_name == name), None)

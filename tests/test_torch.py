@@ -75,6 +75,12 @@ def test_a_scaled_loss_has_its_scalers_own_tensor_as_a_factor():
         assert _torch.scalar_factor(scaled) is _torch.loss_scale(scaler) is not None
 
 
+def test_a_caller_is_known_by_its_package():
+    assert (
+        Calls(lambda: _torch.called_from("torch.nn"))() and not Calls(lambda: _torch.called_from("torch.n"))()
+    )
+
+
 def test_the_innermost_step_hooks_stay_inside_those_that_are_moved_later():
     optimizer, calls = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
     inner, outer = (

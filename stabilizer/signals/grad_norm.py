@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed import fsdp1_shard_counts, is_dtensor, is_managed_by_fsdp1, local_shard, shard_count
+from .._torch import called_from
+from ..distributed import (
+    FlatStack,
+    flat_stack,
+    fsdp1_shard_counts,
+    is_dtensor,
+    is_managed_by_fsdp1,
+    local_shard,
+    shard_count,
+)
 from ..gradients import after_each_backward, norms
 from ..module_names import all_names
 from ..records import WHOLE_MODEL
@@ -29,14 +38,11 @@ class GradNorm(Signal):
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        if self.placement.has_plain_shards:  # Nothing says which weights are split, and which are copies.
+        self._is_in_pipeline = self.placement.is_pipeline
+        with after_each_backward(self._after_backward):
             yield
-        elif self.placement.is_pipeline:  # Its schedule scales and reduces them after the last pass.
-            yield
-            self._measure(None)
-        else:
-            with after_each_backward(self._measure):
-                yield
+        if self._is_in_pipeline:  # whose schedule scales and reduces the gradients after its last pass
+            self._measure()
 
     def sums(self) -> Mapping[Key, Tensor]:
         sums, self._sums = self._sums, {}
@@ -51,7 +57,16 @@ class GradNorm(Signal):
             return {}  # an overflow that only the loss scale has caused
         return {"grad_norm": {block: math.sqrt(x) for block, x in (squares | {WHOLE_MODEL: total}).items()}}
 
-    def _measure(self, loss: Tensor | None) -> None:
+    def _after_backward(self, loss: Tensor | None) -> None:
+        self._is_in_pipeline |= called_from("torch.distributed.pipelining")
+        # DeepSpeed scales and reduces them in buffers of its own, and leaves only some on the weights.
+        if not self._is_in_pipeline and not called_from("deepspeed"):
+            self._measure()
+
+    def _measure(self) -> None:
+        # Plain tensors do not say which are split and which are copies.
+        if self.placement.has_plain_shards or flat_stack(self.model, []) is FlatStack.DEEPSPEED:
+            return
         try:
             self.loss_scale.after_backward()
             self._sums = self._squares_by_block()

@@ -90,7 +90,8 @@ def test_lightning_with_fsdp2_and_tensor_parallelism_equals_one_process(action):
 def test_lightning_resumes_after_a_repair_and_from_a_stop():
     runs = model_parallel()
     assert (runs["resumed"][0], runs["resumed"][1].loss) == (runs["repair"][0], runs["repair"][1].loss)
-    assert runs["from stop"][0][:2] == runs["stop"][0][:2]
+    again, first = ([e for e in runs[name][0] if e.kind != "spike"] for name in ("from stop", "stop"))
+    assert again[:2] == first[:2]
 
 
 def test_lightning_with_sigma_reparam_is_unchanged_by_the_checkpoint_before_the_first_step():
@@ -149,6 +150,6 @@ def test_the_trainer_with_deepspeed_equals_one_process(stage, tmp_path):
         with without_sigma_reparam():
             events, latest, _ = trainer_run(tmp_path, action)
         assert [(e.step, e.kind) for e in runs[action][0]] == [(e.step, e.kind) for e in events]
-        assert events[2].kind in ("warning", "rescued", "repaired")
+        assert events[3].kind in ("warning", "rescued", "repaired")
         assert runs[action][1].loss == pytest.approx(latest.loss, rel=1e-3)
     assert (runs["resumed"][0], runs["resumed"][1].loss) == (runs["repair"][0], runs["repair"][1].loss)
