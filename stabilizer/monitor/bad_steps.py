@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..bad_steps import BatchKeeper, BoundBatch, Investigator, LossFn, StepSkipper
 from ..detect import LASTING_STEPS, NAN_STREAK_STEPS, Detector, SpikeFinder, Streak, streak_event
-from ..distributed import Placement, call_needs_other_ranks
+from ..distributed import Placement, call_needs_other_ranks, is_distributed
 from ..gradients import LossScale
 from ..loggers.console import Warnings
 from ..records import DATA_CAUSES, Event, Sample, StepReading
@@ -24,6 +24,8 @@ from .options import Options
 _MAX_BATCH_BYTES = 256 * 2**20  # of one step, where the user has asked for skipping or for saved batches
 _DEFAULT_BATCH_BYTES = 32 * 2**20  # and otherwise, as a few steps' batches stay on the device
 _UNSEEN_STEPS = 30  # without a decision. At fewer, a GradScaler may still be searching for its scale.
+_MAX_BLANK_STEPS = 1000
+_DECISION_FIELDS = len(StepReading._fields) - 2  # all but the step and its loss
 
 Values = Tensor | list[float]
 
@@ -115,13 +117,16 @@ class BadSteps:
 
     def readings(self) -> dict[Any, Values]:
         """Return what the ranks are to pool of the steps since the last sample, by each step's age."""
+        steps = [(loss, decision) for _, loss, decision in reversed(self._pending)]
+        if is_distributed():  # Every sample has the same keys then, which the ranks agree on only once.
+            blank = [math.nan], None if self._skipper is None else [math.nan] * _DECISION_FIELDS
+            steps += [blank] * (min(self._options.every_n_steps, _MAX_BLANK_STEPS) - len(steps))
         found: dict[Any, Values] = {}
-        for age, (_, loss, decision) in enumerate(reversed(self._pending)):
-            found |= {
-                key: own
-                for key, own in ((("loss", age), loss), (("decision", age), decision))
-                if own is not None and len(own)
-            }
+        for age, (loss, decision) in enumerate(steps):
+            if len(loss):
+                found["loss", age] = loss
+            if decision is not None:
+                found["decision", age] = decision
         return found
 
     def judge(self, means: Mapping[Any, list[float]], own: Mapping[Any, list[float]]) -> list[Event]:

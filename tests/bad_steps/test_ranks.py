@@ -13,6 +13,7 @@ from tests.bad_steps.runs import Run, Weighted, adam, streak
 from tests.sharded.launch import on_ranks
 from tests.sharded.stacks import mesh
 
+pytestmark = pytest.mark.slow
 FAULTS = {22: "nan"} | streak(52, 54, "two rows")
 WRAPPERS = {"ddp": DistributedDataParallel, "fsdp2": lambda net: fully_shard(net, mesh=mesh(dp=2))}
 

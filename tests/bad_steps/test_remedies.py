@@ -30,6 +30,7 @@ def test_an_alarm_after_bad_data_leaves_the_learning_rate(remedy):
 
 @REMEDIES
 @pytest.mark.parametrize("replays", [False, True])
+@pytest.mark.slow
 def test_so_does_a_long_streak_of_nan_which_is_reported_while_it_lasts(remedy, replays):
     run = Run(streak(40, 149, "nan"), {"on_collapse": remedy}).plain(101, replays=replays, close=False)
     assert "the run is learning nothing" in run.monitor.events[0].message and not run.monitor.healthy
@@ -56,6 +57,7 @@ def test_damaged_weights_are_not_frozen_by_skipping():
 
 
 @pytest.mark.parametrize("action", ["warn", "stop"])
+@pytest.mark.slow
 def test_nor_does_the_advice_blame_it(action):
     said = " ".join(
         e.message for e in Run(streak(100, 125, "random"), {"on_collapse": action}).plain(131).monitor.events

@@ -85,7 +85,7 @@ class Reads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_the_callback_sets_no_hook_and_reads_nothing_between_samples():
+def test_the_callback_sets_no_hook_and_reads_only_the_loss_between_samples():
     def run(*callbacks):
         hooked, counts, reads = [], [], Reads()
 
@@ -104,7 +104,8 @@ def test_the_callback_sets_no_hook_and_reads_nothing_between_samples():
     _, plain = run()
     hooked, reads = run(stabilizer.EntropyCallback(5))
     assert hooked == [True, False, False, False, False, True]
-    assert reads[:4] == plain[:4] and reads[4] > plain[4]
+    # The one read is of the loss, for a spike's replay. From a GPU it comes in the background.
+    assert reads[:4] == [count + 1 for count in plain[:4]] and reads[4] > plain[4] + 1
 
 
 @pytest.mark.cuda
