@@ -2,8 +2,8 @@
 
 Capture describes attention in whichever form the model had it: ready-made scores, or queries and keys with
 a scale, a soft cap, ALiBi, a bias and a ``score_mod``. ``tile_logits`` is the one function that reads these
-forms, as ``masks.visible`` is for the forms of a mask. Only the Triton kernel repeats them, and ``supports``
-there must turn down any that it does not know.
+forms, as ``masks.visible`` is for the forms of a mask. Only the Triton kernel repeats them, and
+``triton_launch.supports`` must turn down any that it does not know.
 """
 
 import torch

@@ -9,6 +9,7 @@ query sees its own: that is how padding is told without being given the padding.
 import math
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -20,7 +21,10 @@ from ..records import HIDDEN, AttentionCall
 Rows = range | Tensor
 """Query positions: the same range in every sequence, or integers [b or 1, t]."""
 
-_MAX_MASK_ENTRIES = 2**23  # mask entries examined at once
+# Mask entries that are examined at once.
+_CPU_MASK_ENTRIES = 2**23
+_GPU_MASK_ENTRIES = 2**26  # more, for fewer launches
+_MIN_MOD_PLANES = 4  # as which a mask_mod counts, since it computes with integers of eight bytes
 _MINUS_INFINITY = -(2**23)  # the bits of that float32
 
 
@@ -213,27 +217,45 @@ def real_queries(call: AttentionCall) -> Tensor | None:
     placed = _real_by_position(call)
     if not _is_masked(call):
         return placed
-    sequences, heads, queries, keys = call.shape
-    whole, device = Tile.whole(call), scores_or_queries(call).device
-    if call.mask is not None and call.mask_mod is None and call.lengths is None:
-        width = call.mask.shape[0] * call.mask.shape[1] * keys
-        rows_alike = call.mask.shape[2] == 1 and key_window(call) == (None, None)
-        step = queries if rows_alike else max(1, _MAX_MASK_ENTRIES // width)
-    else:
-        step = max(1, _MAX_MASK_ENTRIES // (sequences * heads * keys))
-    real = torch.empty(sequences, heads, queries, dtype=torch.bool, device=device)
-    used = torch.zeros(sequences, keys, dtype=torch.bool, device=device)
-    for start in range(0, queries, step):
-        seen = visible(call, whole._replace(rows=range(queries)[start : start + step]))
+    sequences, heads, queries, _ = call.shape
+    whole, step, sees, uses = Tile.whole(call), _rows_at_once(call), [], []
+    for rows in (range(queries)[start : start + step] for start in range(0, queries, step)):
+        seen = visible(call, whole._replace(rows=rows))
         assert seen is not None
         seen = seen.view(torch.uint8)  # on a CPU, amax of bytes is ten times as fast as any
-        real[:, :, start : start + step] = seen.amax(-1)
-        used |= seen.amax(2).any(1).bool()
-    if isinstance(call.self_attention, Tensor):
-        real &= used[:, None, :queries] | ~call.self_attention
-    elif call.self_attention:
-        real &= used[:, None, :queries]
-    return real if placed is None else real & placed
+        sees.append(seen.amax(3).expand(-1, -1, len(rows)))
+        uses.append(seen.amax((1, 2)))
+    real = (sees[0] if len(sees) == 1 else torch.cat(sees, 2)).view(torch.bool)
+    if call.self_attention is not False:
+        used = reduce(torch.maximum, uses).view(torch.bool)[:, None, :queries]
+        real = real & (used if call.self_attention is True else used >= call.self_attention)
+    return (real if placed is None else real & placed).expand(sequences, heads, queries)
+
+
+def with_stored_mask(call: AttentionCall) -> AttentionCall:
+    """Return the call with a boolean ``mask`` in place of its ``mask_mod``, unless that would be large."""
+    if call.mask_mod is None or call.mask is not None or _rows_at_once(call) < call.shape[2]:
+        return call
+    return replace(call, mask=visible(call, Tile.whole(call)), mask_mod=None)
+
+
+def _rows_at_once(call: AttentionCall) -> int:
+    """Return for how many queries `visible` may be asked at once."""
+    sequences, heads, queries, keys = call.shape
+    most = _CPU_MASK_ENTRIES if scores_or_queries(call).is_cpu else _GPU_MASK_ENTRIES
+    planes = sequences * heads
+    if call.mask_mod is not None:
+        if planes * queries * keys > most:  # A corner shows whether it differs between sequences and heads.
+            corner = Tile.whole(call)._replace(rows=range(1), keys=range(1))
+            seen = visible(call, corner)
+            assert seen is not None
+            planes = seen.numel()
+        planes = max(planes, _MIN_MOD_PLANES)
+    elif call.mask is not None and call.lengths is None:
+        if call.mask.shape[2] == 1 and key_window(call) == (None, None):
+            return queries
+        planes = call.mask.shape[0] * call.mask.shape[1]
+    return max(1, most // (planes * keys))
 
 
 def _real_by_position(call: AttentionCall) -> Tensor | None:

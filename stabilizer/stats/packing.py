@@ -3,7 +3,7 @@
 Sequences are sorted by length, and those of like length are gathered into one padded batch, so that a pack
 costs about the sum of its sequences' squares. On a CPU the lengths are there to read. Elsewhere reading them
 would wait for the device, so the batches are sized by what must hold: of n tokens, the r-th longest sequence
-has at most n / r. The Triton kernel then skips the padding, and the tiled code does not.
+has at most n / r. The Triton kernel needs none of this: it reads each sequence where it lies.
 """
 
 from collections.abc import Iterator

@@ -4,7 +4,6 @@ As in flash attention, a block of queries goes along the keys a tile at a time. 
 a row, which combine exactly. Tiles that a mask hides are skipped.
 """
 
-import os
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -36,11 +35,6 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
     length. A sink counts as a key.
     """
     source = scores_or_queries(call)
-    if source.is_cuda and _triton_requested():
-        from . import triton_kernel  # imports Triton
-
-        if triton_kernel.supports(call):
-            return triton_kernel.row_statistics(call, rows)
     sequences, heads, _, _ = call.shape
     count = len(rows) if isinstance(rows, range) else rows.shape[1]
     dtype = torch.promote_types(source.dtype, torch.float32)
@@ -58,13 +52,6 @@ def row_statistics(call: AttentionCall, rows: Rows) -> tuple[Tensor, Tensor, Ten
                     part = (rows[first : batch.stop] if len(rows) > 1 else rows)[:, top : top + height]
                 _sweep(call, batch, part, width, out[:, first : batch.stop, :, top : top + height])
     return out[0], out[1], out[2]
-
-
-def _triton_requested() -> bool:
-    value = os.environ.get("STABILIZER_TRITON", "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"STABILIZER_TRITON is {value!r}. Set it to 1 for the Triton kernel, or unset it")
-    return value == "1"
 
 
 def _tile_shape(call: AttentionCall, count: int, device: torch.device) -> tuple[int, int, int]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..records import AttentionCall, LayerStats
+from . import triton_launch
 from .logits import no_autocast
-from .masks import Rows, Tile, real_queries, scores_or_queries
-from .packing import padded_batches
+from .masks import Rows, Tile, real_queries, scores_or_queries, with_stored_mask
+from .packing import padded_batches, sequence_count
 from .rows import row_statistics
 from .similarity import pair_similarity
 
@@ -31,7 +32,7 @@ _FEW_HEADS = 6  # with no more than these, a layer's mean needs the largest samp
 def no_totals(heads: int, device: torch.device | None = None) -> Tensor:
     """Return the totals [6, heads] of no query at all."""
     totals = torch.zeros(6, heads, dtype=torch.float32, device=device)
-    totals[MAX_LOGIT] = -math.inf
+    totals[MAX_LOGIT].fill_(-math.inf)
     return totals
 
 
@@ -45,18 +46,36 @@ def attention_totals(
     How many depends on ``layer_heads``, by default the call's. Packed sequences count as separate ones.
     """
     device = scores_or_queries(call).device
+    layer_heads = layer_heads or call.shape[1]
     with torch.no_grad(), no_autocast(device):
+        if triton_launch.is_available(device) and 0 not in (sequence_count(call), *call.shape):
+            call = with_stored_mask(call)
+            if (totals := _totals_by_triton(call, max_queries, phase, layer_heads)) is not None:
+                return totals
         batches = [call] if call.packing is None or 0 in call.shape else padded_batches(call)
         parts = [_totals(batch, max_queries, phase, layer_heads) for batch in batches if 0 not in batch.shape]
         return reduce(add_totals, parts) if parts else no_totals(call.shape[1], device)
 
 
-def _totals(call: AttentionCall, max_queries: int | None, phase: int, layer_heads: int | None) -> Tensor:
+def _totals_by_triton(
+    call: AttentionCall, max_queries: int | None, phase: int, layer_heads: int
+) -> Tensor | None:
+    sampling = triton_launch.Sampling()
+    if max_queries is not None:
+        least = _min_sample_size(layer_heads, max_queries)
+        sampling = triton_launch.Sampling(_QUERIES_PER_SAMPLE, least, max_queries, phase)
+    if not triton_launch.supports(call) or (parts := triton_launch.partial_totals(call, sampling)) is None:
+        return None
+    totals = parts.sum(0)
+    torch.amax(parts[:, MAX_LOGIT], 0, out=totals[MAX_LOGIT])
+    return totals
+
+
+def _totals(call: AttentionCall, max_queries: int | None, phase: int, layer_heads: int) -> Tensor:
     sequences, heads, queries, _ = call.shape
     real = real_queries(call)
     rows: Rows = range(queries)
     weights = None  # [B or 1, H or 1, t]: how many queries each row stands for
-    layer_heads = layer_heads or heads
     if max_queries is not None and queries > sample_size(queries, layer_heads, max_queries):
         rows, shares = choose_queries(
             real, queries, layer_heads, max_queries, phase, scores_or_queries(call).device
@@ -89,7 +108,7 @@ def add_totals(first: Tensor, second: Tensor) -> Tensor:
         raise ValueError(f"calls with {first.shape[1]} and {second.shape[1]} heads cannot be pooled")
     second = second.to(first.device)  # DataParallel's replicas run on several
     total = first + second
-    total[MAX_LOGIT] = torch.maximum(first[MAX_LOGIT], second[MAX_LOGIT])
+    torch.maximum(first[MAX_LOGIT], second[MAX_LOGIT], out=total[MAX_LOGIT])
     return total
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 import stabilizer
 from tests.models import Tiny, assert_matches, batches, causal, reference
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:stabilizer")]
+pytestmark = [pytest.mark.cuda, pytest.mark.real_gpu, pytest.mark.filterwarnings("error:stabilizer")]
 
 
 class Calls(nn.Module):

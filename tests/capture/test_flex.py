@@ -8,7 +8,10 @@ from torch import nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import stabilizer
+from stabilizer import measuring
 from stabilizer.capture.backends import flex
+from stabilizer.stats import triton_launch
+from stabilizer.stats.masks import with_stored_mask
 from tests.models import assert_matches, reference
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer", "ignore:flex_attention called without")
@@ -80,3 +83,15 @@ def test_a_temperature_keeps_the_block_lists(models):
         tempered = model(q, k, v)
     with torch.no_grad():
         torch.testing.assert_close(tempered, model(q / 2, k, v), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("score_mod", [None, lambda score, b, h, i, j: score + 0.01 * (j - i)])
+@torch.no_grad()
+def test_a_mask_without_a_score_mod_becomes_a_plain_one_for_the_triton_kernel(score_mod):
+    model = Attention(lambda *tensors, **mask: flex_attention(*tensors, score_mod, **mask))
+    watching = mock.patch.object(measuring, "attention_totals", wraps=measuring.attention_totals)
+    with watching as totals, stabilizer.measure(model):
+        model(*torch.randn(3, 1, 2, TOKENS, 16))
+    call = with_stored_mask(totals.call_args.args[0])
+    assert triton_launch.supports(call) == (score_mod is None)
+    assert torch.equal(call.mask.expand(call.shape)[0, 1], BY_MOD)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from stabilizer.records import AttentionCall
+from stabilizer.records import AttentionCall, Packing
 
 
 def build(keys):
@@ -85,8 +85,28 @@ def build(keys):
     }
 
 
+def earlier_keys(b, h, i, j):
+    return j < i - 3
+
+
+def packed(lengths, key_lengths=None, device="cpu", **options):
+    def side(lengths):
+        sizes = torch.tensor(lengths)
+        packing = Packing((sizes.cumsum(0) - sizes).to(device), sizes.to(device), max(lengths))
+        return torch.randn(1, 2, sum(lengths), 8, device=device), packing
+
+    (query, first), (key, second) = side(lengths), side(key_lengths or lengths)
+    return AttentionCall(
+        query, key, packing=(first, second if key_lengths else first), from_end=True, **options
+    )
+
+
 def to_device(device, call, rows):
     moved = {name: value.to(device) for name, value in vars(call).items() if isinstance(value, torch.Tensor)}
     if call.lengths is not None:
         moved["lengths"] = tuple(lengths.to(device) for lengths in call.lengths)
+    if call.packing is not None:
+        moved["packing"] = tuple(
+            replace(one, starts=one.starts.to(device), lengths=one.lengths.to(device)) for one in call.packing
+        )
     return replace(call, **moved), rows if isinstance(rows, range) else rows.to(device)

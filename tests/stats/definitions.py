@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 
 def by_definition(call, rows):
@@ -45,3 +46,22 @@ def assert_rows_match(measured, call, rows):
     torch.testing.assert_close(entropy[some], expected_entropy[some], atol=atol, rtol=0, equal_nan=True)
     errors = (entropy - expected_entropy).where(some, math.nan).nanmean((0, 2))
     assert errors.nan_to_num().abs().max() < 1e-4
+
+
+def assert_totals_match(totals, call):
+    """Exact totals [6, heads], as means over the queries that see a key. All of those must be real."""
+    entropy, peak, keys = by_definition(call, range(call.shape[2]))
+    real, totals = keys > (call.sinks is not None), totals.cpu().double()
+    count, units = real.sum((0, 2)).double(), F.normalize(call.query.cpu().double(), dim=-1)
+    pairs = real[..., None] & real[..., None, :] & ~torch.eye(call.shape[2], dtype=torch.bool)
+    cosines = (units @ units.mT).where(pairs, 0).sum((2, 3)) / pairs.sum((2, 3)).clamp(min=1)
+    means = [values.where(real, 0).sum((0, 2)) / count for values in (entropy, keys.log())]
+    expected = [
+        *means,
+        count,
+        cosines.sum(0),
+        pairs.any(3).any(2).sum(0),
+        peak.where(real, -math.inf).amax((0, 2)),
+    ]
+    found = torch.cat([totals[:2] / count, totals[2:]])
+    torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-5, equal_nan=True)

@@ -14,7 +14,7 @@ def main(calls, results):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from stabilizer.stats import triton_kernel
+    from stabilizer.stats import totals, triton_kernel, triton_launch
 
     # Two faults of the interpreter itself: it multiplies the bits of bf16 numbers as integers, and its
     # loop bounds rely on int() of a one-element array, which NumPy 2.4 refuses.
@@ -26,7 +26,8 @@ def main(calls, results):
         *(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds)
     )
     cases = torch.load(calls, weights_only=False)
-    torch.save({name: triton_kernel.row_statistics(*case) for name, case in cases.items()}, results)
+    triton_launch.is_available, totals._totals = lambda _: True, None  # so that nothing falls back
+    torch.save({name: totals.attention_totals(call, **how) for name, (call, how) in cases.items()}, results)
 
 
 if __name__ == "__main__":

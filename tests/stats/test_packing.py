@@ -4,24 +4,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from stabilizer.records import AttentionCall, Packing
+from stabilizer.records import AttentionCall
 from stabilizer.stats.logits import attention_map
 from stabilizer.stats.packing import one_sequence
 from stabilizer.stats.totals import attention_totals
+from tests.stats.cases import packed
 
 SKEWED = [900, 3, *[40] * 50, 0, 1, 300, *[64] * 10]
-
-
-def packed(lengths, key_lengths=None, device="cpu", **options):
-    def side(lengths):
-        sizes = torch.tensor(lengths)
-        packing = Packing((sizes.cumsum(0) - sizes).to(device), sizes.to(device), max(lengths))
-        return torch.randn(1, 2, sum(lengths), 8, device=device), packing
-
-    (query, first), (key, second) = side(lengths), side(key_lengths or lengths)
-    return AttentionCall(
-        query, key, packing=(first, second if key_lengths else first), from_end=True, **options
-    )
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])

@@ -41,6 +41,8 @@ class FlexAttention(TorchFunctionBackend):
         require_dense(query, key)
         score_mod, mask_mod = _elementwise(arguments["score_mod"]), _elementwise(arguments["block_mask"][-1])
 
+        has_score_mod = not _is_identity(arguments["score_mod"], query)
+
         def visible(*index: Tensor) -> Tensor:
             # A score_mod can hide keys too; what it makes of a zero score shows which.
             bias = score_mod(torch.zeros(1, 1, 1, 1, device=query.device), *index)
@@ -50,8 +52,8 @@ class FlexAttention(TorchFunctionBackend):
             query=query,
             key=key.expand(len(query), -1, -1, -1),
             scale=arguments["scale"],
-            score_mod=score_mod,
-            mask_mod=visible,
+            score_mod=score_mod if has_score_mod else None,
+            mask_mod=visible if has_score_mod else mask_mod,
             self_attention=query.shape[2] == key.shape[2] and call.origins.same_tokens(query, key),
         )
 
@@ -82,6 +84,13 @@ class FlexAttention(TorchFunctionBackend):
             return self.run(self.bind(_run_operator, args, {}, mode.origins), thread.frames[-1])
 
 
+def _is_identity(score_mod: Callable[..., Tensor], query: Tensor) -> bool:
+    """Return whether it hands its score back, as the default does. No mod can branch on a value."""
+    score, place = query.new_empty(()), query.new_zeros((), dtype=torch.int64)
+    with indexing_under_vmap():
+        return score_mod(score, place, place, place, place) is score
+
+
 def _as_compiled(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return the operator's arguments, with a ``mask_mod`` that hides all that Inductor's kernel would."""
     compiled = running_compiled()
@@ -89,15 +98,19 @@ def _as_compiled(args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args
     query, key, value, score_mod, mask, *rest = args
     _, _, counts, blocks, full_counts, full_blocks, *_, height, width, mask_mod = mask
-    shape, columns = (*query.shape[:2], -1, -1), -(-key.shape[2] // width)
-    partly = _listed(counts, blocks, columns).expand(shape)
-    fully = torch.zeros_like(partly)
-    if full_counts is not None:
-        fully = _listed(full_counts, full_blocks, columns).expand(shape)
+    columns = -(-key.shape[2] // width)
+    partly = _listed(counts, blocks, columns)
+    fully = torch.zeros_like(partly) if full_counts is None else _listed(full_counts, full_blocks, columns)
 
     def obeyed(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         row, column = i // height, j // width
-        return fully[b, h, row, column] | (partly[b, h, row, column] & mask_mod(b, h, i, j))
+
+        def look_up(table: Tensor) -> Tensor:
+            """Leave out an axis along which it is shared, or the mask would be built for each head."""
+            index = [place for place, size in zip((b, h), table.shape, strict=False) if size > 1]
+            return table.squeeze((0, 1))[*index, row, column]
+
+        return look_up(fully) | (look_up(partly) & mask_mod(b, h, i, j))
 
     return query, key, value, score_mod, (*mask[:-1], obeyed), *rest
 
