@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed import own_values, reshard
+from ..gradients import norms
 from ..module_names import all_names
 
 _STATISTICS = ("running_mean", "running_var")
@@ -46,7 +47,8 @@ class FiniteCheck:
 
 def total_norm(tensors: dict[str, Tensor]) -> Tensor:
     """One number on the device, in a few launches. If it is finite, so are all the tensors."""
-    return torch.nn.utils.get_total_norm(list(tensors.values()))
+    values = list(tensors.values())
+    return torch.linalg.vector_norm(norms(values, values[0].device))
 
 
 def non_finite_names(tensors: dict[str, Tensor]) -> list[str]:

@@ -67,4 +67,5 @@ def scale_heads(layers: Iterable[tuple[Sequence[HeadRows], Tensor]], optimizers:
 
 def _multiply(tensors: Iterable[Tensor], factors: Tensor) -> None:
     for values in map(local_shard, tensors):
-        values.mul_(factors.to(values.device, torch.promote_types(values.dtype, torch.float32)))
+        own = factors.to(torch.promote_types(values.dtype, torch.float32))
+        values.mul_(own.to(values.device, non_blocking=not values.is_cpu))

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..distributed import Matrix, MatrixShard, ShardedMatrix
+from ..distributed import Matrix, MatrixShard, sum_over_shards
+from .parts import Part, split_into_parts
 from .power_iteration import SingularVectors, advance_vectors, start_subspace
 from .products import left_product
 from .spectral_state import SpectralState
@@ -111,6 +112,14 @@ class Batch:
         """What this rank holds of each weight."""
         return [MatrixShard.of(*pair) for pair in zip(self.weights, self.shapes, strict=True)]
 
+    @cached_property
+    def values(self) -> list[Tensor]:
+        return [shard.values for shard in self.shards]
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return split_into_parts(self.shards, [None] * len(self.shards))
+
     @property
     def state(self) -> SpectralState:
         """The state of all its matrices, with u padded, and without the subspaces, whose shapes differ."""
@@ -172,16 +181,21 @@ class Batch:
 
     def products(self, u: Tensor) -> Tensor:
         """Multiply the weights by u [matrices, padded rows], which gives [matrices, padded columns]."""
-        products = torch.zeros_like(self.stored["v"])
-        if any(shard.groups for shard in self.shards):  # one collective for each shape
-            runs = zip(self._runs(), self.per_run(u), self.per_run(products), strict=True)
-            for (matrices, _), left, out in runs:
-                stack = ShardedMatrix.stack(matrices)
-                left_product(stack, left[:, : stack.shape[ROWS]], out=out[:, : stack.shape[COLUMNS]])
-            return products
-        views = self.per_weight(u, ROWS), self.per_weight(products, COLUMNS)
-        for matrix, left, out in zip(self._matrices(), *views, strict=True):
-            left_product(matrix, left, out=out)
+        return sum_over_shards(self.local_products(u), self.shards)
+
+    def local_products(self, u: Tensor) -> Tensor:
+        """Return this rank's share of the `products`, in the dtype of u."""
+        products = torch.zeros_like(self.stored["v"], dtype=u.dtype)
+        views = per_part(self.parts, u, ROWS), per_part(self.parts, products, COLUMNS)
+        for part, left, out in zip(self.parts, *views, strict=True):
+            layout = part.layout
+            matrix = layout.matrix(part.read(self.values)).to(u.dtype)
+            if layout.groups:
+                own = out[layout.experts] if out.ndim > 1 else out
+                left = layout.local_entries(left, layout.rows)
+                own[..., layout.columns] = (left.unsqueeze(-2) @ matrix).squeeze(-2)
+            else:
+                left_product(matrix, left, out=out)
         return products
 
     def local_factors(self, factors: Tensor) -> Iterator[Tensor]:
@@ -194,12 +208,7 @@ class Batch:
 
         With an ``axis`` of the weight, `ROWS` or `COLUMNS`, the padding beyond its length is left out.
         """
-        first = 0
-        for shape in self.shapes:
-            end = first + math.prod(shape[:ROWS])
-            length = None if axis is None else shape[axis]
-            yield rows[first:end, :length] if len(shape) == 3 else rows[first, :length]
-            first = end
+        return _views(self.shapes, rows, axis)
 
     def per_run(self, rows: Tensor) -> Sequence[Tensor]:
         """Split [matrices, ...] into a view for each run of weights of one shape."""
@@ -229,6 +238,20 @@ class Batch:
         """Yield each weight as a matrix or a stack in the state's dtype, cast only when its turn comes."""
         dtype = self.stored["u"].dtype
         return (shard.operand() if shard.groups else shard.matrix().to(dtype) for shard in self.shards)
+
+
+def per_part(parts: Sequence[Part], rows: Tensor, axis: int | None = None) -> Iterator[Tensor]:
+    """Yield what `Batch.per_weight` does, for each part."""
+    return _views([part.layout.shape for part in parts], rows, axis)
+
+
+def _views(shapes: Sequence[Sequence[int]], rows: Tensor, axis: int | None) -> Iterator[Tensor]:
+    first = 0
+    for shape in shapes:
+        end = first + math.prod(shape[:ROWS])
+        length = None if axis is None else shape[axis]
+        yield rows[first:end, :length] if len(shape) == 3 else rows[first, :length]
+        first = end
 
 
 def along_first_axis(values: Tensor, weight: Tensor) -> Tensor:

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..distributed import Matrix, ShardedMatrix
+from .devices import reading_syncs
 
 MAX_SMALL_SIDE = 128  # Up to this many rows or columns, squaring the Gram matrix is cheap.
 _CPU_STACK_ENTRIES = 1 << 18  # few enough to stay in the cache
 _DEVICE_STACK_ENTRIES = 1 << 26  # many, to save kernel launches
+_MAX_COPIED_ENTRIES = 1 << 20  # of a matrix that a GPU copies into a stack faster than it launches a kernel
 _SHARDED_STACK_MATRICES = 1 << 16  # as good as all, since nothing is copied
 _MAX_ROW_BLOCKS = 8  # and so threads, for one product on a CPU
 
@@ -81,6 +83,11 @@ def stack_size(matrix: Matrix) -> int:
         return _SHARDED_STACK_MATRICES
     entries = _CPU_STACK_ENTRIES if matrix.device.type == "cpu" else _DEVICE_STACK_ENTRIES
     return max(1, entries // matrix.shape.numel())
+
+
+def is_worth_stacking(values: Tensor) -> bool:
+    """Return whether even a single pass over tensors like this one is faster on a stacked copy of them."""
+    return reading_syncs(values) and 0 < values.numel() <= _MAX_COPIED_ENTRIES
 
 
 def stackable_groups(matrices: Sequence[Matrix]) -> Iterator[list[int]]:

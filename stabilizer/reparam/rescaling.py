@@ -7,7 +7,7 @@ Between steps a parameter holds Ŵ = cW, with c = γ/σ(W). With G the gradient 
 3. γ takes its own step along ∂L/∂γ = ⟨G,W⟩/σ, power iteration gives u, v and σ, and the parameter is
    multiplied by the new c.
 
-The weights and gradients are rescaled in place, one by one. Of a DTensor each rank rescales its own shard.
+The weights and gradients are rescaled a `Part` at a time. Of a DTensor each rank rescales its own shard.
 Everything else is done for a whole batch of weights at once, and stays on the device.
 """
 
@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..distributed import local_gradient, sum_over_shards
-from .batch import COLUMNS, ROWS, Batch, StoredBatch, along_first_axis
+from .batch import COLUMNS, ROWS, Batch, StoredBatch, along_first_axis, per_part
+from .parts import Part, scratch_for, split_into_parts
 from .spectral_state import floored
 
 GammaRule = Callable[[StoredBatch, Tensor, Mapping[str, Any]], dict[str, Tensor]]
@@ -30,11 +31,10 @@ _DEFAULT_BETAS = (0.9, 0.95)
 _DEFAULT_EPS = 1e-8
 
 
-class _DividedWeight(NamedTuple):
-    """This rank's shards of W and ∂L/∂W = cG − left·right, with factors that broadcast to them."""
+class _DividedPart(NamedTuple):
+    """A part that holds W and ∂L/∂W = cG − left·right, with factors that broadcast to this rank's shards."""
 
-    weight: Tensor
-    gradient: Tensor
+    part: Part
     scale: Tensor
     left: Tensor
     right: Tensor
@@ -49,13 +49,16 @@ class RescaledStep:
     def __init__(self, batch: Batch, plain: Tensor) -> None:
         self.batch, self._plain = batch, plain
         self.is_updated = torch.ones_like(plain, dtype=torch.bool)  # [matrices, 1]
-        self._divided: list[_DividedWeight] = []
+        self._divided: list[_DividedPart] = []
+        self._gradients: list[Any] = []
+        self._scratch: Tensor | None = None  # for the parts' stacks
 
     def divide(self, skipped: Tensor | None) -> None:
         """Turn Ŵ and G into W and ∂L/∂W, unless a weight has no gradient or the step is ``skipped``."""
         batch, stored, state = self.batch, self.batch.stored, self.batch.state
-        gradients = list(map(local_gradient, batch.weights))
-        inner = self._inner_products(gradients)
+        self._gradients = gradients = list(map(local_gradient, batch.weights))
+        parts = split_into_parts(batch.shards, [None if one is None else one.dtype for one in gradients])
+        inner = self._inner_products(parts)
         if skipped is not None:
             self.is_updated &= skipped.to(inner.device) == 0
         divisor = state.divisor()
@@ -65,26 +68,32 @@ class RescaledStep:
         lefts = state.vectors.u * (along_sigma * (state.sigma >= divisor))
         # It may be NaN, from weights that are now replaced.
         stored["v"].masked_fill_(self._plain & self.is_updated, 0)
-        scales = batch.local_factors(torch.where(self.is_updated, stored["scale"], 1))
-        views = scales, batch.per_weight(lefts, ROWS), batch.per_weight(stored["v"], COLUMNS)
-        for shard, gradient, scale, left, right in zip(batch.shards, gradients, *views, strict=True):
-            if gradient is None:
+        scales = per_part(parts, torch.where(self.is_updated, stored["scale"], 1))
+        views = scales, per_part(parts, lefts, ROWS), per_part(parts, stored["v"], COLUMNS)
+        self._scratch = scratch_for(batch.parts)
+        for part, scale, left, right in zip(parts, *views, strict=True):
+            if gradients[part.places.start] is None:
                 continue
-            weight = shard.values
-            left, right = shard.local_entries(left, shard.rows), shard.local_entries(right, shard.columns)
-            if left.ndim == 2:  # experts
-                left, right = left[..., None], right[:, None]
-            else:
-                left, right = along_first_axis(left, weight), right.view(weight.shape[1:])
-            gradient.mul_(scale).addcmul_(left, right, value=-1)
-            self._divided.append(_DividedWeight(weight.div_(scale), gradient, scale, left, right))
+            layout = part.layout
+            left, right = layout.local_entries(left, layout.rows), layout.local_entries(right, layout.columns)
+            with part.editing(gradients, self._scratch) as gradient:
+                stacked = left.ndim - 1  # 1 for experts and other stacks
+                left = left.view(*left.shape, *[1] * (gradient.ndim - left.ndim))
+                right = right.view(*right.shape[:stacked], 1, *gradient.shape[stacked + 1 :])
+                scale = along_first_axis(layout.local_entries(scale), gradient)
+                gradient.mul_(scale).addcmul_(left, right, value=-1)
+            with part.editing(batch.values, self._scratch) as weight:
+                weight.div_(scale)
+            self._divided.append(_DividedPart(part, scale, left, right))
 
     def undo(self) -> None:
         """Turn W and ∂L/∂W back into Ŵ and G, after a step that failed."""
         while self._divided:
-            weight, gradient, scale, left, right = self._divided.pop()
-            weight.mul_(scale)
-            gradient.addcmul_(left, right).div_(scale)
+            part, scale, left, right = self._divided.pop()
+            with part.editing(self.batch.values, self._scratch) as weight:
+                weight.mul_(scale)
+            with part.editing(self._gradients, self._scratch) as gradient:
+                gradient.addcmul_(left, right).div_(scale)
 
     def multiply(self, rule: GammaRule, *, grad_scale: Tensor | None, gamma_factor: Tensor | None) -> None:
         """Update γ by ``rule`` times any factor, advance the singular vectors, and turn W into Ŵ."""
@@ -97,24 +106,26 @@ class RescaledStep:
         ):
             if new is not None:
                 updates.append((old, torch.where(updated[..., None], new, old)))
-        scales = batch.local_factors(torch.where(self.is_updated, values["scale"], 1))
+        scales = per_part(batch.parts, torch.where(self.is_updated, values["scale"], 1))
         # From here on nothing is allocated, and so nothing fails.
-        for shard, scale in zip(batch.shards, scales, strict=True):
-            shard.values.mul_(scale)
+        for part, scale in zip(batch.parts, scales, strict=True):
+            with part.editing(batch.values, self._scratch) as weight:
+                weight.mul_(along_first_axis(part.layout.local_entries(scale), weight))
         self._divided.clear()
         for old, new in updates:
             old.copy_(new)
 
-    def _inner_products(self, gradients: list[Tensor | None]) -> Tensor:
+    def _inner_products(self, parts: list[Part]) -> Tensor:
         """Return ⟨G,Ŵ⟩ [matrices, 1], and mark the weights without a gradient as not updated."""
         batch = self.batch
         inner = torch.zeros_like(batch.stored["scale"])
-        views = batch.per_weight(inner), batch.per_weight(self.is_updated)
-        for shard, gradient, out, is_updated in zip(batch.shards, gradients, *views, strict=True):
-            if gradient is None:
+        views = per_part(parts, inner), per_part(parts, self.is_updated)
+        for part, out, is_updated in zip(parts, *views, strict=True):
+            if self._gradients[part.places.start] is None:
                 is_updated.fill_(False)
             else:
-                _inner_product(shard.matrix(gradient), shard.matrix(), out=shard.local_entries(out))
+                pair = (part.layout.matrix(part.read(one)) for one in (self._gradients, batch.values))
+                _inner_product(*pair, out=part.layout.local_entries(out))
         return sum_over_shards(inner, batch.shards)
 
     def _next_state(

@@ -76,10 +76,10 @@ class Tracker:
             if training and sharded:  # W is whole only now, so the optimizer step cannot do this itself.
                 return self._stage(matrix, vectors, unchanged=pair.sigma == norms.sigma)
             trusted = training and self._has_seen_every_write(raw)
-            if trusted and (reading_syncs(raw) or is_unchanged(pair.sigma, norms.sigma)):
+            if trusted and (reading_syncs(raw) or is_unchanged([pair.sigma], [norms.sigma])):
                 return pair
             frobenius = frobenius_norm(matrix)
-            if is_unchanged(pair.sigma, norms.sigma) and is_unchanged(frobenius, norms.frobenius):
+            if is_unchanged([pair.sigma, frobenius], norms):
                 self.version, self.subspace_is_stale = version(raw), False
                 return pair
             # Weight averaging, or a hand-written update. Version counters miss these: they write to `.data`.

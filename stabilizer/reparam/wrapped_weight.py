@@ -4,7 +4,7 @@ The singular vector u is stored with the σ that it gave, and with W's Frobenius
 whether u still belongs to W, so even an averaged or edited checkpoint merges correctly, without its model.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -33,9 +33,9 @@ class WeightNorms(NamedTuple):
     frobenius: Tensor  # It shows an edit of rows where u is zero, as σ cannot.
 
     @classmethod
-    def measure(cls, matrix: Tensor, u: Tensor) -> Self:
-        """Measure both norms of a matrix [rows, columns] in at least single precision."""
-        return cls(singular_value(matrix, u), frobenius_norm(matrix))
+    def measure(cls, matrix: Any, u: Tensor) -> Self:
+        """Measure both norms of a matrix or a stack [..., rows, columns] in at least single precision."""
+        return cls(singular_value(matrix, u), _norm_by_rows(matrix))
 
 
 class WrappedWeight(NamedTuple):
@@ -66,9 +66,9 @@ class WrappedWeight(NamedTuple):
         """Return Ŵ as a plain tensor, whether or not the stored u belongs to this W."""
         with untracked(self.raw.device):
             matrix, u = as_matrix(self.raw), self.state.vectors.u
-            is_current = is_unchanged(singular_value(matrix, u), self.state.sigma)
+            is_current = is_unchanged([singular_value(matrix, u)], [self.state.sigma])
             if is_current and self.frobenius is not None:
-                is_current = is_unchanged(frobenius_norm(matrix), self.frobenius)
+                is_current = is_unchanged([frobenius_norm(matrix)], [self.frobenius])
             return self.multiply_out(u if is_current else top_singular_vector(matrix))
 
 
@@ -127,19 +127,27 @@ def reparametrize(raw: Tensor, u: Tensor, gamma: Tensor, floor: Tensor) -> Tenso
 
 
 def frobenius_norm(weight: Tensor) -> Tensor:
-    """Return |W| [1], summed row by row: one long sum rounds too differently from one machine to the next."""
+    """Return |W| [1]."""
     with untracked(weight.device):
-        return vector_norm(vector_norm(as_matrix(weight), dim=1), dim=0, keepdim=True)
+        return _norm_by_rows(as_matrix(weight))
 
 
-def is_unchanged(norm: Tensor, recorded: Tensor) -> bool:
-    """Return whether a norm of W is still what it was when u was found. It waits for the device.
+def _norm_by_rows(matrix: Tensor) -> Tensor:
+    """One long sum would round too differently from one machine to the next."""
+    norm: Tensor = vector_norm(vector_norm(matrix, dim=-1), dim=-1, keepdim=True)
+    return norm
+
+
+def is_unchanged(norms: Sequence[Tensor], recorded: Sequence[Tensor]) -> bool:
+    """Return whether norms of W are still what they were when u was found. It waits for the device once.
 
     This also settles the case of averaged weights with averaged buffers: |Wᵀu| ≤ σ(W) ≤ the average σ by
     convexity, so if the outer two agree then u is right.
     """
-    now, then = norm.item(), recorded.item()
-    return abs(now - then) <= max(_NORM_TOLERANCE, torch.finfo(recorded.dtype).eps) * then
+    tolerance = max(_NORM_TOLERANCE, torch.finfo(recorded[0].dtype).eps)
+    values = torch.cat([one.to(norms[0]) for one in (*norms, *recorded)]).tolist()
+    pairs = zip(values[: len(norms)], values[len(norms) :], strict=True)
+    return all(abs(now - then) <= tolerance * then for now, then in pairs)
 
 
 def is_whole(weight: Tensor) -> bool:

@@ -18,11 +18,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._torch import live_instances, version
+from .._torch import foreach_copy_, full_precision_matmul, live_instances, version
 from ..distributed import is_managed_by_fsdp
 from .devices import untracked
 from .power_iteration import SingularVectors, advance_vectors, find_subspace
-from .products import as_matrix
+from .products import as_matrix, is_worth_stacking, stack_matrices, stack_size
 from .tracker import Tracker
 from .wrapped_weight import WeightNorms, is_whole, iteration_buffers
 
@@ -133,11 +133,27 @@ def _advance(groups: Sequence[Sequence[_SteppedWeight]]) -> None:
     matrices = [[weight.raw.flatten(1) for weight in group] for group in groups]
     old = [SingularVectors.stack([weight.vectors for weight in group]) for group in groups]
     for group, new in zip(groups, advance_vectors(list(zip(matrices, old, strict=True))), strict=True):
-        for i, weight in enumerate(group):
-            vectors = new.select(i)
-            # σ as the forward pass will compute it, so that a lower matmul precision cannot set them apart.
-            norms = WeightNorms.measure(as_matrix(weight.raw), vectors.u)
-            _store((weight.vectors, weight.norms), vectors, norms)
+        buffers = zip(*((*weight.vectors, *weight.norms) for weight in group), strict=True)
+        for own, values in zip(buffers, (*new, *_norms(group, new.u)), strict=True):
+            if values is not None:
+                pairs = [pair for pair in zip(own, values.unbind(), strict=True) if pair[0] is not None]
+                if pairs:  # A layer that was unpickled while sharded may lack its Frobenius norm.
+                    foreach_copy_(*map(list, zip(*pairs, strict=True)))
+
+
+def _norms(group: Sequence[_SteppedWeight], u: Tensor) -> WeightNorms:
+    """Return the norms [weights, 1] as a forward pass will find them, whatever the matmul precision."""
+    matrices = [weight.raw.flatten(1) for weight in group]
+    if not is_worth_stacking(matrices[0]):
+        found = [WeightNorms.measure(as_matrix(one), own) for one, own in zip(matrices, u, strict=True)]
+        return WeightNorms(*map(torch.stack, zip(*found, strict=True)))
+    size = stack_size(matrices[0])
+    with full_precision_matmul(u.device):  # as a GPU multiplies a single matrix by a vector
+        found = [
+            WeightNorms.measure(stack_matrices(matrices[first : first + size]), u[first : first + size])
+            for first in range(0, len(matrices), size)
+        ]
+    return WeightNorms(*map(torch.cat, zip(*found, strict=True)))
 
 
 def _store(

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from .._torch import version
 from ..distributed import sum_over_shards
-from .batch import COLUMNS, GAMMA_MOMENTS, ROWS, Batch
+from .batch import GAMMA_MOMENTS, Batch
 from .devices import reading_syncs
-from .products import left_product
 
 _MAX_ROUNDING = 3e-6  # A product that moves by less than this share has not changed.
 _MAX_EDIT = 0.5  # One that moves by more is of another matrix altogether.
@@ -131,15 +130,4 @@ def _probe(batch: Batch) -> Tensor:
 
 def _local_products(batch: Batch, probe: Tensor) -> Tensor:
     """Return this rank's share of Ŵᵀ·probe [matrices, padded columns], in Ŵ's dtype to spare a copy."""
-    probe = probe.to(batch.weights[0].dtype)
-    products = torch.zeros_like(batch.stored["v"], dtype=probe.dtype)
-    views = batch.per_weight(probe, ROWS), batch.per_weight(products, COLUMNS)
-    for shard, left, out in zip(batch.shards, *views, strict=True):
-        matrix = shard.matrix().to(probe.dtype)
-        if shard.groups:
-            own = out[shard.experts] if out.ndim > 1 else out
-            left = shard.local_entries(left, shard.rows)
-            own[..., shard.columns] = (left.unsqueeze(-2) @ matrix).squeeze(-2)
-        else:
-            left_product(matrix, left, out=out)
-    return products
+    return batch.local_products(probe.to(batch.weights[0].dtype))

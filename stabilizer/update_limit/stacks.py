@@ -77,6 +77,8 @@ class MatrixStack(Stack):
         shard = self._shard
         if not shard.groups:
             return values.reshape(-1, *shard.shape[-2:])
+        if len(shard.shape) == 2:  # all in one product
+            return shard._replace(values=values, shape=[len(values), *shard.shape]).operand()
         return ShardedMatrix.stack([shard._replace(values=one).operand() for one in values.unbind()])
 
     def gradients(self) -> Matrix:

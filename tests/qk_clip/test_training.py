@@ -85,7 +85,9 @@ def test_it_equals_a_clip_by_hand(length):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("how", [lambda model: model, torch.compile])
+@pytest.mark.parametrize(
+    "how", [lambda model: model, pytest.param(torch.compile, marks=pytest.mark.real_gpu)]
+)
 def test_on_a_gpu(how):
     options = {"device": "cuda", "how": how, "around": partial(torch.autocast, "cuda", torch.bfloat16)}
     clipped, plain = (train(limit, **options)[0] for limit in (LIMIT, None))
