@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from ..distributed import raise_on_all_ranks
 from ..records import DATA_CAUSES, Event, Health, Sample
+from .host_memory import host_copy
 from .recovery import FRESH_OPTIMIZER_WARMUP, MAX_ATTEMPTS, REPARAM_LR_CUT
 from .remedy import Remedy, RemedyContext, answer_to, one_line
 from .snapshots import Snapshots, is_snapshot_due
@@ -61,7 +62,8 @@ class Rescue(Remedy):
         return {"snapshots": {}}
 
     def snapshot_state(self) -> State:
-        return {"snapshots": {step: self._snapshots.read(step) for step in list(self._snapshots.kept)[:1]}}
+        oldest = list(self._snapshots.kept)[:1]
+        return {"snapshots": {step: host_copy(self._snapshots.read(step)) for step in oldest}}
 
     def load_state_dict(self, state: State) -> None:
         self._snapshots.keep_only(None)

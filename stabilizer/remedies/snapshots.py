@@ -1,6 +1,5 @@
 """Two copies of a run's state. Each rank keeps its own, which of a sharded run holds only its shards."""
 
-import copy
 import shutil
 import uuid
 import weakref
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from .._torch import tree_leaves, tree_map, tree_map_only
 from ..distributed import raise_on_all_ranks, with_local_shards
-from .training_state import State, host_copy
+from .host_memory import QueuedCopy, State
 
 _LONGEST_GAP = 1000  # steps, so that a rollback late in a long run loses little
 
@@ -32,7 +31,7 @@ class Snapshots:
     """At most two states, the same on every rank. Their tensors are in host memory, or under ``folder``."""
 
     def __init__(self, folder: str | None) -> None:
-        self.kept: dict[int, State] = {}  # by the step that follows it, oldest first
+        self.kept: dict[int, QueuedCopy] = {}  # by the step that follows it, oldest first
         self._folder = None if folder is None else Path(folder, unique_name())
         if self._folder is not None:
             try:
@@ -52,7 +51,7 @@ class Snapshots:
         try:
             with raise_on_all_ranks():
                 if self._folder is None:
-                    self.kept[step] = host_copy(state())
+                    self.kept[step] = QueuedCopy(state())
                 else:
                     self.kept[step] = self._write(step, with_local_shards(state()))
         except Exception:
@@ -60,11 +59,11 @@ class Snapshots:
             raise
 
     def read(self, step: int) -> State:
-        """Return a copy of a snapshot. An optimizer would otherwise train its tensors in place."""
-        if self._folder is None:
-            return host_copy(self.kept[step])
-        tensors = iter(torch.load(self._path(step), "cpu", weights_only=True))
-        state: State = tree_map(lambda x: next(tensors) if x is Tensor else copy.deepcopy(x), self.kept[step])
+        """Return a snapshot itself, which must not be changed. A file is mapped, and takes no memory."""
+        state = self.kept[step].result()
+        if self._folder is not None:
+            tensors = iter(torch.load(self._path(step), "cpu", weights_only=True, mmap=True))
+            state = tree_map(lambda x: next(tensors) if x is Tensor else x, state)
         return state
 
     def keep_only(self, step: int | None) -> None:
@@ -76,13 +75,13 @@ class Snapshots:
         if self._folder is not None:
             self._remove_folder()
 
-    def _write(self, step: int, state: State) -> State:
+    def _write(self, step: int, state: State) -> QueuedCopy:
         """Write the tensors to a file, and return the rest, which ``weights_only`` might not read back."""
         self._path(step).parent.mkdir(parents=True, exist_ok=True)
         torch.save(
             [leaf.detach() for leaf in tree_leaves(state) if isinstance(leaf, Tensor)], self._path(step)
         )
-        return host_copy(tree_map_only(Tensor, lambda _: Tensor, state))
+        return QueuedCopy(tree_map_only(Tensor, lambda _: Tensor, state))
 
     def _drop(self, step: int) -> None:
         self.kept.pop(step, None)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,6 +26,7 @@ from ..distributed import (
 )
 from ..optimizers import held_ids, hides_master_weights, innermost, unwrapped
 from ..reparam import GROUP_KEY, group_states
+from .host_memory import to_host
 from .optimizer_state import hidden_state, load_optimizer, standard_layer
 from .weight_bounds import Weights, trained_weights
 
@@ -99,9 +101,17 @@ class TrainingState:
         return self._own_state() | {"others": {name: one.state_dict() for name, one in self.others.items()}}
 
     def restore(self, state: State) -> None:
-        """Load ``state`` on every rank, or raise on every rank with nothing changed. It is used up."""
+        """Load ``state`` on every rank, or raise on every rank with nothing changed.
+
+        It is first loaded with the run's own tensors in the place of its own, which tests that it fits and
+        changes no weight. Then its values are copied into those. So no second state has to be held anywhere.
+        """
+        copies: list[tuple[Tensor, Tensor]] = []
         with raise_on_all_ranks():
-            present = host_copy(self.state())
+            own = with_local_shards(self.state())
+            state = _on_own_tensors(with_local_shards(state), own, copies)
+            untouched = {id(tensor) for tensor, _ in copies}
+            present = tree_map(lambda x: x if id(x) in untouched else to_host(x), own)
         try:
             with raise_on_all_ranks():
                 self._load(state)
@@ -110,6 +120,11 @@ class TrainingState:
             with suppress(Exception):
                 self._load(present)
             raise
+        else:
+            with raise_on_all_ranks(), torch.no_grad():
+                for tensor, values in copies:
+                    tensor.copy_(values)
+                self._load(state)  # again, since a `state_dict` may hand out copies
         finally:
             self._share_loaded()
         for optimizer in self.optimizers:
@@ -152,11 +167,28 @@ class TrainingState:
         """Do whatever part of loading needs the other ranks."""
 
 
-def host_copy(state: State) -> State:
-    """Copy this rank's part of a state into host memory."""
+def _on_own_tensors(saved: Any, own: Any, copies: list[tuple[Tensor, Tensor]]) -> Any:
+    """Return a copy of ``saved`` that has the tensors of ``own`` wherever those are alike.
 
-    def duplicate(value: Any) -> Any:
-        return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    Each of these is added to ``copies``, with the tensor that it stands in for.
+    """
+    if isinstance(saved, Tensor):
+        is_plain = type(own) in (Tensor, nn.Parameter) and own.layout == saved.layout == torch.strided
+        if is_plain and (own.shape, own.dtype) == (saved.shape, saved.dtype) and _is_writable(own):
+            copies.append((own, saved))
+            return own
+        return saved.clone()
+    if isinstance(saved, dict):
+        found, known = copy.copy(saved), own if isinstance(own, dict) else {}
+        found.update({key: _on_own_tensors(value, known.get(key), copies) for key, value in saved.items()})
+        return found
+    if type(saved) in (list, tuple) and type(own) is type(saved) and len(own) == len(saved):
+        return type(saved)(_on_own_tensors(*pair, copies) for pair in zip(saved, own, strict=True))
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), saved)
 
-    copied: State = tree_map(duplicate, with_local_shards(state))
-    return copied
+
+def _is_writable(tensor: Tensor) -> bool:
+    is_expanded = any(
+        size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return not (is_expanded or tensor.is_meta or tensor.is_inference())
