@@ -15,7 +15,7 @@ from .._torch import is_managed_by_fsdp
 from ..module_names import Stages, all_names
 from ..patterns import Patterns, matches, select
 from .dtensors import is_dtensor
-from .ranks import all_gather_unique
+from .ranks import all_gather_unique, communicate_beside
 from .sharding import is_zero3_parameter, reshard
 
 _DATA_PARALLEL = ("dp", "fsdp", "data")  # how the names of such mesh dimensions begin
@@ -32,6 +32,7 @@ class Placement:
     def __init__(self, model: Any, tensor_parallel: Any) -> None:
         stages = list(model) if isinstance(model, list | tuple) else [model]
         if stages and all(hasattr(stage, "stage_index") and hasattr(stage, "submod") for stage in stages):
+            communicate_beside(stages[0].submod)
             self.model: nn.Module = _joined(stages)
         elif isinstance(model, list | tuple):
             raise TypeError(
@@ -40,6 +41,7 @@ class Placement:
         else:
             self.model, stages = model, []
         names = all_names(self.model)[0]
+        communicate_beside(self.model)
         self.has_loss = not stages or any(stage.is_last for stage in stages)
         self.is_pipeline = bool(stages)
         self.is_split = bool(stages) or tensor_parallel is not None

@@ -4,6 +4,7 @@ They talk by all-reduce and broadcast only, so that a rank's traffic does not gr
 rank must make the same calls.
 """
 
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -18,6 +19,12 @@ Key = TypeVar("Key", bound=Hashable)
 
 # For each open `raise_on_all_ranks`, the error that every rank has heard of.
 _blocks: list[Exception | None] = []
+_model: list[weakref.ref[torch.nn.Module]] = []  # the latest that was given to `communicate_beside`
+
+
+def communicate_beside(model: torch.nn.Module) -> None:
+    """Have NCCL use the model's GPU. Without ``set_device``, every rank's current one is the first."""
+    _model[:] = [weakref.ref(model)]
 
 
 def is_first_rank() -> bool:
@@ -43,8 +50,7 @@ def sum_over_ranks(own: torch.Tensor) -> torch.Tensor:
     """Add a tensor up over all ranks, without waiting for its device. It may be overwritten."""
     if not is_distributed():
         return own
-    devices = _backend_devices()
-    total = own if own.device.type in devices else own.to(devices[0])
+    total = own if own.device.type in _backend_devices() else own.to(_collective_device())
     dist.all_reduce(total)
     return total.to(own.device)
 
@@ -56,7 +62,7 @@ def broadcast_first(own: Value | None) -> Value | None:
     (source,) = all_reduce_max([-inf if own is None else -rank()])
     box = [own]
     if source > -inf:
-        dist.broadcast_object_list(box, int(-source))
+        dist.broadcast_object_list(box, int(-source), device=_collective_device())
     return box[0]
 
 
@@ -145,10 +151,19 @@ class KeyedAllReduce:
 def _reduce(own: Sequence[float], how: str) -> list[float]:
     if not is_distributed() or not own:
         return list(own)
-    devices = _backend_devices()
-    values = torch.tensor(own, dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0])
+    values = torch.tensor(own, dtype=torch.float64, device=_collective_device())
     dist.all_reduce(values, getattr(dist.ReduceOp, how))
     return values.tolist()
+
+
+def _collective_device() -> torch.device:
+    """Return where to put numbers from the host: there if a backend takes them, or else beside the model."""
+    kinds = _backend_devices()
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    model = _model[0]() if _model else None
+    devices = (weight.device for weight in ([] if model is None else model.parameters()))
+    return next((device for device in devices if device.type == kinds[0]), torch.device(kinds[0]))
 
 
 def _backend_devices() -> list[str]:

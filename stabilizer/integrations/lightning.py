@@ -116,7 +116,7 @@ class EntropyCallback(Callback):
         state = self._loaded or (self._state if trainer.global_step else {})
         self._loaded, self._losses, self.latest = {}, [], None
         self._monitor = AttentionMonitor(
-            pl_module,
+            trainer.strategy.model if "FSDPStrategy" in _class_names(trainer.strategy) else pl_module,
             optimizer=trainer.optimizers,
             scaler=trainer.precision_plugin,
             weight_average=Callbacks(trainer.callbacks),
@@ -264,8 +264,13 @@ def _publish_metrics(trainer: Any, values: dict[str, float]) -> None:
 
 def _unsupported_reason(strategy: Any) -> str | None:
     """Return why no remedy can edit the weights under this strategy, or None."""
-    kinds = {cls.__name__ for cls in type(strategy).__mro__}
-    known = kinds & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+    kinds = _class_names(strategy)
+    known = kinds & {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
     if known and not kinds & {"DeepSpeedStrategy", "XLAStrategy"}:
         return None
-    return f"the Trainer has {type(strategy).__name__}, and not DDPStrategy or ModelParallelStrategy"
+    return f"the Trainer has {type(strategy).__name__}, and not DDP, FSDP or ModelParallelStrategy"
+
+
+def _class_names(strategy: Any) -> set[str]:
+    """Name a strategy's classes, which is the same for both of Lightning's packages."""
+    return {cls.__name__ for cls in type(strategy).__mro__}

@@ -7,7 +7,7 @@ import lightning.pytorch
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import lr_scheduler
 
 import stabilizer
@@ -208,5 +208,6 @@ def test_an_optimizer_without_a_rate_is_refused():
 
 @pytest.mark.parametrize("action", ["rescue", "repair"])
 def test_a_sharding_strategy_is_refused_at_set_up(action):
-    with pytest.raises(ValueError, match=r'FSDPStrategy.*ModelParallelStrategy.*on_collapse="stop"'):
-        stabilizer.EntropyCallback(on_collapse=action).setup(mock.Mock(strategy=FSDPStrategy()), None, "fit")
+    strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)  # which needs no DeepSpeed
+    with pytest.raises(ValueError, match=r'DeepSpeedStrategy.*ModelParallelStrategy.*on_collapse="stop"'):
+        stabilizer.EntropyCallback(on_collapse=action).setup(mock.Mock(strategy=strategy), None, "fit")

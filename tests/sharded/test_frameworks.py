@@ -14,6 +14,7 @@ import stabilizer
 from tests.integrations import harness
 from tests.sharded.decoder import STEPS, Decoder, adam, loss_of, tokens
 from tests.sharded.launch import on_ranks
+from tests.sharded.lightning_fsdp import assert_ends_alike, assert_equal_one_process, fsdp_runs
 from tests.sharded.scenarios import ACTIONS, scenario, without_sigma_reparam
 from tests.sharded.stacks import alone, shard, split_heads, zero_config
 
@@ -73,15 +74,6 @@ def model_parallel():
     return on_ranks(4, lightning_runs)[0]
 
 
-def assert_ends_alike(run, expected):
-    (events, latest, _), last = run, list(expected["samples"].values())[-1]
-    events = [e for e in events if "has ended with a higher loss" not in e.message]  # the scenario never ends
-    assert [(e.step, e.kind) for e in events] == [(e.step, e.kind) for e in expected["events"] or ()]
-    assert (latest.step, latest.loss) == (last.step, pytest.approx(last.loss, abs=1e-4))
-    for ours, theirs in zip(latest.layers.values(), last.layers.values(), strict=True):
-        torch.testing.assert_close(ours.entropy, theirs.entropy, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("action", ACTIONS)
 def test_lightning_with_fsdp2_and_tensor_parallelism_equals_one_process(action):
     assert_ends_alike(model_parallel()[action], scenario(alone, action))
@@ -98,6 +90,10 @@ def test_lightning_with_sigma_reparam_is_unchanged_by_the_checkpoint_before_the_
     runs = model_parallel()
     assert_ends_alike(runs["σReparam, warn"], scenario(alone, "σReparam"))
     assert runs["σReparam, stop"][1].loss == runs["σReparam, warn"][1].loss
+
+
+def test_lightning_with_fsdp1_equals_one_process():
+    assert_equal_one_process(on_ranks(2, fsdp_runs, "cpu")[0])
 
 
 class Language(torch.nn.Module):

@@ -26,7 +26,7 @@ FAILURES = {
     "stabilizer.loggers.writers.Writers.write": ("repair", "repaired"),
     "stabilizer.remedies.weight_bounds.estimate_spectral_norms": ("repair", "repaired"),
     "stabilizer.remedies.weight_bounds._cap": ("repair", "warning"),
-    "stabilizer.remedies.snapshots.host_copy": ("rescue", "warning"),
+    "stabilizer.remedies.snapshots.QueuedCopy": ("rescue", "warning"),
     "torch.distributed.checkpoint.filesystem._write_item": ("stop", "warning"),
 }
 
