@@ -5,7 +5,7 @@ TIMM := timm==1.0.32
 TRITON := "triton==3.6.0; sys_platform == 'linux'"
 PYTEST := pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-download test-sharded test-versions lint gpu-check
+.PHONY: demo test test-slow test-cuda test-download test-sharded test-versions lint gpu-check
 
 # ARGS go to the command, as in: make demo ARGS="--data my.txt"
 demo: .venv/.demo
@@ -14,8 +14,12 @@ demo: .venv/.demo
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev test-cuda
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m slow
+
+# The CUDA tests on a pretend device, which needs g++ and no GPU.
+test-cuda: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -p tests.cuda.pretend.plugin -m "cuda and not real_gpu"
 
 test-download: .venv/.dev
 	$(BIN)/pytest -m download
