@@ -19,7 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -44,24 +44,20 @@ class Step:
     command: str  # "pytest", or the arguments of ``stabilizer``; {out} is the folder of all results
     full: str = ""  # added to it on a GPU
     reduced: str = ""  # and for a trial on a CPU
-    environment: dict[str, str] = field(default_factory=dict)
     model: str | None = None  # must be in the Hugging Face cache
 
 
 STEPS = {
-    "tests": Step("pytest -q -m cuda -p no:cacheprovider"),
-    "gpt": Step("collapse gpt --size large", reduced="--lr 0.001 --steps 4"),
-    "vit": Step("collapse vit --size large", reduced="--lr 0.001 --steps 4"),
+    "tests": Step("pytest -v -m cuda -p no:cacheprovider --tb=short"),
+    "gpt": Step("collapse gpt --all-remedies", full="--size large", reduced="--steps 4"),
+    "vit": Step("collapse vit --all-remedies", full="--size large", reduced="--steps 4"),
+    "step": Step("bench speed --only step", reduced="--quick"),
+    "speed": Step("bench speed --only measure --only memory --only callback", reduced="--quick"),
     "sweep": Step(
         "sweep --size small --setting standard --seeds 1 --method baseline --method limit_updates",
         full="--lr 0.005 --lr 0.01 --lr 0.04 --lr 0.16",
         reduced="--lr 0.01 --steps 4",
     ),
-    "limit": Step("bench speed --only limit --only skip", reduced="--quick"),
-    "speed": Step(
-        "bench speed --only callback --only measure --only memory --only reparam", reduced="--quick"
-    ),
-    "triton": Step("bench speed --only measure", reduced="--quick", environment={"STABILIZER_TRITON": "1"}),
     # Eight at a time, so that the first seed's rates are all stored even if the second's run out of time.
     "detect": Step(
         f"bench detect --no-rescue --traces {{out}}/traces --jobs {min(CORES, 8)}",
@@ -76,11 +72,10 @@ STEPS = {
     ),
 }
 WAVES = [  # the steps that run side by side, and the seconds that they get
-    (("tests", "gpt", "vit", "sweep"), 200),
-    (("limit",), 90),
-    (("speed",), 120),
-    (("triton",), 40),
-    (("detect", "compress"), DEADLINE),
+    (("tests", "gpt", "vit"), 240),
+    (("step",), 140),
+    (("speed",), 70),
+    (("sweep", "detect", "compress"), DEADLINE),
 ]
 
 
@@ -91,7 +86,6 @@ class Job:
     step: str
     arguments: list[str]  # of `python -m`
     log: Path
-    environment: dict[str, str]
 
 
 def main() -> int:
@@ -172,7 +166,6 @@ async def _run_job(job: Job, tree: Path, threads: int) -> Status:
         "HF_HUB_OFFLINE": "1",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(threads),
-        **job.environment,
     }
     job.log.parent.mkdir(exist_ok=True)
     with job.log.open("wb") as log:
@@ -196,14 +189,11 @@ def _jobs_of_step(name: str, tree: Path, out: Path, *, reduced: bool) -> list[Jo
     arguments = [word.replace("{out}", str(out)) for word in words]
     if arguments[0] != "pytest":
         arguments = ["stabilizer.cli", *arguments, "--out", str(out / name)]
-        return [Job(name, arguments, out / f"{name}.log", step.environment)]
+        return [Job(name, arguments, out / f"{name}.log")]
     # A process for each file, since a failed CUDA assertion spoils every later test in its process.
     files = sorted(path for path in tree.glob("tests/**/test_*.py") if b"mark.cuda" in path.read_bytes())
     logs = [out / name / f"{path.parent.name}-{path.stem}.log" for path in files]
-    return [
-        Job(name, [*arguments, str(path)], log, step.environment)
-        for path, log in zip(files, logs, strict=True)
-    ]
+    return [Job(name, [*arguments, str(path)], log) for path, log in zip(files, logs, strict=True)]
 
 
 def _copy_source(tree: Path) -> Path:

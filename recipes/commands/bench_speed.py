@@ -7,7 +7,9 @@ import typer
 
 from stabilizer.cli.options import Out
 
-Part = StrEnum("Part", ["callback", "measure", "memory", "counts", "limit", "skip", "reparam", "import"])
+Part = StrEnum(
+    "Part", ["step", "callback", "measure", "memory", "counts", "limit", "skip", "reparam", "import"]
+)
 
 
 def speed(
@@ -17,7 +19,7 @@ def speed(
     ] = False,
     out: Out = None,
 ) -> None:
-    """Time the monitor, limit_updates, skip_bad_steps and σReparam. About 12 minutes on two idle cores."""
+    """Time the monitor, limit_updates, skip_bad_steps and σReparam. About 20 minutes on two idle cores."""
     from stabilizer.cli.output import new_folder
 
     from ..benchmarks.speed.plan import choose_plan

@@ -43,6 +43,9 @@ def collapse(
     lr_sweep: Annotated[
         bool, typer.Option("--ladder", help="Also train at six more rates, to find the best plain one.")
     ] = False,
+    all_remedies: Annotated[
+        bool, typer.Option("--all-remedies", help="Also train the doubled rate with rescue and with QK-clip.")
+    ] = False,
     seeds: Annotated[int, typer.Option(min=1, max=100, help="How many seeds, counted up from --seed.")] = 1,
     norm: Annotated[
         Norm | None,
@@ -79,7 +82,14 @@ def collapse(
         seed_folder = folder / f"seed-{run_seed}" if seeds > 1 else folder
         summaries.append(
             compare(
-                setup, seed_folder, lr=lr, search=search, seed=run_seed, hardware=hardware, lr_sweep=lr_sweep
+                setup,
+                seed_folder,
+                lr=lr,
+                search=search,
+                seed=run_seed,
+                hardware=hardware,
+                lr_sweep=lr_sweep,
+                all_remedies=all_remedies,
             )
         )
     if not is_first_rank():

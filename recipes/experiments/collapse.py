@@ -13,11 +13,18 @@ from ..hardware import Hardware, is_first_rank
 from ..runner import TrainingResult
 from ..setups import Setup
 from .collapse_figures import draw, draw_lr_sweep
-from .collapse_report import TITLES, alarms
+from .collapse_report import ALL_TITLES, TITLES, alarms
 from .find_lr import find_stable_lr
 
 # The further learning rates of --ladder, as multiples of the baseline's, by whether the model has σReparam.
 SWEEP_LR_FACTORS = {False: (2**-2, 2**-1, 2**-0.5, 2**0.5), True: (1, 4)}
+_REMEDIES: dict[str, dict[str, Any]] = {
+    "doubled_limited": {"limit_updates": True},
+    "doubled_repaired": {"on_collapse": "repair"},
+    "doubled_reparam": {"reparam": True},
+    "doubled_rescued": {"on_collapse": "rescue"},
+    "doubled_clipped": {"qk_clip": 100.0},
+}
 
 
 def compare(
@@ -29,8 +36,9 @@ def compare(
     seed: int,
     hardware: Hardware,
     lr_sweep: bool = False,
+    all_remedies: bool = False,
 ) -> dict[str, Any]:
-    """Train all five runs from the same weights and batches. Write event files, a figure and the summary.
+    """Train all runs from the same weights and batches. Write event files, a figure and the summary.
 
     With ``search``, ``lr`` is only where the search for the stable learning rate starts. ``lr_sweep`` adds
     the learning rates that show how far the baseline, and σReparam, are from the best plain run.
@@ -39,7 +47,7 @@ def compare(
     def train(
         run_lr: float, name: str | None = None, *, reparam: bool = False, **options: Any
     ) -> TrainingResult:
-        title = TITLES.get(name or "", f"{'σReparam' if reparam else 'Plain'} at {run_lr:g}")
+        title = ALL_TITLES.get(name or "", f"{'σReparam' if reparam else 'Plain'} at {run_lr:g}")
         began = time.time()
         run = setup.train(
             setup.build(seed, reparam=reparam),
@@ -66,15 +74,14 @@ def compare(
         elif is_first_rank():
             (folder / f"lr={run_lr:g}").rename(folder / name)
     runs = {"baseline": plain[lr], "doubled": plain[2 * lr]}
-    runs["doubled_limited"] = train(2 * lr, "doubled_limited", limit_updates=True)
-    runs["doubled_repaired"] = train(2 * lr, "doubled_repaired", on_collapse="repair")
-    runs["doubled_reparam"] = train(2 * lr, "doubled_reparam", reparam=True)
-    summary["runs"] = {
-        name: {"lr": lr if name == "baseline" else 2 * lr, **_outcome(run, setup)}
-        for name, run in runs.items()
-    }
+    summary["runs"] = {}
+    for name in ALL_TITLES if all_remedies else TITLES:
+        run_lr = lr if name == "baseline" else 2 * lr
+        runs[name] = runs.get(name) or train(run_lr, name, **_REMEDIES[name])
+        summary["runs"][name] = {"lr": run_lr, **_outcome(runs[name], setup)}
+        if is_first_rank():  # each time, so that an interruption keeps the runs that are done
+            write_summary(folder / "summary.json", summary)
     if is_first_rank():
-        write_summary(folder / "summary.json", summary)
         draw(runs, summary["runs"], folder / "collapse.png")
     if not lr_sweep:
         return summary

@@ -15,6 +15,8 @@ TITLES = {
     "doubled_repaired": "Doubled + repair",
     "doubled_reparam": "Doubled + σReparam",
 }
+# --all-remedies adds these. They are left out of the figure and the table of seeds.
+ALL_TITLES = TITLES | {"doubled_rescued": "Doubled + rescue", "doubled_clipped": "Doubled + QK-clip"}
 _COLUMNS = [
     ("lr", "Rate", "{:.3g}"),
     ("final_loss", "Final loss", "{:.3f}"),
@@ -29,7 +31,7 @@ def table(summary: dict[str, Any]) -> Table:
     """Make a table with a row for each run, after those of any learning-rate sweep or search."""
     further = summary.get("ladder") or summary.get("search", [])
     rows = [("σReparam" if result.get("reparam") else "Plain", result) for result in further]
-    return _table(rows + [(TITLES[name], result) for name, result in summary["runs"].items()], len(rows))
+    return _table(rows + [(ALL_TITLES[name], result) for name, result in summary["runs"].items()], len(rows))
 
 
 def seeds_table(summaries: list[dict[str, Any]]) -> Table:

@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 
 import stabilizer
 from stabilizer import measuring
+from stabilizer._torch import DispatchMode
 from stabilizer.errors import InputError
 from stabilizer.recipes.benchmarks.speed import callback, counts, exact, imports, report, timing
+from stabilizer.recipes.benchmarks.speed.counter import OperationCounter
 from stabilizer.recipes.benchmarks.speed.plan import choose_plan
 from stabilizer.recipes.commands.bench_speed import speed
 from stabilizer.recipes.model import Architecture
@@ -87,27 +89,40 @@ def test_the_peers_compute_what_we_compute():
 
 
 def test_the_counter_counts_launches_waits_and_live_memory():
-    counter, x = counts.OperationCounter(), torch.empty(1000, device="meta")
-    with counts.DispatchMode(counter), counter.counting_memory():
+    counter, x = OperationCounter(), torch.empty(1000, device="meta")
+    with DispatchMode(counter), counter.counting_memory():
         (x + 1).view(10, -1).mul_(2)
         y = torch.cat([x, x])
         y.sum().item(), x.cpu(), torch.ones(1).to("meta")
     assert (counter.launches, counter.waits, counter.peak) == (5, 3, 8004)
 
 
-def test_a_sampled_step_waits_once_and_its_launches_and_memory_stay_low():
-    plan = replace(PLAN, heads=12, count_layers=(1, 3), count_batch=(8, 1024))
-    found = {(f.case, f.what): f.value for f in counts.measurements(plan)}
-    assert {value for (_, what), value in found.items() if "waits" in what} == {1}
-    for batch, most in (("dense", 90), ("packed", 320)):
-        one, three = (
-            found[case, "default, launches"] for case in (f"1 layer, {batch}", f"3 layers, {batch}")
-        )
-        assert 0 < (three - one) / 2 <= most
-        one, three = (
-            found[case, "default, peak memory"] for case in (f"1 layer, {batch}", f"3 layers, {batch}")
-        )
-        assert one == pytest.approx(three, abs=0.1) and one < 256
+@pytest.mark.parametrize(
+    ("batch", "triton", "most"),
+    [
+        ("dense", True, 3),
+        ("padded", True, 9),
+        ("packed", True, 4),
+        ("dense", False, 90),
+        ("packed", False, 320),
+    ],
+)
+def test_a_sampled_step_waits_once_and_its_launches_and_memory_stay_low(batch, triton, most):
+    plan = replace(PLAN, heads=12, count_batch=(8, 1024))
+    one, three = (counts.count_sample(plan, layers, batch, triton=triton) for layers in (1, 3))
+    plain = [counts.count_sample(plan, layers, batch, watched=False).launches for layers in (1, 3)]
+    assert one.waits == three.waits == 1
+    assert 0 < (three.launches - plain[1] - one.launches + plain[0]) / 2 <= most
+    assert one.peak == pytest.approx(three.peak, abs=1e5) and one.peak < 256e6
+
+
+@pytest.mark.parametrize("option", ["limit_updates", "skip_bad_steps", "σReparam in the optimizer"])
+def test_other_steps_never_wait_and_their_launches_do_not_grow_with_the_layers(option):
+    added = []
+    for layers in (2, 4):
+        step, plain = (counts.count_step(PLAN, layers, 256, own) for own in (option, None))
+        added.append((step.launches - plain.launches, step.waits))
+    assert added[0] == added[1] and added[0][0] > 0 and added[0][1] == 0
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

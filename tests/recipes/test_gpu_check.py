@@ -19,13 +19,15 @@ def make(arguments, **environment):
 
 
 @pytest.mark.slow
-def test_it_runs_steps_from_a_copy_and_says_what_it_could_not_run(tmp_path):
+def test_it_runs_every_step_from_a_copy_and_says_what_it_could_not_run(tmp_path):
     out = tmp_path / "out"
-    done = make(f"--reduced --only triton --only compress --out {out}", HF_HUB_CACHE=str(tmp_path / "empty"))
+    done = make(f"--reduced --out {out}", HF_HUB_CACHE=str(tmp_path / "empty"))
     assert done.returncode == 0, done.stdout + done.stderr
     steps = summary_in(out)["steps"]
-    assert steps["triton"]["status"] == "passed" and summary_in(out / "triton")["parts"]["measure"]
-    assert steps["compress"]["status"].startswith("not run")
+    assert steps.pop("compress")["status"].startswith("not run")
+    assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(steps, "passed")
+    assert {*steps, "compress"} == set(gpu_check.STEPS) and summary_in(out / "step")["parts"]["step"]
+    assert len(summary_in(out / "gpt")["runs"]) == len(summary_in(out / "vit")["runs"]) == 7
 
 
 def test_without_a_gpu_it_stops_at_once(tmp_path):
@@ -37,7 +39,7 @@ def jobs_in(folder, **programs):
     """Step a_1 and step a_2 are two jobs of step a."""
     for name, program in programs.items():
         (folder / f"{name}.py").write_text(f"import os, time\n{program}")
-    return [gpu_check.Job(name[0], [name], folder / f"{name}.log", {}) for name in programs]
+    return [gpu_check.Job(name[0], [name], folder / f"{name}.log") for name in programs]
 
 
 def run_wave(jobs, folder, *, seconds, cores):

@@ -1,145 +1,134 @@
-"""What one sampled step asks of a GPU, counted without one: launches, waits and memory.
+"""What a sample and each option's step ask of a GPU, counted without one: launches, waits and memory.
 
-A GPT runs forward on the meta device, where tensors have shapes and no values, and the library takes the path
-that it takes on a GPU. A dispatch mode counts the operations with and without the monitor.
+A GPT trains on the meta device, where tensors have shapes and no values, and the library takes the path that
+it takes on a GPU. Each figure is the difference from the same step without the library.
 """
 
-import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 import stabilizer
-from stabilizer._torch import DispatchMode, tree_leaves
-from stabilizer.capture import listeners
-from stabilizer.records import AttentionCall
-from stabilizer.stats import totals
-from stabilizer.stats.masks import Rows
 
-from ...console import quiet_libraries
 from ...model import GPT, Attention
+from .counter import OperationCounter, counting
 from .plan import Plan
 from .timing import Measurement
 
 _DOCUMENTS = 4  # in each packed sequence, on average
-_NO_KERNEL = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
+_STEPS = 3  # of which the last is counted. The first ones set up state.
+_OPTIONS = ("limit_updates", "skip_bad_steps", "σReparam in the optimizer", "σReparam's wrapper")
 
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
     for layers in plan.count_layers:
-        for packed in (False, True):
-            case = f"{layers} layer{'s' * (layers > 1)}, {'packed' if packed else 'dense'}"
-            model = _model(plan, layers, packed=packed)
-            plain = count(model, plan, watched=False)
-            yield Measurement(case, "the model's forward, launches", "", plain.launches)
-            for triton in (False, True) if find_spec("triton") else (False,):
-                step, what = count(model, plan, triton=triton), "Triton kernel" if triton else "default"
+        depth = f"{layers} layer{'s' * (layers > 1)}"
+        for batch in ("dense", "padded", "packed"):
+            case, plain = f"a sample, {depth}, {batch}", count_sample(plan, layers, batch, watched=False)
+            yield Measurement(case, "the model's own launches", "", plain.launches)
+            for triton in (True, False) if find_spec("triton") else (False,):
+                step = count_sample(plan, layers, batch, triton=triton)
+                what = "Triton kernel" if triton else "without Triton"
                 yield Measurement(case, f"{what}, launches", "", step.launches - plain.launches)
                 yield Measurement(case, f"{what}, host waits", "", step.waits - plain.waits, target=1)
                 yield Measurement(case, f"{what}, peak memory", "MB", step.peak / 1e6)
+        for width in plan.count_widths:
+            case, plain = f"any other step, {depth}, width {width:,}", count_step(plan, layers, width, None)
+            for option in _OPTIONS:
+                step = count_step(plan, layers, width, option)
+                yield Measurement(case, f"{option}, launches", "", step.launches - plain.launches)
+                yield Measurement(case, f"{option}, host waits", "", step.waits - plain.waits, target=0)
 
 
-class OperationCounter:
-    """Operations on the meta device. Memory is counted for what the monitor makes, while it is alive."""
-
-    def __init__(self) -> None:
-        self.launches = self.waits = self.peak = self._bytes = 0
-        self._counts_memory = False
-
-    @contextmanager
-    def counting_memory(self) -> Iterator[None]:
-        before, self._counts_memory = self._counts_memory, True
-        try:
-            yield
-        finally:
-            self._counts_memory = before
-
-    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, inputs = func.__name__.partition(".")[0], _storages((args, kwargs))
-        if inputs and name == "_local_scalar_dense":
-            self.waits += 1
-            return 1
-        if inputs and name == "_to_copy" and str(kwargs.get("device")) == "cpu":
-            self.waits += 1
-            return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
-        result = func(*args, **kwargs)
-        outputs = _storages(result)
-        if name == "_to_copy" and outputs and not inputs and not kwargs.get("non_blocking"):
-            self.waits += 1  # a plain copy to the device waits too
-        self.launches += bool(outputs) and not func.is_view and name not in _NO_KERNEL
-        if self._counts_memory:
-            for storage in outputs - inputs:
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def triton_kernel(self, call: AttentionCall, rows: Rows) -> tuple[Tensor, ...]:
-        """All that the Triton path does, short of the launch."""
-        from stabilizer.stats import triton_kernel
-
-        assert triton_kernel.supports(call)
-        self.launches += 1
-        return tuple(triton_kernel.arguments(call, rows)[1]["out"])
-
-    def _add(self, size: int) -> None:
-        self._bytes += size
-        self.peak = max(self.peak, self._bytes)
-
-
-def _storages(tree: Any) -> set[torch.UntypedStorage]:
-    return {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor) and x.is_meta}
-
-
-def count(model: GPT, plan: Plan, *, watched: bool = True, triton: bool = False) -> OperationCounter:
-    """Count one step at the monitor's defaults, without the backward pass, in which it does nothing."""
-    counter, monitor = OperationCounter(), stabilizer.AttentionMonitor(model)
-    tokens = torch.zeros(plan.count_batch, dtype=torch.long, device="meta")
-    with quiet_libraries(show_warnings=True), ExitStack() as stack:
-        # The library hides its own operations from dispatch modes.
-        stack.enter_context(patch.object(listeners, "without_dispatch_modes", counter.counting_memory))
-        if triton:
-            stack.enter_context(patch.object(totals, "row_statistics", counter.triton_kernel))
-        stack.enter_context(DispatchMode(counter))
-        if not watched:
-            model(tokens).sum()
-            return counter
-        with monitor.watch(0):
-            loss = model(tokens).sum()
-        with counter.counting_memory():
-            monitor.update(0, loss=loss)
-    if monitor.latest is None or len(monitor.latest.layer_means("entropy")) != len(model.blocks):
+def count_sample(
+    plan: Plan, layers: int, batch: str, *, watched: bool = True, triton: bool = True
+) -> OperationCounter:
+    """Count a forward and a backward pass that are sampled, at the monitor's defaults."""
+    model = _model(plan, layers, batch=batch).bfloat16()
+    monitor = stabilizer.AttentionMonitor(model) if watched else None
+    if monitor:
+        monitor.start(0)
+    with counting(triton=triton) as counter:
+        _take_step(0, model, plan, None, monitor)
+    if monitor and (monitor.latest is None or len(monitor.latest.layer_means("entropy")) != layers):
         raise RuntimeError("The monitor did not measure every layer, so its counts would mean nothing.")
     return counter
 
 
-class _Flash(Attention):
-    """The kernel that a GPU runs, where the meta device would write attention out."""
+def count_step(plan: Plan, layers: int, width: int, option: str | None) -> OperationCounter:
+    """Count a whole step with a fused AdamW that is not sampled, under one of the ``_OPTIONS``."""
+    model, monitor = _model(plan, layers, width=width), None
+    with counting() as counter:
+        if option == "σReparam's wrapper":
+            stabilizer.sigma_reparam(model, gamma=1.0)
+        optimizer = _fused_adamw(model)
+        if option == "σReparam in the optimizer":
+            stabilizer.sigma_reparam(model, optimizer=optimizer, gamma=1.0)
+        if option in ("limit_updates", "skip_bad_steps"):
+            options: dict[str, Any] = {option: True}
+            monitor = stabilizer.AttentionMonitor(model, optimizer=optimizer, **options)
+        for step in range(_STEPS):
+            counter.launches = counter.waits = 0
+            _take_step(step, model, plan, optimizer, monitor)
+    return counter
 
-    packed = False
+
+def _take_step(
+    step: int,
+    model: GPT,
+    plan: Plan,
+    optimizer: torch.optim.Optimizer | None,
+    monitor: "stabilizer.AttentionMonitor | None",
+) -> None:
+    with monitor.watch(step) if monitor else nullcontext():
+        (loss := model(torch.zeros(plan.count_batch, dtype=torch.long, device="meta")).sum()).backward()
+    if optimizer:
+        optimizer.step()
+        optimizer.zero_grad()
+    if monitor:
+        monitor.update(step, loss=loss)
+
+
+def _fused_adamw(model: GPT) -> torch.optim.AdamW:
+    """Return one that has its state already, since it refuses to set that up on the meta device."""
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for weight in model.parameters():
+        moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+    return optimizer
+
+
+class _FusedAttention(Attention):
+    """The kernels that a GPU runs, where the meta device would write attention out."""
+
+    batch = "dense"
 
     def forward(self, x: Tensor) -> Tensor:
-        (sequences, length, _), projected = x.shape, self.project(x)
-        if not self.packed:
-            mixed = torch.ops.aten._scaled_dot_product_flash_attention(*projected, is_causal=True)[0]
-            return self.out(mixed.transpose(1, 2).flatten(2))
-        q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in projected)
-        # New in each layer, as transformers makes them.
-        offsets = x.new_empty(_DOCUMENTS * sequences + 1, dtype=torch.int32)
-        packed: Any = varlen_attn(q, k, v, offsets, offsets, length, length, window_size=(-1, 0))
-        return self.out(packed.view_as(x))
+        (sequences, length, _), (q, k, v) = x.shape, self.project(x)
+        if self.batch == "packed":
+            q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in (q, k, v))
+            # New in each layer, as transformers makes them.
+            offsets = x.new_empty(_DOCUMENTS * sequences + 1, dtype=torch.int32)
+            packed: Any = varlen_attn(q, k, v, offsets, offsets, length, length, window_size=(-1, 0))
+            return self.out(packed.view_as(x))
+        if self.batch == "padded":
+            mask = x.new_empty(sequences, 1, length, length).expand(-1, q.shape[1], -1, -1)
+            mixed = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True)[0]
+        else:
+            mixed = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
-def _model(plan: Plan, layers: int, *, packed: bool) -> GPT:
-    arch = plan.architecture(layers=layers)
+def _model(plan: Plan, layers: int, *, width: int | None = None, batch: str = "dense") -> GPT:
+    architecture = plan.architecture(layers=layers, width=width)
     with torch.device("meta"):
-        model = GPT(arch, length=plan.count_batch[1])
+        model = GPT(architecture, length=plan.count_batch[1])
         for block in model.blocks:
-            block.attn = attention = _Flash(arch, causal=True)
-            attention.packed = packed
-    return model.bfloat16()
+            block.attn = attention = _FusedAttention(architecture, causal=True)
+            attention.batch = batch
+    return model

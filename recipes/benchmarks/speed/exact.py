@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.profiler import profile
 
 import stabilizer
+from stabilizer.stats import triton_launch
 
 from .plan import HEAD_SIZE, Plan
 from .timing import Measurement, interleave, ratios, summarise
@@ -21,8 +23,7 @@ _COLLAPSED = 30.0
 
 
 def time_measurements(plan: Plan) -> Iterator[Measurement]:
-    kernel = plan.device == "cuda" and os.environ.get("STABILIZER_TRITON") == "1"
-    target = 1.2 if kernel else 1.3
+    target = 1.2 if triton_launch.is_available(torch.device(plan.device)) else 1.3
     for length in plan.measure_lengths:
         q, k, v = _inputs(plan, length, plan.dtype)
         peer = length <= plan.whole_matrix_up_to
@@ -102,6 +103,8 @@ def _against_fused(
         "fused": partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=mask is None),
         "measure": partial(measured, q, k, mask),
     }
+    if triton_launch.is_available(q.device):
+        arms["measure, without Triton"] = patch.dict(os.environ, STABILIZER_TRITON="0")(arms["measure"])
     if peer:
         arms["whole matrix"] = partial(whole_matrix, q, k)
     times = interleave(arms, plan, share=0.15)

@@ -20,6 +20,7 @@ class Plan:
     whole_matrix_up_to: int = 4096
     memory_lengths: tuple[int, ...] = (3277, 32768)
     count_layers: tuple[int, ...] = (12, 80)
+    count_widths: tuple[int, ...] = (256, 4096)
     count_batch: tuple[int, int] = (8, 1024)
     reparam_widths: tuple[int, ...] = (384, 768, 1024)
     reparam_batch: tuple[int, int] = (4, 128)
@@ -51,6 +52,7 @@ def choose_plan(*, quick: bool) -> Plan:
         measure_lengths=(256,),
         memory_lengths=(512,),
         count_layers=(1,),
+        count_widths=(64,),
         count_batch=(2, 512),
         reparam_widths=(64,),
         reparam_batch=(2, 16),

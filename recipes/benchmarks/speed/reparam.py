@@ -16,7 +16,7 @@ import stabilizer
 from ...console import quiet_libraries
 from ...data.tokens import NextToken, python_manual
 from ...model import GPT
-from .gpt2 import COMPILED_GPT2, compiled_gpt2, next_token_loss
+from .gpt2 import next_token_loss
 from .plan import Plan
 from .timing import Measurement, interleave, percent_more, summarise
 
@@ -49,8 +49,6 @@ def measurements(plan: Plan) -> Iterator[Measurement]:
         yield from _compare_with_spectral_norm(
             f"{case}, {_BATCHES} batches", steps, longer, targets={_IN_OPTIMIZER: 0.25}
         )
-    if plan.device == "cuda" and plan.seconds:
-        yield from _on_compiled_gpt2(plan)
 
 
 def _compare_with_spectral_norm(
@@ -70,20 +68,6 @@ def _compare_with_spectral_norm(
         yield Measurement(
             case, f"{arm}, added time over {_PEER}'s", "×", ours / peer if peer > 0 else None, target
         )
-
-
-def _on_compiled_gpt2(plan: Plan) -> Iterator[Measurement]:
-    model, task, loss = compiled_gpt2(plan)
-    case = COMPILED_GPT2
-    steps = {
-        arm: partial(
-            _make_step(copy.deepcopy(model), task, plan, in_optimizer=arm == _IN_OPTIMIZER, loss=loss), 2
-        )
-        for arm in ("plain", _IN_OPTIMIZER)
-    }
-    times = interleave(steps, plan, share=2)
-    yield summarise(case, "plain step", "ms", [1000 * seconds for seconds in times["plain"]])
-    yield summarise(case, _IN_OPTIMIZER, "%", percent_more(times[_IN_OPTIMIZER], times["plain"]), target=1.0)
 
 
 def kept_for_backward(model: nn.Module, inputs: Tensor) -> int:
@@ -113,14 +97,7 @@ def _models(plan: Plan, width: int) -> dict[str, nn.Module]:
     return {"plain": plain, _WRAPPER: wrapped, _IN_OPTIMIZER: in_optimizer, _PEER: peer}
 
 
-def _make_step(
-    model: nn.Module,
-    task: NextToken,
-    plan: Plan,
-    *,
-    in_optimizer: bool,
-    loss: Callable[..., Tensor] = next_token_loss,
-) -> Callable[..., None]:
+def _make_step(model: nn.Module, task: NextToken, plan: Plan, *, in_optimizer: bool) -> Callable[..., None]:
     """Return a function that takes a training step, on real text: tracking σ depends on the updates."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     if in_optimizer:
@@ -130,7 +107,7 @@ def _make_step(
 
     def step(count: int = 1) -> None:
         for inputs, targets in islice(batches, count):
-            loss(model, inputs, targets).backward()
+            next_token_loss(model, inputs, targets).backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -1,6 +1,5 @@
 """Run the parts, and print and save their measurements."""
 
-import os
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,16 +12,18 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from stabilizer.cli.output import write_summary
+from stabilizer.stats import triton_launch
 
-from . import callback, counts, exact, imports, reparam, skipping, update_limit
+from . import callback, counts, exact, imports, reparam, skipping, step, update_limit
 from .plan import Plan
 from .timing import Measurement
 
 PARTS = {
+    "step": ("Each option: time added to whole training steps", step.measurements),
     "callback": ("EntropyCallback: time added to a training step", callback.measurements),
     "measure": ("Exact measure: time beside one fused attention forward", exact.time_measurements),
     "memory": ("Exact measure: extra memory", exact.memory_measurements),
-    "counts": ("One sampled step on a GPU: launches, waits and memory, counted", counts.measurements),
+    "counts": ("Steps on a GPU: launches, waits and memory, counted", counts.measurements),
     "limit": ("limit_updates: time and memory added to a training step", update_limit.measurements),
     "skip": ("skip_bad_steps: time added to a training step", skipping.measurements),
     "reparam": ("σReparam: time and memory added to a training step", reparam.measurements),
@@ -32,7 +33,7 @@ _FORMATS = {"": "{:,}", "%": "{:+.2f}%", "×": "{:.2f}×", "ms": "{:,.1f} ms", "
 
 
 def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
-    """Run and print each part. The summary is written after each, so an interruption keeps those done."""
+    """Run and print each part. Each figure is saved as it comes, so an interruption keeps those done."""
     console = Console(markup=False, highlight=False)
     machine = _machine(plan)
     summary: dict[str, Any] = {"machine": machine, "plan": asdict(plan), "parts": {}}
@@ -40,9 +41,11 @@ def run(parts: Sequence[str], plan: Plan, path: Path, *, targets: bool) -> None:
     for part in parts:
         title, measure = PARTS[part]
         console.print(f"\n{title}", style="bold")  # no spinner: its thread would disturb the timings
-        measurements = list(measure(plan))
-        summary["parts"][part] = [asdict(measurement) for measurement in measurements]
-        write_summary(path, summary)
+        measurements = []
+        for measurement in measure(plan):
+            measurements.append(measurement)
+            summary["parts"].setdefault(part, []).append(asdict(measurement))
+            write_summary(path, summary)
         console.print(table(measurements, targets=targets))
 
 
@@ -80,5 +83,5 @@ def _machine(plan: Plan) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "python": platform.python_version(),
-        "triton_kernel": plan.device == "cuda" and os.environ.get("STABILIZER_TRITON") == "1",
+        "triton_kernel": triton_launch.is_available(torch.device(plan.device)),
     }

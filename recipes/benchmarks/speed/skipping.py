@@ -18,8 +18,7 @@ from .timing import Measurement, interleave, now, percent_more, summarise
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
     for case, model, task, loss in step_cases(plan):
-        # It is timed on one of that step's two batches.
-        yield from _compare(case.replace("65,536", "32,768"), model, task, loss, plan)
+        yield from _compare(case, model, task, loss, plan)
 
 
 class _Arm:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import islice
 from statistics import median
 
 import torch
@@ -13,7 +12,7 @@ from stabilizer.update_limit import UpdateLimiter
 
 from ...data.tokens import NextToken
 from .exact import peak_bytes
-from .gpt2 import COMPILED_GPT2, step_cases
+from .gpt2 import step_cases
 from .plan import Plan
 from .timing import Measurement, interleave, now, percent_more, summarise
 
@@ -22,17 +21,14 @@ _TOO_HIGH_LR = 0.05
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
     for case, model, task, loss in step_cases(plan):
-        batches, target = (2, 1.0) if case == COMPILED_GPT2 else (1, 3.0)
-        yield from _compare(case, model, task, loss, plan, batches=batches, target=target)
+        yield from _compare(case, model, task, loss, plan)
 
 
 class _Arm:
     """A copy of the model that takes training steps, and notes how long each spends in the optimizer."""
 
-    def __init__(
-        self, model: nn.Module, task: NextToken, loss: Callable[..., Tensor], plan: Plan, batches: int
-    ) -> None:
-        self.model, self._loss, self._plan, self._count = copy.deepcopy(model), loss, plan, batches
+    def __init__(self, model: nn.Module, task: NextToken, loss: Callable[..., Tensor], plan: Plan) -> None:
+        self.model, self._loss, self._plan = copy.deepcopy(model), loss, plan
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=True)
         self._batches = task.batches(torch.Generator(plan.device).manual_seed(0))
         self.optimizer_seconds: list[float] = []
@@ -45,8 +41,7 @@ class _Arm:
         return self
 
     def __call__(self) -> None:
-        for inputs, targets in islice(self._batches, self._count):
-            self._loss(self.model, inputs, targets).backward()
+        self._loss(self.model, *next(self._batches)).backward()
         start = now(self._plan)
         self.optimizer.step()
         self.optimizer_seconds.append(now(self._plan) - start)
@@ -58,17 +53,10 @@ class _Arm:
 
 
 def _compare(
-    case: str,
-    model: nn.Module,
-    task: NextToken,
-    loss: Callable[..., Tensor],
-    plan: Plan,
-    *,
-    batches: int,
-    target: float,
+    case: str, model: nn.Module, task: NextToken, loss: Callable[..., Tensor], plan: Plan
 ) -> Iterator[Measurement]:
     """Whole steps vary by more than the limit costs, so its time is also taken from the optimizer's alone."""
-    plain, new, pretrained = (_Arm(model, task, loss, plan, batches) for _ in range(3))
+    plain, new, pretrained = (_Arm(model, task, loss, plan) for _ in range(3))
     arms = {"new model": new.limit(is_fine_tuning=False), "fine-tune": pretrained.limit(is_fine_tuning=True)}
     times = interleave({"plain": plain, **arms}, plan)
     step, plain_seconds = median(times["plain"]), plain.optimizer_seconds[1:]
@@ -76,6 +64,6 @@ def _compare(
     plain_peak = plain.peak_bytes()
     for name, arm in arms.items():
         pairs = zip(arm.optimizer_seconds[1:], plain_seconds, strict=True)
-        yield summarise(case, name, "%", [100 * (own - other) / step for own, other in pairs], target=target)
+        yield summarise(case, name, "%", [100 * (own - other) / step for own, other in pairs], target=3.0)
         yield summarise(case, f"{name}, whole step", "%", percent_more(times[name], times["plain"]))
         yield Measurement(case, f"{name}, peak memory", "%", 100 * (arm.peak_bytes() / plain_peak - 1), 5.0)
