@@ -12,7 +12,7 @@ Everything else is done for a whole batch of weights at once, and stays on the d
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ class RescaledStep:
                 continue
             layout = part.layout
             left, right = layout.local_entries(left, layout.rows), layout.local_entries(right, layout.columns)
-            with part.editing(gradients, self._scratch) as gradient:
+            with part.editing(cast(list[Tensor], gradients), self._scratch) as gradient:
                 stacked = left.ndim - 1  # 1 for experts and other stacks
                 left = left.view(*left.shape, *[1] * (gradient.ndim - left.ndim))
                 right = right.view(*right.shape[:stacked], 1, *gradient.shape[stacked + 1 :])

@@ -138,7 +138,7 @@ def _advance(groups: Sequence[Sequence[_SteppedWeight]]) -> None:
             if values is not None:
                 pairs = [pair for pair in zip(own, values.unbind(), strict=True) if pair[0] is not None]
                 if pairs:  # A layer that was unpickled while sharded may lack its Frobenius norm.
-                    foreach_copy_(*map(list, zip(*pairs, strict=True)))
+                    foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def _norms(group: Sequence[_SteppedWeight], u: Tensor) -> WeightNorms:

@@ -79,7 +79,7 @@ def holdings(_, name):
     """The entries in a snapshot, and the largest collective of σReparam's step and of a repair."""
     monitor = watch(stack := stacks.STACKS[name](False), on_collapse="rescue")
     train(stack, monitor, range(3))
-    snapshot = list(monitor._remedy._snapshots.kept.values())[-1]
+    snapshot = list(monitor._remedy._snapshots.kept.values())[-1].result()
     found = {"snapshot": sum(x.numel() for x in tree_leaves(snapshot) if torch.is_tensor(x))}
     if name == "fsdp2":
         stabilizer.sigma_reparam(stack.model, optimizer=stack.optimizer, include="blocks")

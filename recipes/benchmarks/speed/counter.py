@@ -67,7 +67,7 @@ class OperationCounter:
 def counting(*, triton: bool = True) -> Iterator[OperationCounter]:
     """Count a block's operations, also those that the library hides from dispatch modes."""
     counter = OperationCounter()
-    stand_ins = [
+    stand_ins: list[Any] = [
         patch.object(Tensor, "is_meta", False),  # or the library would leave these weights alone
         patch.object(refusals, "_is_finite", lambda _: True),
         patch.object(
