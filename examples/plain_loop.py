@@ -14,7 +14,9 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 with SummaryWriter() as writer:
-    monitor = stabilizer.AttentionMonitor(model, optimizer=optimizer, writer=writer, on_collapse="rescue")
+    monitor = stabilizer.AttentionMonitor(
+        model, optimizer=optimizer, writer=writer, on_collapse="rescue", total_steps=101
+    )
     for step in range(101):
         tokens = torch.randint(16, (16, 12))
         with monitor.watch(step):

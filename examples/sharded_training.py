@@ -1,4 +1,4 @@
-"""FSDP2 and tensor parallelism on four processes. The rate jumps, attention collapses, a repair follows.
+"""FSDP2 and tensor parallelism on four processes. The rate jumps, and the monitor limits the updates.
 
     torchrun --standalone --nproc_per_node 4 examples/sharded_training.py checkpoints
 

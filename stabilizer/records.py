@@ -196,10 +196,16 @@ class Health:
     """What the detector makes of a run, as of its latest sample. Remedies need no threshold of their own."""
 
     is_safe: bool  # there is no sign of an onset, so this is a state to roll back to
+    is_learning_fast: bool  # it has no symptom, and is much better than at its last safe sample
     is_collapsed: bool  # attention is saturated, even if that has raised no alarm yet
     is_in_trouble: bool  # it is collapsed, or a warning or an alarm stands
+    blames_training: bool  # a warning or an alarm stands, for a symptom that harder data would not cause
+    shows_harm: bool  # the loss has risen, or is NaN
+    is_improving: bool  # the loss is clearly below its recent mean, and below that of the last safe sample
+    least_rise: float  # of the loss, that counts as harm
     has_lr_jumped: bool  # at the sampled step, which may have ruined the weights after they were measured
     began_new: bool  # the run has been watched from initialisation
+    has_learned_little: bool  # since then
     acceptable_loss: float | None  # the highest at which the run is as good as at its last safe sample
     # From the latest sample alone, for a run that has no history to go by
     looks_new: bool  # attention is as at initialisation

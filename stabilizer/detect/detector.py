@@ -48,10 +48,17 @@ class Detector:
         baseline = history.baseline.loss
         return Health(
             is_safe=self._is_safe,
+            is_learning_fast=not (self._incident or self._seen_since) and loss.is_far_below_baseline(history),
             is_collapsed=is_collapsed,
             is_in_trouble=is_collapsed or self._incident is not None,
+            blames_training=self._incident is not None
+            and bool(self._severe_causes or self._seen_since.keys() - {"loss", "non_finite_loss"}),
+            shows_harm=history.rises > 0 or history.non_finite_losses > 0,
+            is_improving=loss.is_improving(history),
+            least_rise=loss.least_rise(history),
             has_lr_jumped=rule.lr_jump(history) is not None,
             began_new=history.began_new,
+            has_learned_little=loss.has_learned_little(history),
             acceptable_loss=None if baseline is None else baseline + loss.least_rise(history),
             looks_new=rule.looks_new(latest),
             is_near_collapse=rule.is_near_collapse(latest),
@@ -115,6 +122,7 @@ class Detector:
             kind = "collapse" if self.health.is_collapsed else "diverged"
             layers = self._incident.layers if self._incident else []
             self._add_to_incident(kind, check, layers)
+            self._history = history
             event = messages.ended_diverged(kind, layers, check, history)
         elif self._incident is None and jump and rule.has_lr_step(last_lrs):
             self._add_to_incident("lr_jump", check, [])

@@ -106,7 +106,7 @@ class History:
     @property
     def began_new(self) -> bool:
         """Whether the run has been watched from initialisation, where attention is nearly uniform."""
-        return exceeds(self.first.entropy, thresholds.NEW_MODEL_ENTROPY)
+        return exceeds(self.first.entropy, thresholds.FLAT_ENTROPY)
 
     def add(self, sample: Sample) -> None:
         """Make the sample the latest, and move the one before into the running average."""

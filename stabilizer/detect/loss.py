@@ -33,8 +33,8 @@ def rise_limit(history: History) -> float:
     standard_error = math.sqrt(doubt + 1 / max(history.interval, 1))
     return max(
         least_rise(history),
-        thresholds.RISE_OVER_SAMPLE_NOISE * (history.baseline.noise or 0),
-        thresholds.RISE_OVER_STEP_NOISE * step_noise * standard_error,
+        thresholds.RISE_OVER_NOISE * (history.baseline.noise or 0),
+        thresholds.RISE_OVER_NOISE * step_noise * standard_error,
     )
 
 
@@ -56,6 +56,11 @@ def is_rise_large(history: History) -> bool:
 def is_falling(history: History, share: float = thresholds.FALL_SHARE) -> bool:
     """Return whether the latest loss is below this share of its recent mean."""
     return _is_below(history.now.loss, history.recent.loss, share)
+
+
+def is_improving(history: History) -> bool:
+    """Return whether the loss is falling, and not merely coming down from a spike."""
+    return is_falling(history) and _is_below(history.now.loss, baseline(history), thresholds.FALL_SHARE)
 
 
 def is_far_below_baseline(history: History) -> bool:

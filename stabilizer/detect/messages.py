@@ -33,7 +33,7 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
     elif history.safe_age is None:
         advice = _since_when(sample)
     elif sample.remedy:
-        advice = f'If an alarm follows, on_collapse="{sample.remedy}" acts on it.'
+        advice = f'If an alarm follows, on_collapse="{sample.remedy}" answers it.'
     else:
         advice = "Keep a checkpoint from before now, in case an alarm follows."
     if symptom.cause == "saturation":
@@ -47,8 +47,11 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
     elif symptom.cause == "growth":
         what = f"the weights keep growing while the loss does not fall, most of all in {where}"
         facts = [signal("the weight RMS there", "weight_rms", history.first), loss]
+    elif symptom.cause == "logit_growth":
+        what = f"the attention logits keep growing while the loss does not fall, most of all in {where}"
+        facts = [there("max logit there", history.plateau.logits, now.logits), loss]
     elif symptom.cause == "stall":
-        what = f"training has stalled: the loss is level, and the updates have vanished in {where}"
+        what = f"training has stalled: the loss does not fall, and the updates have shrunk in {where}"
         facts = [signal("the update ratio there", "update_ratio", history.recent), loss]
     elif symptom.cause == "loss" and history.rise_cause == "updates":
         what = "the loss has risen since the weights began to move faster"
@@ -88,8 +91,8 @@ def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample,
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     """Say which weights to go back to. A run that is ``stuck`` was so long before it showed."""
-    if sample.remedy:  # whose own event follows, and says what to do if it cannot help
-        return f'on_collapse="{sample.remedy}" acts on this now.'
+    if sample.remedy:
+        return _unless_treated("", sample)
     if sample.cause in DATA_CAUSES and history.safe_age is not None and history.first_step is not None:
         fault = "Bad batches have" if sample.cause == "data" else "A step that does not repeat has"
         return (
@@ -113,6 +116,11 @@ def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     return advice
 
 
+def _unless_treated(advice: str, sample: Sample) -> str:
+    """A remedy's own event follows the alarm, and says what to do if it cannot help."""
+    return f'on_collapse="{sample.remedy}" answers this now.' if sample.remedy else advice
+
+
 def _since_when(sample: Sample) -> str:
     return (
         "It has been so since the run was treated."
@@ -130,7 +138,12 @@ def nan_attention(layers: Sequence[str], sample: Sample, history: History) -> Ev
     earlier = history.recent.logits.get(first)
     facts = [] if earlier is None else [f"its max logit had been {format_number(earlier)}"]
     advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
-    return Event(sample.step, "non_finite", tuple(layers), _sentences(what, sample, facts, advice))
+    return Event(
+        sample.step,
+        "non_finite",
+        tuple(layers),
+        _sentences(what, sample, facts, _unless_treated(advice, sample)),
+    )
 
 
 def nan_weights(sample: Sample) -> Event:
@@ -140,21 +153,26 @@ def nan_weights(sample: Sample) -> Event:
     advice = (
         "Resume from an earlier checkpoint. Check the latest batches, the loss function and the precision."
     )
-    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], advice))
+    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], _unless_treated(advice, sample)))
 
 
 def nan_gradients(sample: Sample) -> Event:
     steps = sample.non_finite_steps
     what = f"the gradient has been NaN or infinite for {steps} step{'s' * (steps > 1)}"
     advice = "Check the latest batches and the precision. If they are fine, go back to an earlier checkpoint."
-    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], advice))
+    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], _unless_treated(advice, sample)))
 
 
 def ended_diverged(kind: str, layers: Sequence[str], sample: Sample, history: History) -> Event:
     what = "the run's last steps have made the model much worse"
     what += f", and attention has collapsed in {format_list(list(map(_name, layers)))}" * (kind == "collapse")
     facts = [_change("loss", history.baseline.loss, history.now.loss)]
-    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, _USE_EARLIER))
+    return Event(
+        sample.step,
+        kind,
+        tuple(layers),
+        _sentences(what, sample, facts, _unless_treated(_USE_EARLIER, sample)),
+    )
 
 
 def ended_on_lr_jump(factor: float, sample: Sample) -> Event:
@@ -204,7 +222,7 @@ def _name(layer: str) -> str:
 def _sharp_heads(sample: Sample, layer: str) -> str:
     entropy = sample.layers[layer].normalized_entropy
     assert entropy is not None
-    sharp = entropy <= max(thresholds.NAMED_ENTROPY, float(entropy.mean()))
+    sharp = entropy <= max(thresholds.COLLAPSED_ENTROPY, float(entropy.mean()))
     return _heads(sharp.nonzero().flatten().tolist(), len(entropy))
 
 

@@ -72,7 +72,7 @@ def _has_outlasted_plateau(history: History, since: Mapping[str, int], factor: f
     They are once the run is ``factor`` times as old as when they began, or if they undo something: the loss
     has risen, or attention had already learned to select.
     """
-    undoes = history.rises > 0 or exceeds(thresholds.SELECTIVE_ENTROPY, history.baseline.entropy)
+    undoes = history.rises > 0 or exceeds(thresholds.FLAT_ENTROPY, history.baseline.entropy)
     return undoes or history.age >= factor * since["alike"]
 
 
@@ -134,7 +134,7 @@ def looks_new(sample: Sample) -> bool:
     """Return whether attention is as it is at initialisation: nearly uniform, with small logits."""
     logits = sample.layer_means("max_logit").values()
     has_small_logits = all(logit < thresholds.NEW_MODEL_MAX_LOGIT for logit in logits)
-    return has_small_logits and _mean_entropy(sample) > thresholds.NEW_MODEL_ENTROPY
+    return has_small_logits and _mean_entropy(sample) > thresholds.FLAT_ENTROPY
 
 
 def is_near_collapse(sample: Sample) -> bool:

@@ -23,7 +23,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     loss, entropy = history.pop("first_loss"), history.pop("highest_entropy")
     del history["lowest_saturation"]
     first = history["before"] if history["before"]["entropies"] else history["usual"]
-    if (entropy or 0) > thresholds.NEW_MODEL_ENTROPY:
+    if (entropy or 0) > thresholds.FLAT_ENTROPY:
         first = {
             "entropies": dict.fromkeys(first["entropies"], entropy),
             "logits": dict.fromkeys(first["logits"], 1.0),

@@ -11,10 +11,15 @@ ALARM_KINDS = {
     "alike": "uniform",
     "loss": "diverged",
     "growth": "diverged",
+    "logit_growth": "diverged",
     "stall": "diverged",
     "non_finite_loss": "warning",
 }
-NO_PROGRESS_CAUSES = ("growth", "stall")  # these fade by themselves, so only progress ends their alarm
+NO_PROGRESS_CAUSES = (
+    "growth",
+    "logit_growth",
+    "stall",
+)  # these fade by themselves, so only progress ends their alarm
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,10 @@ def saturation(logit: float | None, entropy: float | None) -> float | None:
 def update_slowdown(history: History) -> dict[str, float]:
     """Return, by block, how many times smaller an untrained model's updates have become.
 
-    It is empty where a falling learning rate explains them.
+    It is empty where a falling learning rate explains them, or the weights' size has no effect.
     """
     has_same_lr = exceeds(history.now.lr, history.recent.lr, times=thresholds.KEPT_LR_SHARE)
-    if has_same_lr and loss.has_learned_little(history):
+    if has_same_lr and history.now.blocks("weight_rms") and loss.has_learned_little(history):
         return history.recent.ratios("update_ratio", history.now)
     return {}
 
@@ -83,14 +88,16 @@ def _saturated_attention(history: History, slack: float) -> Symptom | None:
     model_share = _model_saturation_share(now, first, slack)
 
     warning_share = thresholds.WARNING_SHARE / slack
-    named_entropy = max(mean_entropy, thresholds.NAMED_ENTROPY)
+    named_entropy = max(mean_entropy, thresholds.COLLAPSED_ENTROPY)
     named = tuple(
         name
         for name, entropy in now.entropies.items()
         if layer_shares[name] > warning_share or (model_share > warning_share and entropy <= named_entropy)
     )
-    is_over_limit = max(model_share, *layer_shares.values()) > 1
-    is_severe = is_over_limit and not loss.is_falling(history, thresholds.FAST_FALL_SHARE)
+    # A model can do without single layers, so those count only once the loss has stopped falling.
+    is_severe = (model_share > 1 and not loss.is_falling(history, thresholds.FAST_FALL_SHARE)) or (
+        max(layer_shares.values()) > 1 and not loss.is_falling(history)
+    )
     return Symptom("saturation", named, is_severe) if named else None
 
 
@@ -123,9 +130,6 @@ def _alike_tokens(history: History, slack: float) -> Symptom | None:
     ]
     if not once_distinct or loss.is_task_solved(history):
         return None
-    identical = thresholds.IDENTICAL_SIMILARITY
-    if loss.has_risen(history):
-        identical = thresholds.IDENTICAL_SIMILARITY_AFTER_RISE
 
     def is_above(name: str, similarity: float) -> bool:
         return name in once_distinct and 1 - now.similarities[name] < (1 - similarity) * slack
@@ -135,7 +139,7 @@ def _alike_tokens(history: History, slack: float) -> Symptom | None:
         return abs(now.logits.get(name, 0)) > thresholds.ACTIVE_MAX_LOGIT
 
     def is_identical(name: str, least_entropy: float) -> bool:
-        return is_above(name, identical) and now.entropies.get(name, 1) > least_entropy
+        return is_above(name, thresholds.IDENTICAL_SIMILARITY) and now.entropies.get(name, 1) > least_entropy
 
     def is_alike(name: str) -> bool:
         is_close = is_above(name, thresholds.ALIKE_SIMILARITY) and is_active(name)
@@ -160,18 +164,27 @@ def _risen_loss(history: History) -> Symptom | None:
 
 
 def _no_progress(history: History) -> Symptom | None:
-    """Find a new model that has learned little, and whose weights keep growing or have stopped moving."""
+    """Find a new model that has learned little, and that keeps growing or has stopped moving."""
     if not loss.has_learned_little(history):
         return None
-    now = history.now
+    now, plateau = history.now, history.plateau
     growth, slowdown = now.ratios("weight_rms", history.first), update_slowdown(history)
+    is_moving = median_block(now.blocks("update_ratio")) > thresholds.MOVING_UPDATE_RATIO
     if (
-        median_block(growth) > thresholds.MAX_WEIGHT_GROWTH
-        and median_block(now.ratios("weight_rms", history.plateau)) > thresholds.MAX_GROWTH_WITHOUT_PROGRESS
-        and median_block(now.blocks("update_ratio")) > thresholds.MOVING_UPDATE_RATIO
+        is_moving
+        and median_block(growth) > thresholds.MAX_WEIGHT_GROWTH
+        and median_block(now.ratios("weight_rms", plateau)) > thresholds.MAX_GROWTH_WITHOUT_PROGRESS
     ):
         return Symptom("growth", _upper_half(growth), is_severe=True)
-    if median_block(slowdown) > 1 / thresholds.STALLED_UPDATE_SHARE and not loss.is_falling(history):
+    if loss.is_falling(history):
+        return None
+    if (
+        is_moving
+        and exceeds(now.logit, thresholds.MAX_UNTRAINED_LOGIT)
+        and exceeds(now.logit, plateau.logit, times=thresholds.MIN_SATURATION_GROWTH)
+    ):
+        return Symptom("logit_growth", _upper_half(now.logits), is_severe=True)
+    if median_block(slowdown) > 1 / thresholds.STALLED_UPDATE_SHARE:
         return Symptom("stall", _upper_half(slowdown), is_severe=True)
     return None
 

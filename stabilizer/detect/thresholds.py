@@ -7,8 +7,7 @@ Entropy is always normalised: 1 is uniform attention, and 0 is one key for each 
 MIN_RELATIVE_RISE = 0.1  # less is within what a change of data does
 MIN_RISE_NATS = 0.1  # a loss near zero moves by far more than 10% with no harm
 LARGE_RELATIVE_RISE = 0.25  # worth a warning even with no other symptom
-RISE_OVER_SAMPLE_NOISE = 2  # times how far the loss usually moves from one sample to the next
-RISE_OVER_STEP_NOISE = 3  # times the standard error of a sample's mean loss
+RISE_OVER_NOISE = 2  # times how far the loss usually moves between samples, or its standard error
 RISEN_SAMPLES = 2  # in a row, since one may be a hard batch
 
 # NaN that leaves the weights finite
@@ -23,7 +22,7 @@ FALL_SHARE = 0.97  # of the recent mean: any less of a fall counts as a level lo
 PROGRESS_SHARE = 0.9  # of the loss when it last made progress
 
 # A newly initialised model
-NEW_MODEL_ENTROPY = 0.8  # attention starts out nearly uniform
+FLAT_ENTROPY = 0.8  # attention starts out above it, and selects little there
 NEW_MODEL_MAX_LOGIT = 10  # and with small logits in every layer
 
 # Saturation: the max logit over the entropy. Heads that are sharp by design get there with small logits.
@@ -40,26 +39,23 @@ SUSPECT_START_SHARE = 0.5  # of the model's limit: a first sample above it may b
 SUSPECT_START_RISE = 1.25  # times that sample's loss: a later loss above it shows that it was worth keeping
 ENTROPY_FALL_FACTOR = 3  # a layer that loses two thirds of its entropy as the loss rises has collapsed
 MIN_ENTROPY_FALL = 0.1  # smaller falls are noise, or a layer that was sharp before
-NAMED_ENTROPY = 0.2  # a message names a layer or head that is at most this, or at most the mean
 UNSELECTIVE_ENTROPY = 0.95  # healthy pretrained models have a mean below it
 
 # Tokens that have become alike, by the q-similarity of a layer
 IDENTICAL_SIMILARITY = 0.9995  # the queries are the same but for rounding
-IDENTICAL_SIMILARITY_AFTER_RISE = 0.99  # less will do once the loss shows harm
 ALIKE_SIMILARITY = 0.97  # dropout keeps identical tokens from scoring more
 DISTINCT_SIMILARITY = 0.9  # a layer must once have been below it, or it was built that way
-FLAT_ENTROPY = 0.8  # identical queries count if attention selects this little
 UNIFORM_ENTROPY = 0.99  # the last layer alone counts if it selects nothing at all
-SELECTIVE_ENTROPY = 0.8  # a model that was below it has something to lose
 ACTIVE_MAX_LOGIT = 3  # a layer below it has merely been switched off
 ALIKE_LAYER_SHARE = 0.5  # of the layers, since a few are alike in healthy models
 ALIKE_ALARM_AGE = 2  # times the run's age when it began, since healthy runs pass through it on a plateau
 ALIKE_WARNING_AGE = 1.5  # likewise, for the warning
 
-# The weights, in the median block
+# The weights, in the median block, and the logits that they make
 UPDATE_SPEEDUP = 2  # times the earlier update ratio: harder data does not speed the weights up so
 STALLED_UPDATE_SHARE = 0.15  # of the recent update ratio
 KEPT_LR_SHARE = 0.5  # of the recent learning rate: below it, the schedule explains smaller updates
+MAX_UNTRAINED_LOGIT = 20  # of the median layer. A model that has learned little has no use for more.
 MAX_WEIGHT_GROWTH = 8  # times the first size, in a model that has learned little
 MAX_GROWTH_WITHOUT_PROGRESS = 2  # times the size when the loss last made progress
 MOVING_UPDATE_RATIO = 0.005  # weights that move less have stopped growing

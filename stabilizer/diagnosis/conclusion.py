@@ -37,6 +37,7 @@ def conclude(
     routers: list[str],
     *,
     is_loss_fine: bool,
+    was_limited: bool,
 ) -> Conclusion:
     """``incident`` is the one that the status is about, and ``routers`` are those that end collapsed."""
     if incident is not None and incident.ended is None:
@@ -60,6 +61,11 @@ def conclude(
         return Conclusion(
             "Unusual batches, or a learning rate near its limit. Without a replay the log cannot tell which.",
             f"To find out more, {replay}",
+        )
+    if was_limited:
+        return Conclusion(
+            "Too high a learning rate, whose steps limit_updates has cut.",
+            "Keep limit_updates on, or lower the learning rate.",
         )
     if status == "healthy":
         return Conclusion("None, as nothing went wrong.", "None.")

@@ -17,7 +17,7 @@ from .runs import RunLog
 from .segments import merge_events, values_by_step
 
 _MESSAGE_NOT_LOGGED = (
-    "only the run's own output has this message. After an alarm, it tells of a stop or a remedy."
+    "only the run's own output has this message. After an alarm, it says what on_collapse did."
 )
 _EXPORT_ALL = "Export all of the run's columns."
 _AS_IF_REMEDIED = "The trouble ends as if a rescue or a repair had acted, but this log lacks that event."

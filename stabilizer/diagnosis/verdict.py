@@ -141,7 +141,9 @@ def make_verdict(run: RunLog) -> Verdict:
             headline += f" A resume went back to before the “{alarm.kind}” of step {alarm.step}."
     if spikes:
         headline += f" {describe_spikes(spikes, run)}"
-    conclusion = conclude(run, status, latest, spikes, routers, is_loss_fine=is_loss_fine)
+    conclusion = conclude(
+        run, status, latest, spikes, routers, is_loss_fine=is_loss_fine, was_limited=bool(_limit_advice(run))
+    )
     incident = max(reversed(incidents), key=lambda one: (one.ended is None, one.kind in ALARMS), default=None)
     layers = _summarize_layers(run, incident, measured)
     return Verdict(

@@ -100,6 +100,7 @@ class EntropyTrainerCallback(TrainerCallback):
             weight_average=Callbacks(self._trainer.callback_handler.callbacks),
             writer=self._open_tensorboard(args.output_dir) if state.is_world_process_zero else None,
             save_checkpoint=self._save_checkpoint,
+            total_steps=state.max_steps if state.max_steps > 0 else None,
             **self._options.arguments(lambda: os.path.join(args.output_dir, _STOP_FOLDER)),
         )
         self._training = True

@@ -1,6 +1,7 @@
 """The Lightning callback: Lightning's hooks, translated into calls of the monitor."""
 
 import inspect
+import math
 import multiprocessing
 import os
 import tempfile
@@ -122,6 +123,7 @@ class EntropyCallback(Callback):
             weight_average=Callbacks(trainer.callbacks),
             writer=trainer.loggers if trainer.is_global_zero else None,
             save_checkpoint=partial(save_checkpoint, trainer),
+            total_steps=_total_steps(trainer, pl_module) if self._options.remedy.edits_weights else None,
             **self._options.arguments(lambda: trainer.log_dir or trainer.default_root_dir),
         )
         if state:
@@ -249,6 +251,14 @@ def _step(trainer: Any, pl_module: Any) -> int:
     """Return the step at which ``self.log`` records this batch. ``global_step`` counts each optimizer."""
     batches = trainer.fit_loop.epoch_loop.batch_progress.total.completed
     return int(trainer.global_step if pl_module.automatic_optimization else batches)
+
+
+def _total_steps(trainer: Any, pl_module: Any) -> int | None:
+    """Return the `_step` at which training ends, if that is known."""
+    total = trainer.estimated_stepping_batches
+    if not pl_module.automatic_optimization and trainer.max_steps > 0:
+        total = min(total, trainer.max_steps // max(len(trainer.optimizers), 1))
+    return int(total) if 0 < total < math.inf else None
 
 
 def _is_last_step(trainer: Any) -> bool:

@@ -205,10 +205,10 @@ class BadSteps:
         streak.reported_until = streak.last
         return [streak_event(streak, skips_outliers=self._options.skip_bad_steps, goes_on=True)]
 
-    def after_remedy(self, alarm: Event) -> list[Event]:
+    def after_remedy(self, cause: str | None) -> list[Event]:
         """Start afresh on the new weights. Bad data may go on, and is out of line on those too."""
         self._skipped_loss = None
-        return [] if alarm.cause == "data" else self.restart()
+        return [] if cause == "data" else self.restart()
 
     def restart(self) -> list[Event]:
         """End any streak, and take the next steps as the usual ones. Every rank must call it."""

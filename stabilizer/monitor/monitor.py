@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,10 +75,12 @@ class AttentionMonitor:
         save_checkpoint: Called with a path on every rank, to write "stop"'s checkpoints in your own format.
         loss_fn: From a batch to its loss, without a backward pass. With ``batch`` in ``watch``, it lets the
             monitor run a spike's batch again, to tell bad data from damaged weights.
+        total_steps: The step at which the run ends. A remedy that has no time to pay off is then not applied.
         every_n_steps: Steps between samples. A run's first step is sampled too.
         on_collapse: What an alarm does. "warn" only reports it. "stop" sets ``should_stop``, and leaves a
-            checkpoint from before the onset. "raise" then raises ``CollapseError``. "rescue" rolls back
-            and goes on at a lower rate. "repair" mends the weights in place, and goes on under σReparam.
+            checkpoint from before the onset. "raise" then raises ``CollapseError``. "rescue" rolls back,
+            and "repair" mends the weights in place. Both go on with smaller steps, and switch
+            ``limit_updates`` on at the first sign of trouble.
         on_event: Called with each ``Event``, on the first rank.
         snapshot_dir: Where "stop" keeps its checkpoints (default: it keeps none), and "rescue" its snapshots
             (default: host memory). The first five bad batches are saved there too.
@@ -106,6 +109,7 @@ class AttentionMonitor:
         save_checkpoint: SaveCheckpoint | None = None,
         tensor_parallel: Any = None,
         loss_fn: LossFn | None = None,
+        total_steps: int | None = None,
         every_n_steps: int = 10,
         on_collapse: str = "warn",
         on_event: OnEvent = None,
@@ -124,6 +128,10 @@ class AttentionMonitor:
             every_n_steps, on_collapse, on_event, snapshot_dir, max_lr, include, exclude, log_heads,
             log_spectral_norms, qk_clip, limit_updates, skip_bad_steps,
         )  # fmt: skip
+        if total_steps is not None and not (isinstance(total_steps, Integral) and total_steps > 0):
+            raise ValueError(
+                f"total_steps must be a whole number of at least 1, or None, got {total_steps!r}."
+            )
         self._warnings, self._detector = Warnings(), Detector()
         placement = Placement(model, tensor_parallel)
         self._reporter, self._routers = Reporter(writer, self._options, self._warnings), RouterWatch()
@@ -142,7 +150,7 @@ class AttentionMonitor:
         self._update_limit = UpdateLimitOption(limit_updates, training, placement, self._warnings)
         self._health = HealthCheck(self._sampler, self._detector, self._limiter)
         averages = WeightAverages(placement.model, training.optimizers, weight_average)
-        self._recovery = RecoveryPolicy(training, self._limiter.limit, averages)
+        self._recovery = RecoveryPolicy(training, self._limiter.limit, self._update_limit, averages)
         self._require_lr_control()
         if self._options.remedy.edits_weights:
             refuse_unreachable_weights(on_collapse, training.unsupported_reason())
@@ -153,6 +161,7 @@ class AttentionMonitor:
             RemedyContext(
                 training=training,
                 recovery=self._recovery,
+                total_steps=None if total_steps is None else int(total_steps),
                 folder=os.path.expanduser(snapshot_dir) if snapshot_dir else None,
                 save_checkpoint=save_checkpoint,
                 monitor_state=self.state_dict,
@@ -166,6 +175,8 @@ class AttentionMonitor:
         self._log_id: int | None = None  # of the log that has the latest sample
         self._scheduled_lr: Tensor | float | None = None  # of the step that is being watched
         self._step_limit: LrLimit | None = None  # on that, as it was before any remedy has answered
+        self._early_events: list[Event] = []  # from before the step, which `update` reports
+        self._watched_step: int | None = None
         self._finished_at: int | None = None  # the step that was checked as the run's last
         self._update_limit.attach()  # now, since the first `watch` may lie inside the first step's closure
         self._bad_steps.attach()
@@ -242,6 +253,12 @@ class AttentionMonitor:
         with self._warnings.guard("read the learning rate"):
             # Now, since a scheduler may move on before `update`.
             self._scheduled_lr = scheduled_lr(self._training.optimizers)
+        if step != self._watched_step and isinstance(self._scheduled_lr, int | float):
+            with self._warnings.guard("limit the updates"):
+                self._early_events += filter(
+                    None, [self._remedy.before_step(step, float(self._scheduled_lr))]
+                )
+        self._watched_step = step
         with (
             self._bad_steps.watch(step, batch),
             self._sampler.watch(step) if self._sampler.is_due(step) else nullcontext(),
@@ -267,7 +284,10 @@ class AttentionMonitor:
         self._limiter.after_step(step)
         if (loss := self._bad_steps.end_step(step, self._sampler.own_loss(loss))) is not None:
             self._sampler.losses.add(loss)
-        events = self._sample(step, lr, is_last=is_last) if self._sampler.is_due(step) else []
+        events, self._early_events = self._early_events, []
+        if events:
+            self._report(events)
+        events += self._sample(step, lr, is_last=is_last) if self._sampler.is_due(step) else []
         return events + (self.check_last_step() if is_last else [])
 
     def check_last_step(self) -> list[Event]:
@@ -279,7 +299,9 @@ class AttentionMonitor:
         with self._warnings.guard("check the run's last steps"):
             events += self._bad_steps.judge(*self._sampler.pool_steps(self._bad_steps.readings()))
             events += self._bad_steps.finish()
-            check, found = self._health.judge_end(self._bad_steps.with_cause)
+            check, found = self._health.judge_end(
+                lambda check: self._with_remedy(self._bad_steps.with_cause(check))
+            )
             events += found
         if events:
             self._report(events)
@@ -411,10 +433,12 @@ class AttentionMonitor:
         if is_first and self._detector.health.is_collapsed:
             with self._warnings.guard("remove its files"):
                 self._remedy.discard_start()
-        if not any(event.kind in ALARMS for event in events):
-            with self._warnings.guard("keep a snapshot or checkpoint"):
-                self._remedy.on_sample(sample, self._detector.health)
-        return events + self._act(sample, events, is_last=is_last)
+        if any(event.kind in ALARMS for event in events):
+            return events + self._act(sample, events, is_last=is_last)
+        answer = None
+        with self._warnings.guard("keep a snapshot or checkpoint"):
+            answer = self._remedy.on_sample(sample, self._detector.health)
+        return events + ([] if answer is None else self._after_answer(answer, sample.cause))
 
     def _take(self, step: int, lr: Tensor | float | None, events: list[Event]) -> Sample | None:
         """Take a sample, and add the events of any bad steps. It is None for a batch that was left out."""
@@ -430,10 +454,13 @@ class AttentionMonitor:
             self._log_id = sample.log_id
         optimizers = list(map(innermost, self._training.optimizers))
         reparametrized = is_reparametrized(self._training.model, optimizers)
+        return self._with_remedy(
+            replace(sample, reparametrized=reparametrized, limits_updates=self._update_limit.is_on)
+        )
+
+    def _with_remedy(self, sample: Sample) -> Sample:
         return replace(
             sample,
-            reparametrized=reparametrized,
-            limits_updates=self._update_limit.is_on,
             remedy=self._remedy.name if self._remedy.edits_weights else None,
             was_treated=self._recovery.progress.count > 0,
         )
@@ -450,16 +477,22 @@ class AttentionMonitor:
             answer = self._remedy.on_alarm(alarm, sample, self._detector.health, is_last_step=is_last)
         if answer is None:
             return []
-        self._sampler.losses.clear()  # they are of weights that the run no longer has
-        self._limiter.apply()
-        with self._warnings.guard("check the weights"):
-            self._health.check_on_all_ranks()
-        events = [answer]
-        if answer.kind in ENDINGS:
-            with self._warnings.guard("act on the alarm"):
-                events = [*self._bad_steps.after_remedy(alarm), answer]
-        self._report(events)
+        events = self._after_answer(answer, alarm.cause)
         if self._remedy.writes_checkpoints and self.should_stop:
             self.close()
         self._remedy.after_answer(alarm, answer)
+        return events
+
+    def _after_answer(self, answer: Event, cause: str | None) -> list[Event]:
+        """Take in what the remedy has changed, and report its answer. ``cause`` is that of the trouble."""
+        events = [answer]
+        if answer.kind != "limited":
+            self._sampler.losses.clear()  # they are of weights that the run no longer has
+            self._limiter.apply()
+            with self._warnings.guard("check the weights"):
+                self._health.check_on_all_ranks()
+        if answer.kind in ENDINGS:
+            with self._warnings.guard("act on the alarm"):
+                events = [*self._bad_steps.after_remedy(cause), answer]
+        self._report(events)
         return events

@@ -6,9 +6,10 @@ import math
 from torch import Tensor
 
 from ..detect import UpdateScaleWatch
-from ..distributed import Placement, is_first_rank
+from ..distributed import Placement, is_first_rank, raise_on_all_ranks
 from ..loggers.console import Warnings, log_message
 from ..records import Event, Sample
+from ..remedies.remedy import one_line
 from ..remedies.training_state import State, TrainingState
 from ..update_limit import UpdateLimiter
 
@@ -16,13 +17,16 @@ _UNSEEN_SAMPLES = 3  # At fewer, a GradScaler may be skipping steps.
 
 
 class UpdateLimitOption:
-    """Does nothing unless the option is set, or a loaded state had it."""
+    """Does nothing unless the option is set, a loaded state had it, or a remedy switches it on."""
 
     def __init__(
         self, setting: bool | float, training: TrainingState, placement: Placement, warnings: Warnings
     ) -> None:
         self._given, self._training, self._placement, self._warnings = setting, training, placement, warnings
         self._limiter = self._create(setting) if setting and setting != math.inf else None
+        if not setting:  # An earlier monitor's remedy may have left one, and the learning rate as it was.
+            self._limiter = UpdateLimiter.left_on(training.optimizers)
+        self._is_refused = setting == math.inf
         self._watch = UpdateScaleWatch()
         self._unseen: int | None = 0  # samples whose weights moved without the limit; None once it has run
 
@@ -38,12 +42,31 @@ class UpdateLimitOption:
                     "The weights are pretrained, so limit_updates searches for its bound.", logging.INFO
                 )
 
+    def switch_on(self, *, age: int | None, is_fine_tuning: bool, earlier_lrs: tuple[float, float]) -> bool:
+        """Start it for a remedy, or start its bound again. Every rank must call it."""
+        if self._limiter is None and not self._is_refused:
+            try:
+                limiter = self._create(True)
+                with raise_on_all_ranks():
+                    limiter.require_memory()
+            except (ValueError, RuntimeError) as error:
+                self._is_refused = True
+                if is_first_rank():
+                    log_message(f"The remedy does without limit_updates: {one_line(error)}", logging.INFO)
+                return False
+            self._limiter, limiter.stays_on = limiter, True
+            limiter.join_run(is_fine_tuning=is_fine_tuning, earlier_lrs=earlier_lrs)
+        if self._limiter is not None:
+            self._limiter.set_age(age)
+            self._limiter.attach()
+        return self.is_on
+
     def attach(self) -> None:
         if self._limiter is not None:
             self._limiter.attach()
 
     def close(self) -> None:
-        if self._limiter is not None:
+        if self._limiter is not None and not self._limiter.stays_on:
             self._limiter.detach()
 
     def take_sums(self) -> Tensor | None:

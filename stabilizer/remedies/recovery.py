@@ -1,17 +1,20 @@
-"""How a run goes on after a rescue or a repair: at what learning rate, and with σReparam or not.
+"""How a run goes on after a rescue or a repair: under which limits, and with σReparam or not.
 
 The constants were chosen on the tuning runs of ``stabilizer bench detect``.
 """
 
 import copy
 import math
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from statistics import median
+from typing import Protocol
 
 from .. import reparam
 from ..distributed import reshard
 from ..optimizers import innermost
-from ..records import Health, Sample
+from ..records import SUGGESTED_LR_CUT, Health, Sample
 from .averages import WeightAverages
 from .lr_limit import LrLimit, scheduled_lr
 from .optimizer_state import clear_state, has_state
@@ -22,6 +25,11 @@ FRESH_OPTIMIZER_WARMUP = 20  # steps, for moments that start from nothing
 REPARAM_LR_CUT = 4  # times lower than the learning rate that failed, for a run that starts afresh
 REPARAM_STATE_KEY = "sigma_reparam_state"
 _EARLY_STEPS = 100  # a model this young has learned too little to be worth keeping
+_LIMITED_LR_CUT = 4  # times lower than the learning rate that the update limit had let through
+_LR_JUMP = 2  # times the highest so far, in one step
+_FIRST_STEPS = 10  # in which a warm-up may rise so fast, and Adam's steps are at their largest
+_LARGE_STEP = 0.03  # the least spectral norm that a step can have. Adam's have several times their least.
+_LARGE_MUON_STEP = 0.08  # Muon's have just that
 _ADAM_LR_TIMES_WIDTH = 0.5  # about the highest learning rate at which transformers are trained
 
 # The stored key of each field of the `LrLimit`.
@@ -32,6 +40,20 @@ _LIMIT_KEYS = {
     "peak_lr": "peak_lr",
     "scheduled_lr": "scheduled_lr",
 }
+
+
+class UpdateLimitSwitch(Protocol):
+    """The run's ``limit_updates``."""
+
+    @property
+    def is_on(self) -> bool: ...
+
+    def switch_on(self, *, age: int | None, is_fine_tuning: bool, earlier_lrs: tuple[float, float]) -> bool:
+        """Start or restart it, and return whether that worked. Every rank must call it.
+
+        ``age`` is the steps that the weights have had, if known. ``earlier_lrs`` are the last and the highest
+        learning rate before any jump, as shares of the present one.
+        """
 
 
 @dataclass
@@ -49,14 +71,33 @@ class Progress:
         False  # whether the optimizers were seen without a state, and so set it up as they step
     )
     sigma_reparam: bool = False  # whether a remedy has switched it on
+    first_step: int | None = None  # of a run that began with a new optimizer
+    limited_from: int = 0  # the step from which the updates were limited, if they are
+    has_had_trial: bool = False  # whether an alarm was acted on while the loss showed no harm
+    # As scheduled, from step to step
+    previous_lr: float = 0.0
+    highest_scheduled_lr: float = 0.0
+    scheduled_steps: int = 0
 
 
 class RecoveryPolicy:
     """Applies what remedies decide. That belongs to the run, so every monitor has one."""
 
-    def __init__(self, training: TrainingState, limit: LrLimit, averages: WeightAverages) -> None:
-        self.progress, self.limit, self.averages = Progress(), limit, averages
-        self._training = training
+    def __init__(
+        self,
+        training: TrainingState,
+        limit: LrLimit,
+        update_limit: UpdateLimitSwitch,
+        averages: WeightAverages,
+    ) -> None:
+        self.progress, self.limit, self.update_limit, self.averages = (
+            Progress(),
+            limit,
+            update_limit,
+            averages,
+        )
+        self._earlier_lrs = 1.0, 1.0  # for `UpdateLimitSwitch.switch_on`
+        self._training, self._has_learned_little = training, False
         self._optimizers = [innermost(optimizer) for optimizer in training.optimizers]
 
     @property
@@ -69,10 +110,16 @@ class RecoveryPolicy:
         """Whether an optimizer is Muon. Its updates are bounded already, and σReparam does it harm."""
         return any("Muon" in type(optimizer).__name__ for optimizer in self._optimizers)
 
-    def inspect_first_weights(self) -> None:
+    @cached_property
+    def _width(self) -> float:
+        """The shorter side of the median weight matrix, or 0 if none is in sight."""
+        return median([min(shape[-2:]) for _, shape in self._training.weights().values() if shape] or [0])
+
+    def inspect_first_weights(self, step: int) -> None:
         """Find out before a run's first step whether its weights are trained, so that none are reset."""
         if not self.progress.sampled:
             self.progress.lazy_state = not any(map(has_state, self._training.optimizers))
+            self.progress.first_step = step if self.progress.lazy_state else None
             self.progress.began_trained = True  # if the inspection fails
             reshard(self._training.model)
             self.progress.began_trained = reparam.sign_of_training(self._training.model, []) is not None
@@ -80,6 +127,36 @@ class RecoveryPolicy:
     def follow_schedule(self) -> None:
         """Keep track of the scheduled learning rate, which the limit follows down."""
         self.limit.follow_schedule(float(scheduled_lr(self._training.optimizers) or 0))
+
+    def lr_jump(self, lr: float) -> float | None:
+        """Note a step's scheduled learning rate. If that has jumped, return it over the highest before."""
+        progress, highest = self.progress, self.progress.highest_scheduled_lr
+        if lr > 0 and highest > 0:
+            self._earlier_lrs = progress.previous_lr / lr, highest / lr
+        progress.previous_lr, progress.highest_scheduled_lr = lr, max(lr, highest)
+        progress.scheduled_steps += lr > 0
+        return lr / highest if progress.scheduled_steps > _FIRST_STEPS and lr > _LR_JUMP * highest else None
+
+    def has_large_steps(self, sample: Sample) -> bool:
+        """Return whether the sampled step was so large that the update limit would have cut it."""
+        ratios, sizes = (sample.signals.get(name, {}) for name in ("update_ratio", "weight_rms"))
+        changes = [
+            ratios[block] * size for block, size in sizes.items() if block in ratios and block[-1:].isdigit()
+        ]
+        first = self.progress.first_step
+        if not changes or (first is not None and sample.step - first < _FIRST_STEPS):
+            return False
+        # No matrix has a spectral norm below its entries' root mean square times the root of its width.
+        return median(changes) * math.sqrt(self._width) > (_LARGE_MUON_STEP if self.has_muon else _LARGE_STEP)
+
+    def step_to_keep(self, kept: Collection[int], step: int) -> int | None:
+        """Return which of the ``kept`` states stays beside a new one: the latest, or at first the start.
+
+        The first steps can do more harm than a run with so little history shows, and cost little to lose.
+        """
+        first, has_little = self.progress.first_step, self.is_fine_tuning or self._has_learned_little
+        is_early = first in kept and step - (first or 0) < _EARLY_STEPS
+        return first if is_early and has_little else max(kept, default=None)
 
     def learn_from(self, sample: Sample, health: Health) -> None:
         """Note which learning rates are safe, and whether the model is new."""
@@ -91,6 +168,7 @@ class RecoveryPolicy:
         if not progress.sampled and not progress.began_trained and health.looks_new:
             progress.new_at = sample.step
         progress.last_lr, progress.sampled = lr, True
+        self._has_learned_little = health.has_learned_little
 
     def has_little_to_lose(self, healthy_step: int) -> bool:
         """Return whether the model was seen new, and ``healthy_step`` is early or in its warm-up."""
@@ -101,9 +179,51 @@ class RecoveryPolicy:
 
     def highest_usual_lr(self) -> float:
         """Return a bound on the learning rate that needs no knowledge of the run. Only Adam has one."""
-        widths = [min(shape[-2:]) for _, shape in self._training.weights().values() if shape]
         is_adam = all("betas" in group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return _ADAM_LR_TIMES_WIDTH / median(widths) if is_adam and widths and not self.has_muon else math.inf
+        return (
+            _ADAM_LR_TIMES_WIDTH / self._width if is_adam and self._width and not self.has_muon else math.inf
+        )
+
+    def limit_updates(self, step: int, *, since: int) -> bool:
+        """Switch the update limit on unless it is, and return whether it is. It counts as on ``since``."""
+        if not self.update_limit.is_on and self._restart_update_limit(step):
+            self.progress.limited_from = since
+        return self.update_limit.is_on
+
+    def try_update_limit(self, safe_step: int) -> bool:
+        """Switch the limit on if it has not failed since this step, and return whether that worked."""
+        return self._is_limit_untried(safe_step) and self.limit_updates(safe_step, since=safe_step + 1)
+
+    def _is_limit_untried(self, safe_step: int) -> bool:
+        """Return whether trouble that began after this step did so without the update limit."""
+        return not self.progress.count and (
+            not self.update_limit.is_on or self.progress.limited_from > safe_step
+        )
+
+    def take_smaller_steps(self, sample: Sample, safe_step: int, *, warmup: int) -> list[str]:
+        """Go on from the weights of ``safe_step`` under the update limit, and count a remedy.
+
+        The learning rate is cut too if the limit has failed or cannot run. Returns what to report.
+        """
+        progress, is_untried = self.progress, self._is_limit_untried(safe_step)
+        is_limited = self._restart_update_limit(safe_step)
+        progress.limited_from = 0
+        if is_limited and is_untried:
+            progress.count += 1
+            return ["limit_updates is on, and the learning rate stays as it is."]
+        failed = progress.highest_lr
+        lr = progress.steady_lr if 0 < progress.steady_lr < failed / 2 else failed / SUGGESTED_LR_CUT
+        if sample.update_scale and not is_untried:
+            lr = min(lr * SUGGESTED_LR_CUT, failed * sample.update_scale) / _LIMITED_LR_CUT
+        return [*["limit_updates is on."] * is_limited, self.limit_lr(sample.step, lr=lr, warmup=warmup)]
+
+    def _restart_update_limit(self, weights_step: int) -> bool:
+        first = self.progress.first_step
+        return self.update_limit.switch_on(
+            age=None if first is None else max(weights_step - first, 0),
+            is_fine_tuning=self.is_fine_tuning,
+            earlier_lrs=self._earlier_lrs,
+        )
 
     def limit_lr(self, step: int, *, lr: float, warmup: int) -> str:
         """Have the learning rate warm up to ``lr``, and count a remedy. Returns what to report."""

@@ -17,7 +17,8 @@ class RemedyContext:
     """The parts of a run that a remedy may use."""
 
     training: TrainingState  # the model and the optimizers, and how to copy and restore them
-    recovery: RecoveryPolicy  # lowers the learning rate and switches σReparam on, in a way that resumes keep
+    recovery: RecoveryPolicy  # limits the steps and switches σReparam on, in a way that resumes keep
+    total_steps: int | None  # at which the run ends, if that is known
     folder: str | None  # the user's ``snapshot_dir``
     save_checkpoint: SaveCheckpoint | None  # the training loop's own way to write one
     monitor_state: Callable[[], State]  # for a checkpoint that the remedy writes itself
@@ -52,8 +53,13 @@ class Remedy:
     def discard_start(self) -> None:
         """Drop what `start` kept, as the first sample has shown that state to be collapsed."""
 
-    def on_sample(self, sample: Sample, health: Health) -> None:
+    def before_step(self, step: int, lr: float) -> Event | None:
+        """Note the learning rate that is scheduled for a step, unless only a device knows it."""
+        return None
+
+    def on_sample(self, sample: Sample, health: Health) -> Event | None:
         """Note a sample that has raised no alarm. If ``health.is_safe``, the state is worth keeping."""
+        return None
 
     def on_alarm(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event | None:
         """Act on an alarm, and return an event that says what was done."""

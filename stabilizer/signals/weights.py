@@ -51,8 +51,10 @@ class WeightSignals(Signal):
     def values(self, sums: Mapping[Key, list[float]]) -> dict[str, dict[str, float]]:
         """A matrix that is zero or did not move has no value."""
         found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for (module, _), squares in sums.items():
-            for name, top, bottom in zip(self.names, squares[::2], squares[1::2], strict=True):
+        for (module, weight), squares in sums.items():
+            # σReparam's wrapper divides its matrix by its norm, so that size says nothing.
+            names = self.names[:1] if weight.endswith("weight_raw") else self.names
+            for name, top, bottom in zip(names, squares[::2], squares[1::2], strict=False):
                 if 0 < top < math.inf and 0 < bottom < math.inf:
                     found[name][block_of(module)].append(math.sqrt(top / bottom))
         return {name: {block: median_low(x) for block, x in blocks.items()} for name, blocks in found.items()}

@@ -36,6 +36,10 @@ class Schedule:
         # [4, groups]: the share, and the learning rates: the last, the highest, and the highest before a jump
         self.state = torch.zeros(4, 0, dtype=torch.float32, device="cpu")
 
+    def join(self, last: Tensor, peak: Tensor) -> None:
+        """Start in the middle of a schedule, from its last and its highest learning rates [groups]."""
+        self.state = torch.stack([(last / peak).nan_to_num(1), last, peak, 0 * peak])
+
     def follow(self, rates: Tensor) -> Tensor:
         """Take this step's learning rates [groups], and return the shares [groups]."""
         state = self.state.to(rates.device)[:, : len(rates)]
@@ -65,8 +69,10 @@ class Bound:
     def is_searching(self) -> bool:
         return self.is_fine_tuning and self.given is None
 
-    def skip_ramp(self) -> None:
-        self._steps = _scalar(RAMP_STEPS)
+    def set_age(self, steps: int | None) -> None:
+        """Start again, for weights that have had so many steps, or with None more than the ramp lasts."""
+        self._steps = _scalar(RAMP_STEPS if steps is None else steps)
+        self._found, self._adjustments = _scalar(_SEARCH_START), _scalar(0)
 
     def to(self, device: torch.device) -> None:
         numbers = self._steps, self._found, self._adjustments, self.schedule.state

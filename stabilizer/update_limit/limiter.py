@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._torch import is_nested_step, keep_step_hooks_innermost
-from ..distributed import all_reduce_max, flat_stack, raise_on_all_ranks
+from ..distributed import all_reduce_max, flat_stack, local_shard, raise_on_all_ranks
 from ..optimizers import (
     VECTOR_FACTOR,
     Arguments,
@@ -22,7 +22,8 @@ from ..optimizers import (
     unwrapped,
 )
 from ..reparam import untracked
-from .bound import Bound
+from .bound import Bound, learning_rates
+from .stacks import can_step
 from .step import Shared, StepLimit
 from .weights import BoundedMatrices, is_pretrained
 
@@ -47,7 +48,17 @@ class UpdateLimiter:
         self.setting, self._model, self._is_new = given or True, model, True
         self._shared = Shared(BoundedMatrices(model), torch.tensor(1.0, device="cpu"))
         self._limits = [StepLimit(innermost(one), Bound(given), self._shared) for one in optimizers]
-        self._hooks = [_Hooks(limit) for limit in self._limits]
+        self._hooks = [_Hooks(limit, self) for limit in self._limits]
+        self.stays_on = False  # after its monitor's end, as a remedy has left the learning rate too high
+
+    @staticmethod
+    def left_on(optimizers: Sequence[Optimizer]) -> "UpdateLimiter | None":
+        """Return the one that `stays_on` exactly these optimizers."""
+        inner = list(map(innermost, optimizers))
+        hooks: _Hooks | None = vars(inner[0]).get(_ATTRIBUTE) if inner else None
+        if hooks is None or not hooks.owner.stays_on:
+            return None
+        return hooks.owner if [limit.optimizer for limit in hooks.owner._limits] == inner else None
 
     @property
     def is_fine_tuning(self) -> bool:
@@ -68,8 +79,30 @@ class UpdateLimiter:
         for limit in self._limits:
             limit.bound.is_fine_tuning = is_fine_tuning
             if is_resumed:
-                limit.bound.skip_ramp()
+                limit.bound.set_age(None)
         self._is_new = False
+
+    def require_memory(self) -> None:
+        """Raise now, and not in a step, if the copy of the weights does not fit beside their gradients."""
+        groups = (group for limit in self._limits for group in limit.optimizer.param_groups)
+        weights = [weight for group in groups for weight in group["params"] if can_step(weight)]
+        needed = weights + [weight for weight in weights if weight.grad is None]
+        held = [torch.empty_like(local_shard(weight)) for weight in needed]
+        del held
+
+    def join_run(self, *, is_fine_tuning: bool, earlier_lrs: tuple[float, float]) -> None:
+        """Start in mid-run. ``earlier_lrs`` are the last and the highest, as shares of the present one."""
+        self._is_new = False
+        for limit in self._limits:
+            limit.bound.is_fine_tuning = is_fine_tuning
+            rates = learning_rates(limit.optimizer.param_groups, limit.device)
+            limit.bound.schedule.join(*(share * rates for share in earlier_lrs))
+
+    def set_age(self, steps: int | None) -> None:
+        """Give the bound that weights have after so many steps, or with None after many."""
+        for limit in self._limits:
+            limit.bound.set_age(steps)
+            limit.directions = {}
 
     def attach(self) -> None:
         """Put the hooks on, or back inside any that were added since. Call it before each step."""
@@ -89,7 +122,7 @@ class UpdateLimiter:
 
     def state_dict(self, *, tensors: bool) -> dict[str, Any]:
         """Without ``tensors`` it fits in JSON, and a resumed fine-tune skips one adjustment of its bound."""
-        state: dict[str, Any] = {"setting": self.setting}
+        state: dict[str, Any] = {"setting": self.setting, "stays_on": self.stays_on}
         if not self._is_new:
             state["follower_factor"] = float(self._shared.follower_factor)
             state["rounding_seeds"] = [limit.rounding_seed for limit in self._limits]
@@ -103,6 +136,7 @@ class UpdateLimiter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take what `state_dict` gave, unless that was for another number of optimizers."""
+        self.stays_on = state.get("stays_on", False)
         if len(state.get("bounds", ())) != len(self._limits):
             return
         self._is_new, self._shared.follower_factor = False, torch.tensor(state["follower_factor"])
@@ -116,8 +150,8 @@ class UpdateLimiter:
 class _Hooks:
     """Runs a `StepLimit` inside all other hooks, so that they see the limited step, and it only the step."""
 
-    def __init__(self, limit: StepLimit) -> None:
-        self._limit, self._attached = limit, ExitStack()
+    def __init__(self, limit: StepLimit, owner: UpdateLimiter) -> None:
+        self._limit, self.owner, self._attached = limit, owner, ExitStack()
         self._handles: tuple[Any, Any] | None = None
         self._was_attached = False
         for method in (self._before_step, self._after_step, self._copy_weights):

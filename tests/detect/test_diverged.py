@@ -112,8 +112,8 @@ def test_weights_that_grow_are_an_alarm_only_if_the_loss_is_stuck(final_loss, ex
 def test_updates_that_vanish_on_a_plateau_are_a_stall_unless_the_rate_fell(decays, expected):
     def run(step):
         share = 0.01 if step >= 500 else 1
-        stuck = {"loss": ramp(step, 0, 30, 5.5, 3.3), "update_ratio": 0.02 * share}
-        return healthy(step) | stuck | {"lr": 0.01 * (share if decays else 1)}
+        stuck = {"loss": ramp(step, 0, 30, 5.5, 3.3), "update_ratio": 0.02 * share, "weight_rms": 0.1}
+        return healthy(step) | stuck | {"logit": 5.0, "lr": 0.01 * (share if decays else 1)}
 
     events = play(run, range(0, 600, 10))
     assert kinds(events) == expected
@@ -123,7 +123,7 @@ def test_updates_that_vanish_on_a_plateau_are_a_stall_unless_the_rate_fell(decay
 def stalling(step):
     """On its first plateau from step 20, and off it again after step 1,000."""
     loss = ramp(step, 0, 20, 5, 3.1) * ramp(step, 1000, 1100, 1, 0.7)
-    return {"entropy": 0.98, "loss": loss, "update_ratio": ramp(step, 0, 60, 0.2, 0.0002)}
+    return {"entropy": 0.98, "loss": loss, "update_ratio": ramp(step, 0, 60, 0.2, 0.0002), "weight_rms": 0.1}
 
 
 def test_a_stall_stands_until_the_loss_falls_and_its_remedy_is_a_new_start():
@@ -146,3 +146,20 @@ def test_no_state_on_the_way_into_a_stall_is_safe_to_go_back_to():
     for step in range(10, 100, 10):
         play(stalling, [step], detector)
         assert not detector.health.is_safe
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ["warning", "diverged"]),
+        ({"update_ratio": 0.001}, []),  # a long run's logits creep up
+        ({"logit": 15.0}, []),
+    ],
+)
+def test_logits_that_grow_while_a_new_model_learns_nothing(changes, expected):
+    def run(step):
+        growing = {"entropy": ramp(step, 0, 200, 1, 0.7), "logit": ramp(step, 30, 200, 1, 40)}
+        return growing | {"loss": ramp(step, 0, 30, 5.5, 3.3), "update_ratio": 0.02}
+
+    events = play(run, range(0, 400, 10), **changes)
+    assert kinds(events) == expected and all("logits keep growing" in event.message for event in events)

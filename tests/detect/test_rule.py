@@ -257,7 +257,8 @@ def test_two_collapsed_layers_of_many_are_named():
             entropy[3], entropy[17], logit[3], logit[17] = 0.02, 0.05, 900, 400
         return healthy(step) | ({"entropy": entropy, "logit": logit} if step >= 300 else {})
 
-    alarm = play(run, layers=24)[-1]
+    assert [event.kind for event in play(run, range(0, 1020, 10), layers=24)] == ["warning"]  # still falling
+    alarm = play(run, layers=24, loss=2.5)[-1]
     assert (alarm.kind, alarm.step, alarm.layers) == ("collapse", 1010, ("blocks.3", "blocks.17"))
 
 

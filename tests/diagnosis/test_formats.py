@@ -13,12 +13,13 @@ from torch.utils.tensorboard import SummaryWriter
 import stabilizer
 from stabilizer.loggers import tensorboard
 from tests.diagnosis.logs import falling, log
+from tests.integrations.harness import time_to_spare
 from tests.integrations.loops import Run
 
 
 def assert_found(folder, run, status):
     (verdict,) = stabilizer.diagnose(folder)
-    said = [(event.step, event.kind, event.layers) for event in run.watcher.events]
+    said = [(event.step, event.kind, event.layers) for event in run.watcher.events if event.kind != "limited"]
     assert (verdict.status, [(e.step, e.kind, e.layers) for e in verdict.events]) == (status, said)
     latest = run.watcher.latest
     assert verdict.last_loss == pytest.approx(latest.loss)
@@ -32,7 +33,8 @@ def assert_found(folder, run, status):
 @pytest.mark.parametrize("kinds", [[CSVLogger], [TensorBoardLogger], [CSVLogger, TensorBoardLogger]])
 def test_lightnings_loggers(tmp_path, kinds, prefix, action, status):
     loggers = [kind(tmp_path, prefix=prefix) for kind in kinds]
-    run = Run(tmp_path, {"on_collapse": action, "log_heads": True}).lightning(logger=loggers)
+    with time_to_spare():
+        run = Run(tmp_path, {"on_collapse": action, "log_heads": True}).lightning(logger=loggers)
     verdict = assert_found(tmp_path, run, status)
     for layer in verdict.layers:
         assert layer.head_entropies == pytest.approx(run.watcher.latest.layers[layer.name].entropy.tolist())

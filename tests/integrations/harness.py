@@ -1,4 +1,6 @@
 import copy
+import math
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -8,7 +10,10 @@ import torch
 from stabilizer import Event
 from stabilizer.detect import Detector
 from stabilizer.records import Condition
+from stabilizer.remedies import treatment
 from tests.models import Tiny, batches
+
+NO_LIMIT = {"limit_updates": math.inf}  # so that a remedy has to cut the learning rate
 
 
 class Training:
@@ -81,8 +86,10 @@ class Scripted:
         return replace(
             self.real.health,
             is_safe=not self.steps or self.steps[-1] < self.onset,
+            is_learning_fast=False,
             is_collapsed=False,
             is_in_trouble=self.in_trouble,
+            shows_harm=True,
             began_new=False,
             acceptable_loss=None,
         )
@@ -106,6 +113,23 @@ class Scripted:
 
     def load_state_dict(self, state):
         self.steps = list(state["steps"])
+
+
+_health = Detector.health.fget
+harmed = property(lambda detector: replace(_health(detector), shows_harm=True))
+"""In the place of ``Detector.health``, for a model on random tokens, whose loss no collapse can raise."""
+
+
+@contextmanager
+def time_to_spare():
+    """Have remedies take a run of a few dozen steps for one that is long enough for them to pay off."""
+    with (
+        mock.patch.object(treatment, "_CHEAP_SHARE", math.inf),
+        mock.patch.object(
+            treatment.Treatment, "_steps_left", lambda *_, is_last_step: 0 if is_last_step else math.inf
+        ),
+    ):
+        yield
 
 
 def scripted(onset, *alarms):

@@ -36,21 +36,17 @@ def test_a_collapse(loop, action, tmp_path):
     else:
         loop(run)
     assert heard == run.watcher.events
-    assert run.kinds == ["warning", "collapse", *{"warn": [], "rescue": ["rescued"]}.get(action, ["warning"])]
+    answers = {"warn": ["collapse"], "rescue": ["limited", "collapse", "rescued"]}
+    assert run.kinds == ["warning", *answers.get(action, ["collapse", "warning"])]
     assert nothing_attached()
-    assert len(run.optimizer._optimizer_step_pre_hooks) == 2 * (action == "rescue")  # σReparam and the limit
+    assert len(run.optimizer._optimizer_step_pre_hooks) == (action == "rescue")  # the limit stays
     done = heard[1].step + (loop is not Run.trainer)  # the Trainer counts from 1
 
     if action == "warn":
         assert_identical(run.net, loop(Run(tmp_path, None)).net)
     elif action == "rescue":
-        back = [torch.equal(w["head.bias"], weights["head.bias"]) for w in run.weights].index(True)
-        assert len(run.rates) == STEPS and 0 < back <= ONSET
-        for name, weight in run.weights[back].items():  # the model was new, so γ starts at 1
-            norm = torch.linalg.matrix_norm(weight, 2) if weight.ndim == 2 and "embed" not in name else 1
-            torch.testing.assert_close(weights[name], weight / norm)
-        warming = [LR / 4 * step / 20 for step in range(1, STEPS - done + 1)]
-        assert run.rates == pytest.approx([LR] * done + warming)
+        assert run.step_with(weights) <= ONSET and run.rates == [LR] * STEPS
+        assert run.watcher.latest.update_scale < 1
         assert min(run.watcher.latest.layer_means("normalized_entropy").values()) > 0.8
         assert not list(snapshots.iterdir())
     else:
@@ -76,9 +72,8 @@ def test_a_healthy_run_is_bit_identical_and_leaves_no_file(loop, action, tmp_pat
 
 
 @pytest.mark.parametrize("loop", KINDS)
-@pytest.mark.parametrize("action", ["stop", "rescue"])
-def test_a_run_that_starts_collapsed_is_stopped_and_offered_no_collapsed_state(loop, action, tmp_path):
-    run = Run(tmp_path, {"on_collapse": action, "snapshot_dir": tmp_path / "kept"}, collapses=False)
+def test_a_run_that_starts_collapsed_is_stopped_and_offered_no_collapsed_state(loop, tmp_path):
+    run = Run(tmp_path, {"on_collapse": "stop", "snapshot_dir": tmp_path / "kept"}, collapses=False)
     for block in run.net.blocks:
         block.attn.qkv.weight.data[:32] *= 60
     loop(run)
@@ -97,7 +92,7 @@ def test_on_collapse_acts_on_an_alarm_that_stands_in_the_resumed_state(action, t
     with monitor.watch(STEPS):
         loss = sick.net(batches(1)[0])
     assert [event.kind for event in monitor.update(STEPS, loss=loss)] == ["collapse", "warning"]
-    assert monitor.should_stop and monitor.checkpoint_path is None
+    assert monitor.should_stop == (action == "stop") and monitor.checkpoint_path is None
 
 
 @pytest.mark.parametrize("loop", KINDS)
@@ -153,7 +148,7 @@ def test_two_optimizers_and_the_loss_scale_are_rolled_back_and_slowed_together()
     for optimizer in optimizers:
         optimizer.register_step_post_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"]))
     monitor = stabilizer.AttentionMonitor(
-        net, optimizer=optimizers, scaler=scaler, every_n_steps=1, on_collapse="rescue"
+        net, optimizer=optimizers, scaler=scaler, every_n_steps=1, on_collapse="rescue", **harness.NO_LIMIT
     )
     for step in range(3):
         if step == 1:
@@ -165,7 +160,11 @@ def test_two_optimizers_and_the_loss_scale_are_rolled_back_and_slowed_together()
             optimizer.zero_grad()
         scaler.update()
         if monitor.update(step):
-            assert (step, scaler.get_scale(), [len(o.state) for o in optimizers]) == (1, 2.0**16, [0, 0])
+            assert (step, scaler.get_scale(), [len(o.state) for o in optimizers]) == (
+                1,
+                2.0**17,
+                [len(matrices), len(others)],
+            )
     assert rates == pytest.approx([0.02, 0.001, 0.02 / 240, 0.001 / 240])
     assert [o.param_groups[0]["lr"] for o in optimizers] == [0.02, 0.001]
 

@@ -107,7 +107,10 @@ def test_an_optimizer_that_hides_its_state_is_refused_a_rescue(ranks):
 )
 def test_the_trainer_acts_alike_on_two_ranks(ranks, action, last, steps):
     first, second = (rank[f"trainer {action}"] for rank in ranks)
-    assert first[:3] == second[:3] and first[:2] == (["warning", "collapse", last], steps)
+    assert first[:3] == second[:3] and first[:2] == (
+        ["warning", *["limited"] * (action != "stop"), "collapse", last],
+        steps,
+    )
     torch.testing.assert_close(first[3], second[3], atol=0, rtol=0)
     assert action != "stop" or Path(first[2], "rng_state_1.pth").exists()
 

@@ -23,7 +23,8 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerCallback
 
 import stabilizer
-from tests.integrations.harness import assert_identical
+from stabilizer.detect import Detector
+from tests.integrations.harness import assert_identical, harmed
 from tests.integrations.loops import KINDS, ONSET, STEPS, Run
 from tests.models import Tiny, batches
 
@@ -145,7 +146,7 @@ def test_a_failing_on_event(loop, tmp_path):
     notify = mock.Mock(side_effect=ConnectionError("no pager"))
     with pytest.warns(match="could not call on_event.*no pager"):
         run = loop(Run(tmp_path, {"on_collapse": "rescue", "on_event": notify}))
-    assert (notify.call_count, run.kinds[-1], len(run.rates)) == (3, "rescued", STEPS)
+    assert (notify.call_count, run.kinds[-1], len(run.rates)) == (4, "rescued", STEPS)
 
 
 def test_a_trainers_callback_that_chokes_on_our_logs(tmp_path):
@@ -191,7 +192,10 @@ def test_a_scratch_cleaner_takes_the_older_state_or_both(loop, action, lost, tmp
             for path in sorted(tmp_path.glob(pattern), key=lambda path: path.stat().st_mtime_ns)[:lost]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    run = loop(Run(tmp_path, {"on_collapse": action, "snapshot_dir": tmp_path / "kept"}, before_step=clean))
+    with mock.patch.object(Detector, "health", harmed):
+        run = loop(
+            Run(tmp_path, {"on_collapse": action, "snapshot_dir": tmp_path / "kept"}, before_step=clean)
+        )
     path, said = run.watcher.checkpoint_path, run.watcher.events[-1].message
     if lost == 1:
         assert Path(path).exists() if action == "stop" else run.kinds[-1] == "rescued"
@@ -246,7 +250,8 @@ def test_a_rollback_that_fails_part_way_changes_nothing(part, tmp_path, monkeypa
 
     states = {}
     run = Run(tmp_path, {"on_collapse": "rescue", "on_event": note}, before_step=spoil)
-    run.plain()
+    with mock.patch.object(Detector, "health", harmed):
+        run.plain()
     assert run.watcher.should_stop and not run.watcher.healthy
     assert "Nothing was changed" in run.watcher.events[-1].message
     torch.testing.assert_close(states["warning"], states["collapse"], atol=0, rtol=0)

@@ -8,6 +8,7 @@ from torch import nn
 
 import stabilizer
 from tests.integrations.faults import LOOPS, TRAINED, Loop, Run, checkpoint_losses, counting
+from tests.integrations.harness import NO_LIMIT
 from tests.models import Tiny
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -121,7 +122,7 @@ def test_nan_in_the_very_last_step_is_acted_on_before_the_final_save(loop, actio
 
 
 def test_a_run_that_its_last_steps_have_ruined_ends_with_an_alarm_and_is_not_repaired(tmp_path):
-    run = Run(tmp_path, {"on_collapse": "repair"}, steps=48, jump_at=42).train(Run.plain)
+    run = Run(tmp_path, {"on_collapse": "repair", **NO_LIMIT}, steps=48, jump_at=42).train(Run.plain)
     assert (
         run.kinds == ["spike", "diverged", "warning"]
         and "no steps are left" in run.watcher.events[-1].message
@@ -145,7 +146,7 @@ def test_closing_for_an_exception_checks_nothing_and_removes_nothing(tmp_path):
 
 
 def test_a_repaired_run_is_healthy_only_once_its_loss_is_back():
-    loop = Loop(on_collapse="repair").train(61)
+    loop = Loop(on_collapse="repair", **NO_LIMIT).train(61)
     before = loop.monitor.latest.loss
     for block in loop.net.blocks:
         block.attn.qkv.weight.data *= 60

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 import stabilizer
 from stabilizer.remedies import rescue
-from tests.integrations.harness import History, Module, assert_identical, fit, scripted, selective
+from tests.integrations.harness import NO_LIMIT, History, Module, assert_identical, fit, scripted, selective
 from tests.models import Tiny
 
 
@@ -114,7 +114,7 @@ def test_the_rate_is_lowered_and_warmed_up_under_any_scheduler(schedule):
             optimizer = Recording(self.parameters(), 0.01)
             return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
 
-    rates, callback = [], stabilizer.EntropyCallback(2, "rescue")
+    rates, callback = [], stabilizer.EntropyCallback(2, "rescue", **NO_LIMIT)
     with scripted(3, 4), mock.patch.multiple(rescue, _MIN_WARMUP=4, _MAX_WARMUP=4):
         fit(build=lambda: Scheduled(selective()), count=13)
         fit(callback, build=lambda: Scheduled(selective()), count=13)
@@ -128,16 +128,17 @@ def test_the_rate_is_lowered_and_warmed_up_under_any_scheduler(schedule):
     assert callback.latest.lr == pytest.approx(rates[-1])
 
 
-def test_a_second_rescue_goes_back_to_where_sigma_reparam_began_and_keeps_it_on():
-    callback, history = stabilizer.EntropyCallback(2, "rescue"), History()
+def test_only_a_second_rescue_cuts_the_learning_rate_from_what_the_limit_let_through():
+    callback, scales = stabilizer.EntropyCallback(2, "rescue", on_event=lambda _: note()), []
+
+    def note():
+        scales.append(callback._monitor.latest.update_scale)
+
     with scripted(0, 4, 10):
-        module = fit(callback, history, count=16)
-    assert ["σReparam" in event.message for event in callback.events] == [False, True, False, False]
-    torch.testing.assert_close(history.before[11], history.before[5], atol=0, rtol=0)
-    (state,) = module.trainer.optimizers[0].param_groups[0]["sigma_reparam"][-1:]
-    assert state["step"].unique().tolist() == [5]
-    norms = torch.stack([torch.linalg.matrix_norm(b.attn.qkv.weight, 2) for b in module.net.blocks])
-    torch.testing.assert_close(norms, state["gamma"].flatten(), atol=1e-4, rtol=0)
+        fit(callback, count=16)
+    first, second = (event.message for event in callback.events if event.kind == "rescued")
+    assert "limit_updates is on, and the learning rate stays" in first and scales[-1] < 1
+    assert f"warms up over 30 steps to {0.01 * scales[-1] / 4:.3g}," in second
 
 
 def test_rescue_gives_up_and_stops_on_the_last_safe_weights():

@@ -25,7 +25,7 @@ def assert_complete(curves, run):
         assert set(curve) >= set(range(2, STEPS, 2))
         assert curve[latest.step] == pytest.approx(stats.entropy.mean().item())
     assert len(set(curves["stabilizer/log_id"].values())) == 1 and not curves["stabilizer/resumed_log_id"]
-    assert run.kinds == ["warning", "collapse", "rescued"]
+    assert run.kinds == ["warning", "limited", "collapse", "rescued"]
     for event in run.watcher.events:
         assert curves[f"stabilizer/event/{event.kind}"] == {event.step: 1}
         assert all(curves[f"event_{event.kind}/{layer}"] == {event.step: 1} for layer in event.layers)
@@ -94,7 +94,9 @@ def test_wandb(loop, wandb, tmp_path):
         table.writerows(rows)
     (verdict,) = stabilizer.diagnose(export)
     assert verdict.status == "rescued"
-    assert [(e.step, e.kind) for e in verdict.events] == [(e.step, e.kind) for e in run.watcher.events]
+    assert [(e.step, e.kind) for e in verdict.events] == [
+        (e.step, e.kind) for e in run.watcher.events if e.kind != "limited"
+    ]
 
 
 @pytest.mark.parametrize("loop", KINDS)

@@ -120,7 +120,11 @@ def rescued():
     with harness.scripted(11, 12):
         net = harness.selective()
         return Loop(
-            net, torch.optim.SGD(net.parameters(), 0.08), every_n_steps=2, on_collapse="rescue"
+            net,
+            torch.optim.SGD(net.parameters(), 0.08),
+            every_n_steps=2,
+            on_collapse="rescue",
+            **harness.NO_LIMIT,
         ).train(13)
 
 
@@ -145,14 +149,16 @@ def test_a_new_monitor_takes_the_limit_over_and_a_later_group_obeys_it():
     [
         (Run.plain, "repair", "rescue"),
         (Run.plain, "repair", "stop"),
-        (Run.lightning, "rescue", "warn"),
+        (Run.lightning, "repair", "warn"),
         (Run.trainer, "repair", "warn"),
     ],
 )
 def test_a_resume_keeps_the_lowered_rate_and_sigma_reparam_under_any_option(loop, first, then, tmp_path):
-    whole = Run(tmp_path / "whole", {"on_collapse": first}, steps=66, jump_at=8).train(loop)
+    whole = Run(tmp_path / "whole", {"on_collapse": first, **harness.NO_LIMIT}, steps=66, jump_at=8).train(
+        loop
+    )
     assert "σReparam now runs" in next(e.message for e in whole.watcher.events if e.kind.startswith("re"))
-    Run(tmp_path / "parts", {"on_collapse": first}, steps=60, jump_at=8).train(loop)
+    Run(tmp_path / "parts", {"on_collapse": first, **harness.NO_LIMIT}, steps=60, jump_at=8).train(loop)
     resumed = Run(tmp_path / "parts", {"on_collapse": then}, steps=66, jump_at=8).train(loop)
     assert resumed.watcher.events[-1:] == whole.watcher.events[-1:] and 0 < len(resumed.rates) < 66
     if loop is Run.trainer:  # whose batches depend on the number of steps
@@ -163,7 +169,7 @@ def test_a_resume_keeps_the_lowered_rate_and_sigma_reparam_under_any_option(loop
 
 def test_a_callback_finds_the_lowered_rate_under_the_key_of_another(tmp_path):
     second = stabilizer.EntropyCallback(5)
-    first = Run(tmp_path, {"on_collapse": "rescue"}, steps=45, jump_at=8)
+    first = Run(tmp_path, {"on_collapse": "repair", **harness.NO_LIMIT}, steps=45, jump_at=8)
     first.train(Run.lightning, callbacks=[second])
     resumed = Run(tmp_path, {}, steps=51, jump_at=8).train(Run.lightning)
     assert resumed.watcher.latest.lr == first.watcher.latest.lr < 4 * LR

@@ -5,6 +5,7 @@ import pytest
 import stabilizer
 from tests.diagnosis.logs import log
 from tests.integrations.faults import Loop
+from tests.integrations.harness import NO_LIMIT
 from tests.integrations.loops import Run
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
@@ -23,9 +24,9 @@ def test_no_message_advises_what_the_remedy_is_about_to_do(remedy, tmp_path):
         for e in Run(tmp_path, {"on_collapse": remedy}).plain().watcher.events
         if e.kind in ("warning", "collapse")
     )
-    assert warning.message.endswith(f'If an alarm follows, on_collapse="{remedy}" acts on it.')
+    assert warning.message.endswith(f'If an alarm follows, on_collapse="{remedy}" answers it.')
     assert (
-        alarm.message.endswith(f'on_collapse="{remedy}" acts on this now.') and "max_lr" not in alarm.message
+        alarm.message.endswith(f'on_collapse="{remedy}" answers this now.') and "max_lr" not in alarm.message
     )
 
 
@@ -37,7 +38,7 @@ def test_trouble_just_after_a_repair_is_not_dated_to_the_first_sample():
     assert "since the run was treated" in message and "first sample" not in message
 
 
-@pytest.mark.parametrize("options", [{"on_collapse": "rescue"}, {"max_lr": 0.002}])
+@pytest.mark.parametrize("options", [{"on_collapse": "rescue", **NO_LIMIT}, {"max_lr": 0.002}])
 def test_the_trainer_logs_the_learning_rate_that_was_applied(options, tmp_path):
     run = Run(tmp_path, options).trainer(logging_steps=1)
     logged = [

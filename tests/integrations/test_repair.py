@@ -10,12 +10,22 @@ import torch
 from torch.linalg import matrix_norm, svdvals
 
 import stabilizer
-from tests.integrations.harness import Module, assert_identical, loader, scripted, selective, trainer
+from stabilizer.detect import Detector
+from tests.integrations.harness import (
+    NO_LIMIT,
+    Module,
+    assert_identical,
+    harmed,
+    loader,
+    scripted,
+    selective,
+    trainer,
+)
 from tests.integrations.loops import KINDS, LOOPS, LR, STEPS, Run
 from tests.models import Tiny, batches, nothing_attached
 
 pytestmark = pytest.mark.filterwarnings("error:stabilizer")
-REPAIR = {"on_collapse": "repair"}
+REPAIR = {"on_collapse": "repair", **NO_LIMIT}  # tests/remedies has the gentler steps before these
 QKV = "blocks.0.attn.qkv.weight"
 
 
@@ -50,8 +60,9 @@ def train(net, optimizer, monitor, steps, *, loss=None):
 
 
 @pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
+def alarms_show_harm():
+    with mock.patch.object(Detector, "health", harmed):
+        yield
 
 
 @pytest.mark.parametrize("loop", LOOPS)
@@ -151,7 +162,7 @@ def test_the_trainer_resumes_a_repaired_run_exactly(tmp_path):
 def test_a_second_fit_keeps_sigma_reparam_on_in_its_new_optimizer():
     module, data = Module(), loader(batches(6))
     with scripted(1, 4):
-        (fitter := trainer(stabilizer.EntropyCallback(2, "repair"))).fit(module, data)
+        (fitter := trainer(stabilizer.EntropyCallback(2, **REPAIR))).fit(module, data)
         before, fitter.fit_loop.max_epochs = matrix_norm(module.net.head.weight, 2).item(), 2
         fitter.fit(module, data)
     steps = [batch["step"].unique().item() for batch in fitter.optimizers[0].param_groups[0]["sigma_reparam"]]
@@ -170,9 +181,9 @@ def test_a_state_of_sigma_reparam_that_nothing_acts_on_does_not_hinder_a_repair(
 
 def test_one_collapsed_layer_is_reset_if_the_model_is_known_not_to_be_pretrained():
     optimizer, warning = watched(net := Tiny(), on_collapse="warn")
-    train(net, optimizer, warning, range(12))
+    train(net, optimizer, warning, range(12), loss=2.0)
     net.blocks[0].attn.qkv.weight.data[:32] *= 60
-    assert train(net, optimizer, warning, range(12, 20))[-1] == "collapse"
+    assert train(net, optimizer, warning, range(12, 20), loss=2.0)[-1] == "collapse"
     _, monitor = watched(net, optimizer)
     monitor.load_state_dict(warning.state_dict())
     assert train(net, optimizer, monitor, range(20, 24))[-1] == "repaired" and entropy(monitor) > 0.8
@@ -249,19 +260,18 @@ def pretrained(net):
     return net
 
 
-def test_a_fine_tuning_run_that_is_sharp_from_the_start_is_stopped_and_not_reset():
+def test_a_fine_tuning_run_that_is_sharp_from_the_start_goes_on_and_is_not_reset():
     net = sharpen(pretrained(Tiny()))
     optimizer, monitor = watched(net, torch.optim.AdamW(net.parameters(), 0.0))
     before = copy.deepcopy(net)
     assert train(net, optimizer, monitor, range(9)) == ["warning", "collapse", "warning"]
-    assert monitor.should_stop and "sharp by design" in monitor.events[-1].message
+    assert not monitor.should_stop and "The weights are as they were" in monitor.events[-1].message
     assert_identical(net, before)
 
 
-@pytest.mark.parametrize("action", ["rescue", "repair"])
-def test_a_trained_model_with_nearly_uniform_attention_is_not_taken_for_a_new_one(action):
-    optimizer, monitor = watched(net := pretrained(Tiny()), on_collapse=action)
+def test_a_trained_model_with_nearly_uniform_attention_is_not_taken_for_a_new_one():
+    optimizer, monitor = watched(net := pretrained(Tiny()))
     train(net, optimizer, monitor, range(12))
     assert entropy(monitor) > 0.8
-    assert train(sharpen(net), optimizer, monitor, range(12, 20))[-1] in ("rescued", "repaired")
-    assert "reset to 1" not in monitor.events[-1].message
+    assert train(sharpen(net), optimizer, monitor, range(12, 20))[-2:] == ["collapse", "warning"]
+    assert "what a pretrained model has lost" in monitor.events[-1].message and entropy(monitor) < 0.3

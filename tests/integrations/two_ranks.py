@@ -19,7 +19,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import stabilizer
-from tests.integrations.harness import Module, loader, scripted, trainer
+from stabilizer.detect import Detector
+from tests.integrations.harness import NO_LIMIT, Module, harmed, loader, scripted, time_to_spare, trainer
 from tests.integrations.loops import ONSET, Run
 from tests.models import Block, Tiny, batches
 
@@ -100,7 +101,7 @@ def lightning_run(action, folder):
     module, callback = Module(Tiny()), stabilizer.EntropyCallback(2, action, snapshot_dir=folder / action)
     strategy = DDPStrategy(process_group_backend="gloo")
     data = [batch.chunk(2)[dist.get_rank()] for batch in batches(12)]
-    with scripted(5, 8):
+    with scripted(5, 8), time_to_spare():
         fitter = trainer(callback, devices=2, strategy=strategy, use_distributed_sampler=False)
         fitter.fit(module, loader(data))
     return (
@@ -114,10 +115,15 @@ def lightning_run(action, folder):
 def plain_run(options, spoil=lambda run, done: None):
     """Under DDP, with the real detector. Returns what each rank must agree on, and what only one does."""
     heard, written, raised = [], [], False
-    run = Run(None, options | {"on_event": heard.append}, before_step=lambda done: spoil(run, done))
+    run = Run(
+        None, options | NO_LIMIT | {"on_event": heard.append}, before_step=lambda done: spoil(run, done)
+    )
     model = DistributedDataParallel(run.net)
     try:
-        run.wrapped(model, run.optimizer, torch.Tensor.backward, lambda v, step: written.append(step), None)
+        with mock.patch.object(Detector, "health", harmed):
+            run.wrapped(
+                model, run.optimizer, torch.Tensor.backward, lambda v, step: written.append(step), None
+            )
     except stabilizer.CollapseError:
         raised = True
     said = run.watcher.events[-1].message
@@ -147,7 +153,8 @@ def failures(rank, folder):
 
 
 def trainer_run(action, folder):
-    run = Run(folder / "trainer", {"on_collapse": action}).trainer(ddp_backend="gloo")
+    with time_to_spare():
+        run = Run(folder / "trainer", {"on_collapse": action}).trainer(ddp_backend="gloo")
     return run.kinds, len(run.rates), run.watcher.checkpoint_path, run.net.state_dict()
 
 

@@ -34,8 +34,8 @@ def test_doubling_the_rate_collapses_and_every_remedy_helps(tmp_path, capsys):
     assert doubled["lr"] == repaired["lr"] == fixed["lr"] == limited["lr"] == 2 * baseline["lr"]
     assert doubled["final_loss"] >= 1.2 * baseline["final_loss"]
     assert max(repaired["final_loss"], fixed["final_loss"]) <= 0.95 * doubled["final_loss"]
-    assert list(map(alarms, results)) == [[], ["collapse"], ["collapse"], [], []]
-    assert repaired["events"][-1]["kind"] == "repaired" and repaired["max_logit"] < doubled["max_logit"] / 10
+    assert alarms(doubled)[-1] == "collapse" and not any(map(alarms, (baseline, repaired, fixed, limited)))
+    assert repaired["events"][0]["kind"] == "limited" and repaired["max_logit"] < doubled["max_logit"] / 10
 
     curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
     last = [curves.Scalars(tag)[-1].value for tag in curves.Tags()["scalars"] if "normalized_entropy/" in tag]

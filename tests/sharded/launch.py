@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.integrations.harness import time_to_spare
+
 
 def on_ranks(count, function, *args, backend="gloo"):
     """Each rank's ``function(folder, *args)``. The folder is shared."""
@@ -32,7 +34,8 @@ def _work(rank, count, port, folder, backend, function, args):
         settings |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     os.environ |= {name: str(value) for name, value in settings.items()}
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=count)
-    (folder / f"result-{rank}").write_bytes(pickle.dumps(function(folder, *args)))
+    with time_to_spare():
+        (folder / f"result-{rank}").write_bytes(pickle.dumps(function(folder, *args)))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -13,7 +13,7 @@ import stabilizer
 from stabilizer.distributed import rank
 from tests.integrations import harness
 from tests.sharded.decoder import STEPS, Block, Decoder, adam, loss_of, tokens
-from tests.sharded.scenarios import ACTIONS, scenario, without_sigma_reparam
+from tests.sharded.scenarios import ACTIONS, scenario, without_sigma_reparam, without_update_limit
 from tests.sharded.stacks import in_halves
 
 
@@ -71,7 +71,7 @@ def fsdp_runs(folder, accelerator):
 def assert_equal_one_process(runs):
     """Lightning makes the weights float32, whose rounding a collapsed run magnifies."""
     for action in ACTIONS:
-        with without_sigma_reparam():
+        with without_sigma_reparam(), without_update_limit():
             assert_ends_alike(runs[action], scenario(in_halves, action), rel=1e-3, atol=1e-3)
     assert runs["resumed"][0] == runs["repair"][0]
     assert runs["resumed"][1].loss == pytest.approx(runs["repair"][1].loss, rel=1e-6)

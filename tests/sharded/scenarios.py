@@ -105,6 +105,10 @@ def without_sigma_reparam():
     return mock.patch("stabilizer.remedies.recovery.RecoveryPolicy.select_for_reparam", lambda _: None)
 
 
+def without_update_limit():
+    return mock.patch("stabilizer.monitor.update_limit.UpdateLimitOption.switch_on", lambda *_, **__: False)
+
+
 def assert_alike(found, expected, *, exactly=False):
     """The same events and layers in the same order, and per-head statistics and losses to 1e-4."""
     assert not isinstance(found, str), found

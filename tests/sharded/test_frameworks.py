@@ -15,7 +15,7 @@ from tests.integrations import harness
 from tests.sharded.decoder import STEPS, Decoder, adam, loss_of, tokens
 from tests.sharded.launch import on_ranks
 from tests.sharded.lightning_fsdp import assert_ends_alike, assert_equal_one_process, fsdp_runs
-from tests.sharded.scenarios import ACTIONS, scenario, without_sigma_reparam
+from tests.sharded.scenarios import ACTIONS, scenario, without_sigma_reparam, without_update_limit
 from tests.sharded.stacks import alone, shard, split_heads, zero_config
 
 pytestmark = pytest.mark.sharded
@@ -143,7 +143,7 @@ def test_the_trainer_with_deepspeed_equals_one_process(stage, tmp_path):
     runs, shards = on_ranks(2, deepspeed_runs, stage)[0]
     assert len(shards) == 2
     for action in ACTIONS:
-        with without_sigma_reparam():
+        with without_sigma_reparam(), without_update_limit(), harness.time_to_spare():
             events, latest, _ = trainer_run(tmp_path, action)
         assert [(e.step, e.kind) for e in runs[action][0]] == [(e.step, e.kind) for e in events]
         assert events[3].kind in ("warning", "rescued", "repaired")

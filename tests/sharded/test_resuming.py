@@ -38,7 +38,8 @@ def test_stop_leaves_shards_that_any_number_of_ranks_can_resume(tmp_path):
     assert_alike(first, expected)
     assert list((tmp_path / "four").iterdir()) == [Path(path)] and len(list(Path(path).glob("*.distcp"))) == 4
     expected = resumed(alone, own_path)
-    assert 0 < min(expected["samples"]) <= ONSET and expected["events"] == []
+    assert 0 < min(expected["samples"]) <= ONSET
+    assert {event.kind for event in expected["events"]} <= {"warning"}  # an eighth of the jolt remains
     assert_alike(again, expected)
     assert_alike(resumed(alone, path), expected)
 
@@ -60,16 +61,15 @@ def test_stop_asks_for_a_saver_where_it_has_none(stack):
     assert all("Pass save_checkpoint=" in message for message in on_ranks(2, refusal, stack))
 
 
-def example(folder, *, kill=False):
-    """What it prints. ``kill`` ends every process at the first checkpoint after the repair."""
-    script = Path(__file__).parents[2] / "examples/sharded_training.py"
+def example(script, folder, *, kill=False):
+    """What it prints. ``kill`` ends every process at the first checkpoint after the remedy."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=4", "--standalone"]
     command += ["--local-addr=127.0.0.1", script, folder]
     said = ""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
         for line in launcher.stdout:
             said += line
-            if kill and "repaired:" in said and line.startswith("step "):
+            if kill and re.search("repaired:|limited:", said) and line.startswith("step "):
                 for process in [*psutil.Process(launcher.pid).children(recursive=True), launcher]:
                     process.kill()
                 break
@@ -77,10 +77,17 @@ def example(folder, *, kill=False):
     return said, dict(re.findall(r"^step (\d+): loss (\S+)$", said, re.MULTILINE))
 
 
-def test_the_example_is_repaired_and_resumes_exactly_after_a_kill(tmp_path):
-    said, whole = example(tmp_path / "whole")
-    assert "collapse:" in said and "σReparam now runs" in said
+@pytest.mark.parametrize(
+    ("option", "remedy"), [("False", "limit_updates on"), ("1e999", "σReparam now runs")]
+)
+def test_the_example_is_treated_and_resumes_exactly_after_a_kill(option, remedy, tmp_path):
+    source = (Path(__file__).parents[2] / "examples/sharded_training.py").read_text()
+    (script := tmp_path / "example.py").write_text(
+        source.replace('"repair")', f'"repair", limit_updates={option})')
+    )
+    said, whole = example(script, tmp_path / "whole")
+    assert remedy in said
     assert float(whole["120"]) < float(whole["40"])
-    _, before = example(tmp_path / "killed", kill=True)
-    _, after = example(tmp_path / "killed")
+    _, before = example(script, tmp_path / "killed", kill=True)
+    _, after = example(script, tmp_path / "killed")
     assert after and before.keys().isdisjoint(after) and before | after == whole

@@ -7,7 +7,14 @@ import pytest
 
 from tests.sharded.decoder import HEADS
 from tests.sharded.launch import on_ranks
-from tests.sharded.scenarios import UPDATE_LIMITS, assert_alike, scenario, scenarios, without_sigma_reparam
+from tests.sharded.scenarios import (
+    UPDATE_LIMITS,
+    assert_alike,
+    scenario,
+    scenarios,
+    without_sigma_reparam,
+    without_update_limit,
+)
 from tests.sharded.stacks import STACKS, alone, in_halves
 
 QUICK = ("fsdp2",)
@@ -25,8 +32,11 @@ def is_split(stack):
 
 
 @cache
-def one_process(name, layers, reparam, zero):
-    with nullcontext() if reparam else without_sigma_reparam():
+def one_process(name, layers, reparam, limit, zero):
+    with (
+        nullcontext() if reparam else without_sigma_reparam(),
+        nullcontext() if limit else without_update_limit(),
+    ):
         return scenario(in_halves if zero else partial(alone, layers=layers), name)
 
 
@@ -43,7 +53,8 @@ def run(request):
 def check(run, name):
     stack, ranks = run
     layers, reparam = 4 if "interleaved" in stack else 2, not is_flat(stack) and not is_split(stack)
-    expected = one_process(name, layers, reparam, stack.startswith("zero"))
+    limit = not is_flat(stack) and stack != "tensor by hand"
+    expected = one_process(name, layers, reparam, limit, stack.startswith("zero"))
     assert_alike(ranks[0][name], expected)
     for rank in ranks[1:]:
         assert_alike(rank[name], ranks[0][name], exactly=True)

@@ -53,7 +53,7 @@ def test_one_ranks_failure_hangs_nobody_and_all_agree(place):
     assert first["losses"] == second["losses"]
     assert "no room" in str([second["warnings"], second["events"]])
     if last := FAILURES[place][1]:
-        assert [event.kind for event in first["events"] if event.kind != "spike"][2] == last
+        assert [event.kind for event in first["events"] if event.kind not in ("spike", "limited")][2] == last
     else:  # half of the heads must not pass for the layer
         assert len(first["losses"]) == STEPS or first["events"][-1].kind == "warning"
         assert {stats.entropy for one in first["samples"].values() for stats in one.layers.values()} == {None}

@@ -88,3 +88,9 @@ def test_a_sample_knows_of_sigma_reparam():
     assert not sample_of(model, lambda: None).reparametrized
     stabilizer.sigma_reparam(model)
     assert sample_of(model, lambda: None).reparametrized
+
+
+def test_a_wrapped_matrix_has_no_size_since_it_is_divided_by_it():
+    model = stabilizer.sigma_reparam(torch.nn.Sequential(torch.nn.Linear(8, 8)))
+    signals = sample_of(model, lambda: model[0].weight_raw.mul_(2)).signals
+    assert signals == {"update_ratio": {"0": pytest.approx(1)}}

@@ -83,8 +83,8 @@ class Jolted(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.01)
 
 
-def fit_jolted(*callbacks, ckpt_path=None):
-    module, callback = Jolted(), stabilizer.EntropyCallback(2, "rescue")
+def fit_jolted(*callbacks, ckpt_path=None, **options):
+    module, callback = Jolted(), stabilizer.EntropyCallback(2, "rescue", **options)
     lightning.Trainer(
         accelerator="cpu",
         max_epochs=8,

@@ -3,13 +3,15 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 
 import stabilizer
-from tests.integrations.harness import Module, fit
+from stabilizer.detect import Detector
+from tests.integrations.harness import NO_LIMIT, Module, fit, harmed
 from tests.models import Tiny
 from tests.stored import runs
 
@@ -110,7 +112,9 @@ def test_an_alarm_that_stands_in_a_stored_state_is_said_again(cause, kind):
 
 
 def test_a_lightning_checkpoint_from_mid_rescue_rolls_back_to_the_snapshot_that_it_carries():
-    module, callback = runs.fit_jolted(ckpt_path=STORED / "mid-rescue.ckpt")
+    """Without an update limit, and where the loss shows harm, a rescue does what it did in that format."""
+    with mock.patch.object(Detector, "health", harmed):
+        module, callback = runs.fit_jolted(ckpt_path=STORED / "mid-rescue.ckpt", **NO_LIMIT)
     assert moments(callback.events) == EXPECTED["rescue_events"]
     assert "back at step 15" in callback.events[-1].message
     assert callback.latest.lr == pytest.approx(EXPECTED["rescue_lr"])

@@ -103,7 +103,10 @@ def test_it_goes_on_after_a_remedy(remedy, tmp_path):
     run.optimizer.register_step_post_hook(lambda *_: blow_up(None))
     run.plain()
     assert f"{remedy.removesuffix('e')}ed" in run.kinds and "collapse" in run.kinds
-    assert 0 < run.watcher.latest.update_scale < 1 and all(w.isfinite().all() for w in run.net.parameters())
+    assert (
+        run.watcher.latest.update_scale and run.rates[-1] < loops.LR / 4
+    )  # as it has failed under the limit
+    assert all(w.isfinite().all() for w in run.net.parameters())
 
 
 def told(scales, first_step=1000):
