@@ -13,13 +13,13 @@ from .stored_runs import checked_families, prepare_store
 def detect(
     family: Annotated[
         list[str] | None,
-        typer.Option(help="Only this family of runs. Can be repeated.", show_default="all small ones"),
+        typer.Option(help="Only this family of runs. Can be repeated.", show_default="the held-out ones"),
     ] = None,
     traces: Annotated[
         Path, typer.Option(help="Where runs are stored. Those already there are replayed, not trained.")
     ] = Path("logs/detect-traces"),
     rescue: Annotated[
-        bool, typer.Option(help="Train the runs with an alarm again, with rescue and with repair.")
+        bool, typer.Option(help="Train the runs again with rescue, repair and the recommended setting.")
     ] = True,
     faults: Annotated[
         bool, typer.Option("--faults", help="Inject bad batches and other faults, and score skip_bad_steps.")
@@ -34,18 +34,18 @@ def detect(
 
     from stabilizer.cli.output import new_folder, write_summary
 
-    from ..benchmarks.detection.families import FAMILIES, HELD_OUT, TUNING
-    from ..benchmarks.detection.report import mistake_table, outcome_table, remedy_table, rule_table
+    from ..benchmarks.detection import report
+    from ..benchmarks.detection.families import FAMILIES, HELD_OUT
     from ..benchmarks.detection.run import run
 
-    names = checked_families(family or TUNING | HELD_OUT, FAMILIES)
+    names = checked_families(family or HELD_OUT, FAMILIES)
     prepare_store(traces, out, option="--traces")
     folder = new_folder(out, name="bench-detect")
     summary = run(names, traces, rescue=rescue, jobs=jobs)
     write_summary(folder / "summary.json", summary)
-    rich.print(
-        rule_table(summary), "", outcome_table(summary), "", remedy_table(summary), "", mistake_table(summary)
-    )
+    treated = [report.remedy_table, report.recommended_table] if rescue else []
+    for table in (report.rule_table, report.outcome_table, *treated, report.mistake_table):
+        rich.print(table(summary), "")
     print(f"Summary: {folder / 'summary.json'}")
 
 

@@ -117,10 +117,9 @@ def test_the_command_treats_a_collapse_and_replays_without_training(tmp_path, mo
     run(*options, tmp_path / "first")
     fine, harmed = summary_in(tmp_path / "first")["runs"]
     assert (fine["label"], fine["events"], harmed["label"]) == ("fine", [], "harmed")
-    assert harmed["rescues"] and loss_recovered(harmed) > 0.3
-    assert harmed["repairs"] and loss_recovered(harmed, "repair") > 0.3
-    assert min(harmed["repairs_when_sick"], default=math.inf) > harmed["repairs"][0] + 30
-    assert fine["repaired_loss"] == fine["final_loss"]
+    for remedy in ("rescue", "repair", "recommended"):
+        assert harmed[f"{remedy}_events"] and loss_recovered(harmed, remedy) > 0.8
+    assert fine["repaired_loss"] == pytest.approx(fine["final_loss"], abs=1e-3)
 
     monkeypatch.setattr(families, "train", Mock(side_effect=RuntimeError("trained again")))
     run(*options, tmp_path / "second")
@@ -145,7 +144,7 @@ def test_the_large_family_trains_side_by_side_and_only_on_request(tmp_path, monk
     )
     with pytest.raises(LookupError):
         run(*options, tmp_path / "all")
-    assert "gpt" in asked.call_args.args[0] and not set(asked.call_args.args[0]) & set(families.ON_REQUEST)
+    assert "neox" in asked.call_args.args[0] and not set(asked.call_args.args[0]) & set(families.ON_REQUEST)
 
 
 def test_an_unknown_family_is_refused():

@@ -1,5 +1,6 @@
 """The benchmark's runs. A family is one model, task and schedule, trained at several rates and seeds."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from .models import (
     gpt1,
     gpt2,
     manual_tokens,
+    opt,
     pretrained,
     soft_capped,
     vit,
@@ -49,6 +51,7 @@ class Family:
     muon: bool = False
     raised_from: float | None = None  # the rate at first; the run's own rate holds after that
     raised_share: float = 0.5  # of the steps, before the rate changes
+    raised_over: int = 1  # steps, in equal factors
     held_out: Callable[[], Tensor] | None = None  # [sequences, tokens], whose loss is then the final one
     needs: str | None = None  # an optional package
 
@@ -65,9 +68,15 @@ class Family:
         if self.raised_from is None or (raised_at := self.raised_at) is None:
             return warmup_cosine(self.steps, warmup=self.warmup)
         early, late = self.raised_from / lr, warmup_cosine(max(self.steps - raised_at, 1), warmup=0)
-        return lambda step: (
-            early * min(1, (step + 1) / self.warmup) if step < raised_at else late(step - raised_at)
-        )
+
+        def factor(step: int) -> float:
+            if step < raised_at:
+                return early * min(1, (step + 1) / self.warmup)
+            return late(step - raised_at) * math.pow(
+                early, max(1 - (step + 1 - raised_at) / self.raised_over, 0)
+            )
+
+        return factor
 
     def train(self, lr: float, seed: int, monitor: "stabilizer.EntropyCallback") -> TrainingResult:
         model, task = build_model(self.model, seed, reparam=self.reparam), self.task()
@@ -108,16 +117,16 @@ def _digits() -> Task:
     return Classify(*digits())
 
 
-def fine_tuning(name: str, seed: int) -> Family:
+def fine_tuning(name: str, seed: int, *, lora: bool = False) -> Family:
     return Family(
-        model=partial(pretrained, name),
+        model=partial(pretrained, name, lora=lora),
         task=lambda: NextToken(split_text(manual_tokens(name)[1])[0], 64, 2),
         held_out=lambda: split_text(manual_tokens(name)[1])[1].unfold(1, 65, 192).flatten(0, 1),
-        rates=(1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3),
+        rates=(3e-4, 1e-3, 3e-3, 1e-2, 3e-2) if lora else (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3),
         seeds=(seed,),
         steps=80,
         warmup=10,
-        needs="transformers",
+        needs="peft" if lora else "transformers",
     )
 
 
@@ -125,6 +134,8 @@ _copy, _reverse = partial(Copy, length=16), partial(Reverse, length=16)
 _toy = partial(gpt, vocab=32, length=16, layers=2)
 _pre, _post = partial(Encoder, pre_norm=True), partial(Encoder, pre_norm=False)
 _LOW, _HIGH = _doublings(0.002), _doublings(0.008)
+_text_family = partial(Family, task=_text, seeds=(11, 12))
+_llama = partial(_text_family, model=decoder, needs="transformers")
 _LATE: dict[str, Any] = {"steps": 2000, "raised_from": 0.008, "raised_share": 0.8}
 _LATE["rates"] = 0.008, 0.032, 0.064, 0.128, 0.512
 
@@ -170,24 +181,20 @@ TUNING = {
     ),
     "pythia-70m": fine_tuning("EleutherAI/pythia-70m", 0),
     "pythia-70m-no-warmup": replace(fine_tuning("EleutherAI/pythia-70m", 1), warmup=0),
-}
-
-_held_out_family = partial(Family, task=_text, seeds=(11, 12))
-_llama = partial(_held_out_family, model=decoder, needs="transformers")
-HELD_OUT = {
-    "encoder": _held_out_family(model=_pre),
-    "encoder-reparam": _held_out_family(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
-    "encoder-raised": _held_out_family(model=_pre, rates=_HIGH, raised_from=0.008),
-    "gpt-reverse": _held_out_family(model=_toy, task=_reverse),
+    "pythia-14m": replace(fine_tuning("EleutherAI/pythia-14m", 0), seeds=(0, 1, 2)),
+    "pythia-14m-lora": replace(fine_tuning("EleutherAI/pythia-14m", 0, lora=True), seeds=(0, 1)),
+    "gpt-creeping": Family(model=gpt, task=_text, rates=_HIGH, seeds=(0,), raised_from=0.008, raised_over=60),
+    "encoder": _text_family(model=_pre),
+    "encoder-reparam": _text_family(model=_post, rates=_HIGH, seeds=(11,), reparam=True),
+    "encoder-raised": _text_family(model=_pre, rates=_HIGH, raised_from=0.008),
+    "gpt-reverse": _text_family(model=_toy, task=_reverse),
     "llama": _llama(),
     "llama-copy": _llama(model=partial(decoder, vocab=32, layers=2), task=_copy),
     "llama-raised": _llama(rates=_HIGH, raised_from=0.008),
     "llama-long": _llama(model=partial(decoder, layers=2), seeds=(11,), steps=4000, warmup=400),
-    "gpt1": _held_out_family(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
-    "encoder-dropout": _held_out_family(
-        model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)
-    ),
-    "gpt2": _held_out_family(model=gpt2, task=_prose, needs="transformers"),
+    "gpt1": _text_family(model=gpt1, rates=_doublings(0.004, 5), needs="transformers"),
+    "encoder-dropout": _text_family(model=partial(_post, layers=4, dropout=0.1), rates=_doublings(0.004, 5)),
+    "gpt2": _text_family(model=gpt2, task=_prose, needs="transformers"),
     "llama-muon": _llama(muon=True),
     "qwen3": _llama(model=partial(decoder, "qwen3"), rates=_HIGH),
     "gemma2": _llama(model=partial(soft_capped, "gemma2"), rates=_HIGH),
@@ -195,6 +202,28 @@ HELD_OUT = {
     "llama-12-layers": _llama(model=partial(decoder, layers=12), seeds=(11,)),
     "llama-late": _llama(model=partial(decoder, layers=2), seeds=(11,), **_LATE),
     "distilgpt2": fine_tuning("distilbert/distilgpt2", 11),
+}
+
+# No run of these has led to a change in the rule or in a remedy.
+_new = partial(Family, task=_text, rates=_doublings(0.004), seeds=(21, 22), needs="transformers")
+_neox, _phi = partial(decoder, "gpt_neox"), partial(decoder, "phi")
+_RAISED: dict[str, Any] = {"rates": (0.008, 0.016, 0.064, 0.128, 0.256), "raised_from": 0.008}
+HELD_OUT = {
+    "neox": _new(model=_neox),
+    "phi": _new(model=_phi, task=_prose),
+    "olmo2": _new(model=partial(decoder, "olmo2"), seeds=(21,)),
+    "gemma3": _new(model=partial(decoder, "gemma3_text", query_pre_attn_scalar=8, layers=2), seeds=(21,)),
+    "gemma2-prose": _new(model=partial(soft_capped, "gemma2"), task=_prose, seeds=(21,)),
+    "opt-post": _new(model=partial(opt, pre_norm=False), rates=_doublings(0.002, 5)),
+    "opt-muon": _new(model=partial(opt, pre_norm=True), rates=_HIGH[:5], seeds=(21,), muon=True),
+    "neox-reparam": _new(model=_neox, rates=_HIGH[1:], seeds=(21,), reparam=True),
+    "phi-reverse": _new(model=partial(_phi, vocab=32, layers=2), task=_reverse, seeds=(21,)),
+    "vit-48": _new(model=partial(vit, layers=4, width=48, heads=4), task=_digits, steps=300, needs="sklearn"),
+    "neox-raised": _new(model=_neox, **_RAISED),
+    "phi-creeping": _new(model=_phi, raised_over=60, **_RAISED),
+    "neox-late": _new(model=partial(_neox, layers=2), seeds=(21,), raised_over=100, **_LATE),
+    "pythia-31m": replace(fine_tuning("EleutherAI/pythia-31m", 21), seeds=(21, 22)),
+    "distilgpt2-lora": fine_tuning("distilbert/distilgpt2", 21, lora=True),
 }
 
 # For a GPU, and so only on request: 25 million parameters, on 8,192 bytes a step.

@@ -68,6 +68,11 @@ def experts(kind: str) -> nn.Module:
     return decoder(kind, num_local_experts=4, num_experts_per_tok=2, intermediate_size=48)
 
 
+def opt(*, pre_norm: bool) -> nn.Module:
+    """With learned positions, ReLU and dropout."""
+    return decoder("opt", ffn_dim=128, word_embed_proj_dim=32, do_layer_norm_before=pre_norm)
+
+
 def bert() -> nn.Module:
     """Post-LN, with dropout, as a causal language model of four layers at width 32."""
     from transformers import BertConfig, BertLMHeadModel
@@ -101,7 +106,7 @@ def manual_tokens(name: str) -> tuple[Tensor, Tensor]:
     return torch.tensor(ids).unique(return_inverse=True)
 
 
-def pretrained(name: str) -> nn.Module:
+def pretrained(name: str, *, lora: bool = False) -> nn.Module:
     """A pretrained model, less the vocabulary that the manual never uses: that is most of a step's cost."""
     from transformers import AutoModelForCausalLM
 
@@ -110,4 +115,9 @@ def pretrained(name: str) -> nn.Module:
     tables = {id(m.weight): m.weight for m in (model.get_input_embeddings(), model.get_output_embeddings())}
     for weight in tables.values():  # one, if they are tied
         weight.data = weight.data[used]
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        settings = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", fan_in_fan_out="gpt2" in name)
+        model = get_peft_model(model, settings)
     return model

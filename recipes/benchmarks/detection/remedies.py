@@ -1,4 +1,4 @@
-"""Train a run that raised an alarm again, with each remedy, which changes nothing until that alarm."""
+"""Train a run again with each remedy, and with the recommended setting."""
 
 import hashlib
 import json
@@ -10,62 +10,84 @@ from typing import Any
 import stabilizer
 from stabilizer.cli.output import write_summary
 from stabilizer.errors import InputError
+from stabilizer.records import ALARMS, STREAKS
 
+from ..faults.scenarios import BAD_BATCHES, LR_JUMPS, STARTS, UNDER_FAULTS, Scenario
+from ..faults.scenarios import FAMILIES as FAULT_FAMILIES
+from ..faults.training import RECOMMENDED, Run, train_run
 from .families import FAMILIES
-from .scores import REMEDIES, Row, first_alarm
+from .scores import REMEDIES, Row
 
-_STEPS_BEFORE_MONITORING = 30  # steps after the alarm, before a monitor first meets the run
-
-
-class _LateCallback(stabilizer.EntropyCallback):
-    """Sees nothing before ``step``, like a callback added to a run whose only checkpoint has collapsed."""
-
-    def __init__(self, step: int) -> None:
-        super().__init__(on_collapse="repair")
-        self.begins = step
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        pass
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if batch_idx == self.begins:
-            super().on_train_start(trainer, pl_module)
-        if batch_idx >= self.begins:
-            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-
-    def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if batch_idx >= self.begins:
-            super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "rescue": {"on_collapse": "rescue"},
+    "repair": {"on_collapse": "repair"},
+    "recommended": RECOMMENDED,
+}
+_BAD_STEPS = 10  # in a row
+_DECIDING_CODE = ("bad_steps", "detect", "remedies", "reparam", "monitor", "update_limit")
 
 
-def train_with_remedy(row: Row, remedy: str, store: Path) -> Row:
-    """Return a run's final loss under one of the ``REMEDIES``, and the steps at which that acted.
+def treated(row: Row, store: Path) -> Row:
+    """Return a run's final loss and events under each of the ``REMEDIES``. Stored ones are not trained.
 
-    The run is trained again only if it raised an alarm, and its result is not yet in ``store``.
+    Runs with no label get only the recommended setting, and that is only for each family's first seed.
     """
-    name, lr, seed, alarm = row["family"], row["lr"], row["seed"], first_alarm(row)
-    loss_key, steps_key = REMEDIES[remedy]
-    if alarm is None:
-        return {} if remedy == "repair_when_sick" else {loss_key: row["final_loss"]}
-    if row["label"] == "between":
-        return {}
+    family, found = FAMILIES[row["family"]], {}
+    if row["label"] != "between":
+        found["rescue"] = _result(row, "rescue", store)
+        # Until an alarm, the two do the same to a new model.
+        is_same = family.held_out is None and not any(kind in ALARMS for _, kind in found["rescue"]["events"])
+        found["repair"] = found["rescue"] if is_same else _result(row, "repair", store)
+    if row["seed"] == family.seeds[0]:
+        found["recommended"] = _result(row, "recommended", store)
+    return {
+        key: one[part] for name, one in found.items() for key, part in zip(REMEDIES[name], one, strict=True)
+    }
+
+
+def under_faults(name: str, store: Path) -> list[Row]:
+    """Return how far above a clean run the recommended setting ends, after each fault in this family."""
+    if name not in UNDER_FAULTS:
+        return []
+    family = FAULT_FAMILIES[name]
+
+    def loss(method: str, scenario: Scenario) -> float:
+        path = (
+            store
+            / f"fault_{name}_{'_'.join(map(str, scenario)).replace(' ', '-')}_{method}-{_version()}.json"
+        )
+        if not path.exists():
+            result = train_run(Run(name, family.seeds[0], method, scenario))
+            write_summary(path, {"final_loss": result["loss"], "events": []})
+        return float(_read(path)["final_loss"])
+
+    lengths = dict.fromkeys(BAD_BATCHES, _BAD_STEPS) | {
+        kind: min(n, family.steps) for kind, (_, n) in LR_JUMPS.items()
+    }
+    rows = []
+    for kind, length in lengths.items():
+        clean = loss("nothing", Scenario(length=_BAD_STEPS * (kind in BAD_BATCHES)))  # as many good batches
+        for start in STARTS:
+            excess = loss("recommended", Scenario(kind, start, int(length))) / clean - 1
+            rows.append({"family": name, "fault": kind, "start": start, "excess": round(excess, 4)})
+    return rows
+
+
+def _result(row: Row, remedy: str, store: Path) -> Row:
+    name, lr, seed = row["family"], row["lr"], row["seed"]
     path = store / f"{name}_{lr:g}_{seed}.{remedy}-{_version()}.json"
     if not path.exists():
-        is_late = remedy == "repair_when_sick"
-        monitor = (
-            _LateCallback(alarm + _STEPS_BEFORE_MONITORING)
-            if is_late
-            else stabilizer.EntropyCallback(on_collapse=remedy)
-        )
-        trained = FAMILIES[name].train(lr, seed, monitor)
-        steps = [event.step for event in trained.events if event.kind in ("rescued", "repaired")]
-        write_summary(path, {"final_loss": trained.final_loss, "steps": steps})
+        trained = FAMILIES[name].train(lr, seed, stabilizer.EntropyCallback(**_OPTIONS[remedy]))
+        events = [[event.step, event.kind] for event in trained.events if event.kind not in STREAKS]
+        write_summary(path, {"final_loss": trained.final_loss, "events": events})
+    return _read(path)
+
+
+def _read(path: Path) -> Row:
     try:
         stored = json.loads(path.read_bytes())
         loss = math.inf if stored["final_loss"] is None else round(stored["final_loss"], 5)
-        return {loss_key: loss, steps_key: stored["steps"]}
+        return {"final_loss": loss, "events": stored["events"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {path} ({error}). Delete it to train it again.") from error
 
@@ -73,6 +95,6 @@ def train_with_remedy(row: Row, remedy: str, store: Path) -> Row:
 @cache
 def _version() -> str:
     """Hash the code that decides a remedy, since a change to it makes the stored results stale."""
-    root, parts = Path(stabilizer.__file__).parent, ("detect", "remedies", "reparam", "monitor")
-    files = sorted(file for part in parts for file in root.glob(f"{part}/*.py"))
+    root = Path(stabilizer.__file__).parent
+    files = sorted(file for part in _DECIDING_CODE for file in root.glob(f"{part}/*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

@@ -32,20 +32,26 @@ def outcome_table(summary: dict[str, Any]) -> Table:
 
 def remedy_table(summary: dict[str, Any]) -> Table:
     table = Table("Median (range), runs", *_PARTS.values(), title="Lost loss won back")
-    both = [
+    lines = [
         ("all harmed runs", "won_back", ".0%"),
-        ("those with an alarm", "after_an_alarm", ".0%"),
         *((f"  {onset}", onset, ".0%") for onset in ONSETS),
         ("cost after a false alarm", "cost_to_fine_runs_with_an_alarm", "+.1%"),
+        ("cost to a fine run with any event", "cost_to_fine_runs_with_an_event", "+.1%"),
     ]
-    unhealthy = [
-        ("those with an alarm", "after_an_alarm", ".0%"),
-        ("where it acted", "where_it_acted", ".0%"),
-    ]
-    for remedy, lines in [("rescue", both), ("repair", both), ("repair_when_sick", unhealthy)]:
-        table.add_row(remedy.replace("_", " ").capitalize(), style="bold")
+    for remedy in ("rescue", "repair"):
+        table.add_row(remedy.capitalize(), style="bold")
         for title, key, style in lines:
             table.add_row(f"  {title}", *(_spread(summary[part][remedy][key], style) for part in _PARTS))
+    return table
+
+
+def recommended_table(summary: dict[str, Any]) -> Table:
+    table = Table(
+        "Runs", "Loss above the best: median (range), runs", "Within 2%", title="The recommended setting"
+    )
+    for part, title in _PARTS.items():
+        for name, spread in summary[part]["recommended"].items():
+            table.add_row(f"{title}: {name}", _spread(spread, "+.1%"), str(spread["within_2_percent"]))
     return table
 
 

@@ -12,8 +12,8 @@ from tqdm import tqdm
 import stabilizer
 
 from .families import FAMILIES, TUNING
-from .remedies import train_with_remedy
-from .scores import REMEDIES, Row, score, totals
+from .remedies import treated, under_faults
+from .scores import Row, score, totals
 from .traces import FORMAT, INTERVAL, Trace
 
 
@@ -29,13 +29,16 @@ def run(names: Sequence[str], store: Path, *, rescue: bool, jobs: int = 1) -> di
         family = FAMILIES[name]
         for row in score([_trace(name, lr, seed, store) for lr in family.rates]):
             row |= {"held_out": name not in TUNING, "raised_at": family.raised_at, "onset": family.onset}
-            for remedy in REMEDIES if rescue else ():
-                row |= train_with_remedy(row, remedy, store)
-            rows.append(row)
+            rows.append(row | treated(row, store) if rescue else row)
+    faults = [row for name in names if rescue for row in under_faults(name, store)]
     parts = {"held_out": True, "tuning": False}
     return {
-        **{part: totals([row for row in rows if row["held_out"] == held]) for part, held in parts.items()},
+        **{
+            part: totals([row for row in rows if row["held_out"] == held], faults if held else [])
+            for part, held in parts.items()
+        },
         "runs": rows,
+        "faults": faults,
     }
 
 

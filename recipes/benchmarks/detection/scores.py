@@ -7,16 +7,16 @@ from typing import Any
 
 from stabilizer.records import ALARMS
 
-from ...experiments.harm import classify_harm
+from ...experiments.harm import MAX_FINE_GAP, classify_harm
 from .rules import RULES, stabilizer_rule
 from .traces import Trace
 
 INTERVALS = (5, 10, 20, 50)
 Row = dict[str, Any]
-REMEDIES = {  # a row's keys for the final loss, and for the steps at which the remedy acted
-    "rescue": ("rescued_loss", "rescues"),
-    "repair": ("repaired_loss", "repairs"),
-    "repair_when_sick": ("repaired_when_sick_loss", "repairs_when_sick"),
+REMEDIES = {  # a row's keys for the final loss, and for the events
+    "rescue": ("rescued_loss", "rescue_events"),
+    "repair": ("repaired_loss", "repair_events"),
+    "recommended": ("recommended_loss", "recommended_events"),
 }
 ONSETS = ("early", "late", "pretrained")
 
@@ -34,6 +34,7 @@ def score(traces: Sequence[Trace]) -> list[Row]:
                 "steps": len(trace.losses),
                 "final_loss": round(trace.final_loss, 5),
                 "best_loss": round(best.final_loss, 5),
+                "best_lr": best.lr,
                 "label": classify_harm(trace.final_loss, trace.lr, best=best.final_loss, best_lr=best.lr),
                 "events": [[event.step, event.kind] for event in trace.events()],
                 "alarms": {rule: step for rule, first in RULES.items() if (step := first(trace)) is not None},
@@ -43,7 +44,7 @@ def score(traces: Sequence[Trace]) -> list[Row]:
     return rows
 
 
-def totals(rows: Sequence[Row]) -> dict[str, Any]:
+def totals(rows: Sequence[Row], faults: Sequence[Row]) -> dict[str, Any]:
     """Count the runs, and those with an alarm, by label, and sum up the timing and the remedies."""
 
     def count(flagged: Sequence[Row]) -> dict[str, int]:
@@ -58,7 +59,8 @@ def totals(rows: Sequence[Row]) -> dict[str, Any]:
             for i, every in enumerate(INTERVALS)
         },
         "timing": _timing([row for row in rows if row["label"] == "harmed" and first_alarm(row) is not None]),
-        **{remedy: _remedy(rows, remedy) for remedy in REMEDIES},
+        **{remedy: _remedy(rows, remedy) for remedy in ("rescue", "repair")},
+        "recommended": _recommended(rows, faults),
     }
 
 
@@ -86,28 +88,51 @@ def _timing(caught: Sequence[Row]) -> dict[str, Any]:
 
 
 def _remedy(rows: Sequence[Row], remedy: str) -> dict[str, Any]:
-    """Sum up a remedy. ``won_back`` is over all harmed runs, also those that it left alone."""
-    loss, steps = REMEDIES[remedy]
-    known = [row for row in rows if loss in row]
-    harmed = [row for row in known if row["label"] == "harmed"]
-    alarmed = [row for row in harmed if first_alarm(row) is not None]
+    """Sum up a remedy over all harmed runs, also those that it left alone, and over the fine ones."""
+    loss, events = REMEDIES[remedy]
+    harmed, fine = (
+        [row for row in rows if loss in row and row["label"] == label] for label in ("harmed", "fine")
+    )
 
     def shares(chosen: Sequence[Row]) -> dict[str, float] | None:
         return _spread([share for row in chosen if (share := loss_recovered(row, remedy)) is not None])
 
-    costs = [
-        row[loss] / row["final_loss"] - 1
-        for row in known
-        if row["label"] == "fine" and first_alarm(row) is not None and row["final_loss"]
-    ]
+    def costs(chosen: Sequence[Row]) -> dict[str, float] | None:
+        return _spread([_excess(row[loss], row["final_loss"]) for row in chosen])
+
+    alarmed = [row for row in fine if first_alarm(row) or any(kind in ALARMS for _, kind in row[events])]
     return {
         "won_back": shares(harmed),
-        "after_an_alarm": shares(alarmed),
-        "where_it_acted": shares([row for row in alarmed if row[steps]]),
-        **{onset: shares([row for row in alarmed if row["onset"] == onset]) for onset in ONSETS},
-        "ended_worse": sum(row[loss] > row["final_loss"] for row in alarmed),
-        "cost_to_fine_runs_with_an_alarm": _spread(costs),
+        **{onset: shares([row for row in harmed if row["onset"] == onset]) for onset in ONSETS},
+        "ended_worse": sum(row[loss] > row["final_loss"] for row in harmed),
+        "cost_to_fine_runs_with_an_alarm": costs(alarmed),
+        "cost_to_fine_runs_with_an_event": costs([row for row in fine if row[events]]),
+        "fine_runs_unchanged": sum(not row[events] for row in fine),
     }
+
+
+def _recommended(rows: Sequence[Row], faults: Sequence[Row]) -> dict[str, Any]:
+    """Compare each run with the best plain one or, below the best learning rate, with its own plain run."""
+    groups: dict[str, list[float]] = {}
+    for row in (row for row in rows if "recommended_loss" in row):
+        is_low = row["lr"] <= row["best_lr"]
+        excess = _excess(row["recommended_loss"], row["final_loss"] if is_low else row["best_loss"])
+        groups.setdefault("good rate" if is_low else f"too high, {row['onset']}", []).append(excess)
+    for row in faults:
+        groups.setdefault("jump" if "jump" in row["fault"] else "bad batches and NaN", []).append(
+            row["excess"]
+        )
+    groups["all"] = [excess for group in groups.values() for excess in group]
+    return {
+        name: {**spread, "within_2_percent": sum(excess <= MAX_FINE_GAP for excess in group)}
+        for name, group in groups.items()
+        if (spread := _spread(group))
+    }
+
+
+def _excess(loss: float, reference: float) -> float:
+    """Return how much higher a loss is: as a share, or in nats for a reference below 1, as the labels are."""
+    return (loss - reference) / max(reference, 1)
 
 
 def _spread(values: Sequence[float]) -> dict[str, float] | None:

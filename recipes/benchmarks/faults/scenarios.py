@@ -24,7 +24,11 @@ HELD_OUT = {
     "gpt2": on_split_text("gpt2", 0.008, layout=False),
     "mixtral": on_split_text("mixtral", 0.004),
 }
-FAMILIES = TUNING | HELD_OUT
+UNDER_FAULTS = {  # the alarm's held-out families in which the recommended setting meets faults
+    "neox": on_split_text("neox", 0.004),
+    "opt-post": on_split_text("opt-post", 0.002),
+}
+FAMILIES = TUNING | HELD_OUT | UNDER_FAULTS
 
 BAD_BATCHES = ("nan", "infinite", "random tokens", "repeated token", "shuffled labels")
 DATA_CHANGES = ("half of it code", "a cipher")

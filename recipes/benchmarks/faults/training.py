@@ -35,7 +35,9 @@ METHODS = {
     "six_sigma": "Mean + 6 standard deviations of 128 steps",
     "oracle": "Leaving out exactly the bad steps",
 }
-_MONITORED = ("skip", "nothing")  # Under its default options, the monitor changes nothing.
+RECOMMENDED: dict[str, Any] = {"limit_updates": True, "skip_bad_steps": True, "on_collapse": "rescue"}
+# The monitor's options. Under its defaults it changes nothing.
+_MONITORED = {"skip": {"skip_bad_steps": True}, "nothing": {}, "recommended": RECOMMENDED}
 
 
 class Run(NamedTuple):
@@ -82,7 +84,7 @@ def train_run(run: Run) -> dict[str, Any]:
     monitor, rule, skipped = None, SixSigmaRule(), 0
     if run.method in _MONITORED:
         monitor = stabilizer.AttentionMonitor(
-            model, optimizer=optimizer, loss_fn=loss_of, skip_bad_steps=run.method == "skip"
+            model, optimizer=optimizer, loss_fn=loss_of, total_steps=family.steps, **_MONITORED[run.method]
         )
     for step in range(family.steps):
         is_faulty = step in faulty

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..detection.families import HELD_OUT, on_split_text
+from ..detection.families import TUNING, on_split_text
 from ..detection.models import decoder
 
 SEEDS = (11, 12, 13)
@@ -36,6 +36,6 @@ LARGE = {
     "llama-width-512": replace(
         on_split_text("llama", 0.001, batch_size=8), model=_wide_llama, steps=300, warmup=30
     ),
-    "distilgpt2": replace(HELD_OUT["distilgpt2"], rates=(0.0002,)),
+    "distilgpt2": replace(TUNING["distilgpt2"], rates=(0.0002,)),
 }
 FAMILIES = SMALL | LARGE
