@@ -235,8 +235,8 @@ def test_where_sigma_reparam_is_not_added_the_cap_and_the_lower_rate_still_apply
     elif setup == "in the optimizer":
         stabilizer.sigma_reparam(net, optimizer=optimizer)
     _, monitor = watched(net, optimizer)
+    healthy = matrix_norm(net.blocks[0].attn.qkv.weight, 2).item()  # so early, the start is the safe state
     train(net, optimizer, monitor, range(12))
-    healthy = matrix_norm(net.blocks[0].attn.qkv.weight, 2).item()
     with torch.no_grad():
         for block in net.blocks:
             getattr(block.attn.qkv, "weight_gamma" if setup == "wrapped" else "weight").mul_(60)

@@ -144,6 +144,7 @@ def test_an_accelerator_is_not_waited_for_after_the_first_step(monkeypatch):
     monkeypatch.setattr(devices, "_HOST_DEVICES", ())
     monkeypatch.setattr(devices, "without_dispatch_modes", torch.no_grad)
     model = sigma_reparam(nn.Sequential(nn.Linear(160, 160), nn.Linear(160, 4)))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda vector: [one.item() for one in vector])  # a read too
     optimizer, counts = torch.optim.SGD(model.parameters(), 0.1), []
     for _ in range(3):
         with Reads() as reads:
