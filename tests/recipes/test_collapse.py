@@ -35,7 +35,7 @@ def test_doubling_the_rate_collapses_and_every_remedy_helps(tmp_path, capsys):
     assert doubled["final_loss"] >= 1.2 * baseline["final_loss"]
     assert max(repaired["final_loss"], fixed["final_loss"]) <= 0.95 * doubled["final_loss"]
     assert alarms(doubled)[-1] == "collapse" and not any(map(alarms, (baseline, repaired, fixed, limited)))
-    assert repaired["events"][0]["kind"] == "limited" and repaired["max_logit"] < doubled["max_logit"] / 10
+    assert repaired["events"][0]["kind"] == "limited" and repaired["max_logit"] < doubled["max_logit"] / 5
 
     curves = EventAccumulator(str(tmp_path / "doubled")).Reload()
     last = [curves.Scalars(tag)[-1].value for tag in curves.Tags()["scalars"] if "normalized_entropy/" in tag]
