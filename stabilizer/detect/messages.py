@@ -73,6 +73,8 @@ def describe(kind: str, symptom: Symptom, sample: Sample, history: History, *, a
             if symptom.cause == "loss"
             else "Check the targets, the loss function and the precision: bf16 overflows less than fp16."
         )
+    if alarm:
+        return _alarm(kind, symptom.layers, what, sample, facts, advice)
     return Event(sample.step, kind, symptom.layers, _sentences(what, sample, facts, advice))
 
 
@@ -86,13 +88,11 @@ def still_standing(kind: str, since: int, layers: Sequence[str], sample: Sample,
         _change("loss", baseline.loss, now.loss),
     ]
     advice = _advice(sample, history, stuck=history.stuck_loss is not None)
-    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, advice))
+    return _alarm(kind, layers, what, sample, facts, advice)
 
 
 def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     """Say which weights to go back to. A run that is ``stuck`` was so long before it showed."""
-    if sample.remedy:
-        return _unless_treated("", sample)
     if sample.cause in DATA_CAUSES and history.safe_age is not None and history.first_step is not None:
         fault = "Bad batches have" if sample.cause == "data" else "A step that does not repeat has"
         return (
@@ -116,9 +116,12 @@ def _advice(sample: Sample, history: History, *, stuck: bool) -> str:
     return advice
 
 
-def _unless_treated(advice: str, sample: Sample) -> str:
-    """A remedy's own event follows the alarm, and says what to do if it cannot help."""
-    return f'on_collapse="{sample.remedy}" answers this now.' if sample.remedy else advice
+def _alarm(
+    kind: str, layers: Sequence[str], what: str, sample: Sample, facts: Sequence[str], advice: str
+) -> Event:
+    """Make an alarm's event. A remedy's own event follows it, and takes the place of the ``advice``."""
+    advice = f'on_collapse="{sample.remedy}" answers this now.' if sample.remedy else advice
+    return Event(sample.step, kind, tuple(layers), _sentences(what, sample, facts, advice))
 
 
 def _since_when(sample: Sample) -> str:
@@ -138,12 +141,7 @@ def nan_attention(layers: Sequence[str], sample: Sample, history: History) -> Ev
     earlier = history.recent.logits.get(first)
     facts = [] if earlier is None else [f"its max logit had been {format_number(earlier)}"]
     advice = "Check that layer's inputs, and resume from an earlier checkpoint, in bf16 or at a lower rate."
-    return Event(
-        sample.step,
-        "non_finite",
-        tuple(layers),
-        _sentences(what, sample, facts, _unless_treated(advice, sample)),
-    )
+    return _alarm("non_finite", layers, what, sample, facts, advice)
 
 
 def nan_weights(sample: Sample) -> Event:
@@ -153,26 +151,21 @@ def nan_weights(sample: Sample) -> Event:
     advice = (
         "Resume from an earlier checkpoint. Check the latest batches, the loss function and the precision."
     )
-    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], _unless_treated(advice, sample)))
+    return _alarm("non_finite", (), what, sample, [], advice)
 
 
 def nan_gradients(sample: Sample) -> Event:
     steps = sample.non_finite_steps
     what = f"the gradient has been NaN or infinite for {steps} step{'s' * (steps > 1)}"
     advice = "Check the latest batches and the precision. If they are fine, go back to an earlier checkpoint."
-    return Event(sample.step, "non_finite", (), _sentences(what, sample, [], _unless_treated(advice, sample)))
+    return _alarm("non_finite", (), what, sample, [], advice)
 
 
 def ended_diverged(kind: str, layers: Sequence[str], sample: Sample, history: History) -> Event:
     what = "the run's last steps have made the model much worse"
     what += f", and attention has collapsed in {format_list(list(map(_name, layers)))}" * (kind == "collapse")
     facts = [_change("loss", history.baseline.loss, history.now.loss)]
-    return Event(
-        sample.step,
-        kind,
-        tuple(layers),
-        _sentences(what, sample, facts, _unless_treated(_USE_EARLIER, sample)),
-    )
+    return _alarm(kind, layers, what, sample, facts, _USE_EARLIER)
 
 
 def ended_on_lr_jump(factor: float, sample: Sample) -> Event:

@@ -15,11 +15,8 @@ ALARM_KINDS = {
     "stall": "diverged",
     "non_finite_loss": "warning",
 }
-NO_PROGRESS_CAUSES = (
-    "growth",
-    "logit_growth",
-    "stall",
-)  # these fade by themselves, so only progress ends their alarm
+# These fade by themselves, so only progress ends their alarm.
+NO_PROGRESS_CAUSES = ("growth", "logit_growth", "stall")
 
 
 @dataclass(frozen=True)

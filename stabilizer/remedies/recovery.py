@@ -90,12 +90,8 @@ class RecoveryPolicy:
         update_limit: UpdateLimitSwitch,
         averages: WeightAverages,
     ) -> None:
-        self.progress, self.limit, self.update_limit, self.averages = (
-            Progress(),
-            limit,
-            update_limit,
-            averages,
-        )
+        self.progress, self.averages = Progress(), averages
+        self.limit, self.update_limit = limit, update_limit
         self._earlier_lrs = 1.0, 1.0  # for `UpdateLimitSwitch.switch_on`
         self._training, self._has_learned_little = training, False
         self._optimizers = [innermost(optimizer) for optimizer in training.optimizers]

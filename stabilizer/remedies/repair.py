@@ -50,9 +50,7 @@ class Repair(Treatment):
                 "on_collapse=\"repair\" cannot tell which of the optimizer's parameters are the model's "
                 'matrices, as it trains copies of them. Use on_collapse="rescue" or "stop".'
             )
-        self._trains_adapters = (
-            False  # which begin at zero, so that capping them takes back what they learned
-        )
+        self._trains_adapters = False  # They begin at zero, so a cap takes back what they learned.
         self._bounds: dict[int, State] = {}  # by the step that follows them, oldest first
         self._suspect_first_loss: float | None = (
             None  # while the run has been near a collapse since its start

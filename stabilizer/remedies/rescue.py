@@ -13,9 +13,7 @@ from .snapshots import Snapshots, is_snapshot_due
 from .training_state import State
 from .treatment import Treatment
 
-_MIN_WARMUP = (
-    30  # steps, after a cut of the learning rate. The warm-up takes a third of those that were lost.
-)
+_MIN_WARMUP = 30  # steps, after a cut of the learning rate. It takes a third of those that were lost.
 _MAX_WARMUP = 1000  # steps
 _CONFIRMING_SAMPLES = 2  # safe ones after a snapshot, which show that no sudden trouble had begun by then
 
