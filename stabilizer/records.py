@@ -17,6 +17,12 @@ CAUSES = ("data", "weights", "not_reproducible")
 DATA_CAUSES = ("data", "not_reproducible")  # to which a lower learning rate is no answer
 WHOLE_MODEL = "*"  # the block under which a signal has its value for the whole model
 SUGGESTED_LR_CUT = 8  # Events suggest a learning rate this many times lower than the one that failed.
+LR_JUMP = 2  # times the highest learning rate so far. No schedule gets there in one step.
+
+# The bound of limit_updates starts low, since a new model's first steps all point one way, and so add up.
+BOUND_RAMP_STEPS = 200
+BOUND_RAMP_START = 0.25  # of the bound
+LIMITED_FACTOR = 4  # by which the bound cuts the steps. At a good learning rate it stays below this.
 
 # An additive mask hides a key at or below this value. It takes in -inf, every dtype's minimum, and the
 # -1e9 and -10,000 (-9,984 in bf16) of older code, and leaves position biases visible.

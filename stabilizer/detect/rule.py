@@ -140,8 +140,7 @@ def looks_new(sample: Sample) -> bool:
 def is_near_collapse(sample: Sample) -> bool:
     """Return whether the whole model is so saturated that a run which starts there may be harmed already."""
     entropy, logit = _mean_entropy(sample), median_low(sample.layer_means("max_logit").values() or [0])
-    limit = thresholds.SUSPECT_START_SHARE * thresholds.MAX_MODEL_SATURATION
-    return entropy < thresholds.SHARP_ENTROPY and logit > limit * entropy
+    return entropy < thresholds.SHARP_ENTROPY and logit > thresholds.SUSPECT_START_SATURATION * entropy
 
 
 def has_lost_selectivity(sample: Sample) -> bool:

@@ -82,29 +82,33 @@ def _saturated_attention(history: History, slack: float) -> Symptom | None:
             now.logits.get(name), entropy, first.logits.get(name), first.entropies[name], slack
         )
         layer_shares[name] = new / thresholds.MAX_LAYER_SATURATION
-    model_share = _model_saturation_share(now, first, slack)
+    model = _model_saturation(now, first, slack)
 
     warning_share = thresholds.WARNING_SHARE / slack
+    is_model_near = (
+        model * slack > thresholds.MODEL_SATURATION_WARNING
+        or mean_entropy * warning_share < thresholds.ONE_HOT_ENTROPY
+    )
+    is_model_past = model > thresholds.MAX_MODEL_SATURATION or mean_entropy < thresholds.ONE_HOT_ENTROPY
     named_entropy = max(mean_entropy, thresholds.COLLAPSED_ENTROPY)
     named = tuple(
         name
         for name, entropy in now.entropies.items()
-        if layer_shares[name] > warning_share or (model_share > warning_share and entropy <= named_entropy)
+        if layer_shares[name] > warning_share or (is_model_near and entropy <= named_entropy)
     )
     # A model can do without single layers, so those count only once the loss has stopped falling.
-    is_severe = (model_share > 1 and not loss.is_falling(history, thresholds.FAST_FALL_SHARE)) or (
+    is_severe = (is_model_past and not loss.is_falling(history, thresholds.FAST_FALL_SHARE)) or (
         max(layer_shares.values()) > 1 and not loss.is_falling(history)
     )
     return Symptom("saturation", named, is_severe) if named else None
 
 
-def _model_saturation_share(now: RunStats, first: RunStats, slack: float) -> float:
-    """Return how near the whole model is to a collapse, where 1 is the limit."""
+def _model_saturation(now: RunStats, first: RunStats, slack: float) -> float:
+    """Return the whole model's saturation, or 0 unless it is new or the entropy is very low."""
     assert now.entropy is not None
-    counted = _new_saturation(now.logit, now.entropy, first.logit, first.entropy or 0, slack)
     if now.entropy < thresholds.COLLAPSED_ENTROPY * slack:
-        counted = saturation(now.logit, now.entropy) or 0
-    return max(counted / thresholds.MAX_MODEL_SATURATION, thresholds.ONE_HOT_ENTROPY / max(now.entropy, 1e-9))
+        return saturation(now.logit, now.entropy) or 0
+    return _new_saturation(now.logit, now.entropy, first.logit, first.entropy or 0, slack)
 
 
 def _new_saturation(

@@ -29,13 +29,14 @@ NEW_MODEL_MAX_LOGIT = 10  # and with small logits in every layer
 LOGIT_FLOOR = 1.0  # a lower max logit no longer lowers the saturation
 ENTROPY_FLOOR = 0.1  # a lower entropy no longer raises it
 MAX_LAYER_SATURATION = 1000  # healthy models have single layers that come near it
-MAX_MODEL_SATURATION = 350  # of the median layer's logit over the mean entropy
+MAX_MODEL_SATURATION = 500  # of the median layer's logit over the mean entropy
+MODEL_SATURATION_WARNING = 260  # runs that get no further often end well
 SHARP_ENTROPY = 0.3  # those limits hold only below it, and healthy pretrained models lie above it
 MIN_SATURATION_GROWTH = 4  # times the first sample's, since a pretrained model may have started sharp
 COLLAPSED_ENTROPY = 0.2  # a mean so low needs no growth: the run was collapsed when first seen
 ONE_HOT_ENTROPY = 0.05  # a mean so low is a collapse whatever the logits, as under QK-norm or a soft cap
-WARNING_SHARE = 0.75  # of a limit, so that the warning comes before the alarm
-SUSPECT_START_SHARE = 0.5  # of the model's limit: a first sample above it may be unhealthy already
+WARNING_SHARE = 0.75  # of a layer's limit and of the one-hot entropy, so that the warning comes first
+SUSPECT_START_SATURATION = 175  # of the model: a first sample above it may be unhealthy already
 SUSPECT_START_RISE = 1.25  # times that sample's loss: a later loss above it shows that it was worth keeping
 ENTROPY_FALL_FACTOR = 3  # a layer that loses two thirds of its entropy as the loss rises has collapsed
 MIN_ENTROPY_FALL = 0.1  # smaller falls are noise, or a layer that was sharp before
@@ -56,7 +57,7 @@ UPDATE_SPEEDUP = 2  # times the earlier update ratio: harder data does not speed
 STALLED_UPDATE_SHARE = 0.15  # of the recent update ratio
 KEPT_LR_SHARE = 0.5  # of the recent learning rate: below it, the schedule explains smaller updates
 MAX_UNTRAINED_LOGIT = 20  # of the median layer. A model that has learned little has no use for more.
-MAX_WEIGHT_GROWTH = 8  # times the first size, in a model that has learned little
+MAX_WEIGHT_GROWTH = 10  # times the first size, in a model that has learned little
 MAX_GROWTH_WITHOUT_PROGRESS = 2  # times the size when the loss last made progress
 MOVING_UPDATE_RATIO = 0.005  # weights that move less have stopped growing
 
@@ -73,10 +74,7 @@ MAX_UPDATE_SLOWDOWN = 3  # of the update ratio, in a new model that has learned 
 MAX_LR_JUMP = 5  # times the recent learning rate: one such step can ruin the weights before a loss shows it
 
 # The event "limited", which is no alarm
-LIMITED_FACTOR = 4.0  # by which limit_updates cuts the steps. At a good learning rate it stays below this.
 LIMITED_SAMPLES = 5  # whose median is taken
-LIMITED_EARLY_STEPS = 200  # over which the limit's bound rises to its full size
-LIMITED_EARLY_ALLOWANCE = 4.0  # how much lower the bound is at first
 
 # A step that is far out of line with the steps before it
 OUTLIER_MIN_STEPS = 10  # that are seen before any is judged

@@ -4,8 +4,8 @@ from collections import deque
 from statistics import median
 from typing import Any
 
-from ..records import Event
-from .thresholds import LIMITED_EARLY_ALLOWANCE, LIMITED_EARLY_STEPS, LIMITED_FACTOR, LIMITED_SAMPLES
+from ..records import BOUND_RAMP_START, BOUND_RAMP_STEPS, LIMITED_FACTOR, Event
+from .thresholds import LIMITED_SAMPLES
 
 
 class UpdateScaleWatch:
@@ -19,8 +19,8 @@ class UpdateScaleWatch:
         if not scale:
             return []
         # A run's first steps have a lower bound, which cuts those of a good learning rate too.
-        early = max(0.0, 1 - step / LIMITED_EARLY_STEPS)
-        self._cuts.append((1 - early * (1 - 1 / LIMITED_EARLY_ALLOWANCE)) / scale)
+        early = max(0.0, 1 - step / BOUND_RAMP_STEPS)
+        self._cuts.append((1 - early * (1 - BOUND_RAMP_START)) / scale)
         cut = median(self._cuts)
         if len(self._cuts) < LIMITED_SAMPLES or cut < LIMITED_FACTOR * self._reported:
             return []

@@ -14,7 +14,7 @@ from typing import Protocol
 from .. import reparam
 from ..distributed import reshard
 from ..optimizers import innermost
-from ..records import SUGGESTED_LR_CUT, Health, Sample
+from ..records import BOUND_RAMP_STEPS, LIMITED_FACTOR, LR_JUMP, SUGGESTED_LR_CUT, Health, Sample
 from .averages import WeightAverages
 from .lr_limit import LrLimit, scheduled_lr
 from .optimizer_state import clear_state, has_state
@@ -26,10 +26,12 @@ REPARAM_LR_CUT = 4  # times lower than the learning rate that failed, for a run 
 REPARAM_STATE_KEY = "sigma_reparam_state"
 _EARLY_STEPS = 100  # a model this young has learned too little to be worth keeping
 _LIMITED_LR_CUT = 4  # times lower than the learning rate that the update limit had let through
-_LR_JUMP = 2  # times the highest so far, in one step
 _FIRST_STEPS = 10  # in which a warm-up may rise so fast, and Adam's steps are at their largest
 _LARGE_STEP = 0.03  # the least spectral norm that a step can have. Adam's have several times their least.
 _LARGE_MUON_STEP = 0.08  # Muon's have just that
+_UNSTEADY_SHARE = 0.5  # of those, while attention changes fast. Some well-tuned runs take such steps too.
+_SETTLING_STEPS = 30  # before which it changes fast in any run
+_TAKEN_BACK_SHARE = 0.25  # of the learning rate that the update limit lets through after a raise
 _ADAM_LR_TIMES_WIDTH = 0.5  # about the highest learning rate at which transformers are trained
 
 # The stored key of each field of the `LrLimit`.
@@ -131,19 +133,39 @@ class RecoveryPolicy:
             self._earlier_lrs = progress.previous_lr / lr, highest / lr
         progress.previous_lr, progress.highest_scheduled_lr = lr, max(lr, highest)
         progress.scheduled_steps += lr > 0
-        return lr / highest if progress.scheduled_steps > _FIRST_STEPS and lr > _LR_JUMP * highest else None
+        return lr / highest if progress.scheduled_steps > _FIRST_STEPS and lr > LR_JUMP * highest else None
 
-    def has_large_steps(self, sample: Sample) -> bool:
+    def has_large_steps(self, sample: Sample, health: Health) -> bool:
         """Return whether the sampled step was so large that the update limit would have cut it."""
         ratios, sizes = (sample.signals.get(name, {}) for name in ("update_ratio", "weight_rms"))
         changes = [
             ratios[block] * size for block, size in sizes.items() if block in ratios and block[-1:].isdigit()
         ]
-        first = self.progress.first_step
-        if not changes or (first is not None and sample.step - first < _FIRST_STEPS):
+        if not changes or self._age(sample.step) < _FIRST_STEPS:
             return False
+        large = _LARGE_MUON_STEP if self.has_muon else _LARGE_STEP
+        share = 1 if health.is_safe or self._age(sample.step) < _SETTLING_STEPS else _UNSTEADY_SHARE
         # No matrix has a spectral norm below its entries' root mean square times the root of its width.
-        return median(changes) * math.sqrt(self._width) > (_LARGE_MUON_STEP if self.has_muon else _LARGE_STEP)
+        return median(changes) * math.sqrt(self._width) > share * large
+
+    def take_back_raise(self, sample: Sample) -> float | None:
+        """Cap a learning rate that has left a steady one far behind, and that the limit shows to be too high.
+
+        Under the limit alone, such a run is safe but takes larger steps than suit a model so far trained.
+        Returns the cap. A fine-tune needs none, as its bound is searched for.
+        """
+        steady, lr, scale = self.progress.steady_lr, sample.lr or 0, sample.update_scale or 1
+        if self.is_fine_tuning or self._age(sample.step) < BOUND_RAMP_STEPS:
+            return None
+        if not 0 < LR_JUMP * steady < lr or LIMITED_FACTOR * scale > 1:
+            return None
+        cap = max(steady, _TAKEN_BACK_SHARE * lr * scale)
+        self.limit.remedy_lr, self.limit.began, self.limit.warmup = cap, sample.step, 1
+        return cap
+
+    def _age(self, step: int) -> float:
+        """Return the optimizer's steps so far. One that had stepped before the monitor began is old."""
+        return math.inf if self.progress.first_step is None else step - self.progress.first_step
 
     def step_to_keep(self, kept: Collection[int], step: int) -> int | None:
         """Return which of the ``kept`` states stays beside a new one: the latest, or at first the start.

@@ -2,7 +2,8 @@
 
 1. A warning, large steps or a jump of the learning rate switch ``limit_updates`` on. That loses no training.
 2. An alarm puts the weights back. Unless the loss shows harm, that must be cheap, and it is on trial.
-3. The learning rate is cut only if the run has failed under the limit, or cannot have one.
+3. The learning rate is cut only if the run has failed under the limit or cannot have one, or if the limit
+   shows that a raise of it has gone much too far.
 """
 
 import math
@@ -11,9 +12,8 @@ from dataclasses import dataclass, replace
 
 from ..records import DATA_CAUSES, Event, Health, Sample
 from .remedy import Remedy, RemedyContext, answer_to, one_line
-from .trial import Trial
+from .trial import STEPS_PER_LOST_STEP, Trial
 
-_STEPS_LEFT_PER_LOST_STEP = 2  # for a remedy to pay off where the loss shows no harm
 _CHEAP_SHARE = 0.1  # of the run: losing more steps than this is not worth it while the loss falls
 _HARMED_SAMPLES = 2  # in a row, after an alarm that was not acted on, since one may be a hard batch
 
@@ -86,9 +86,11 @@ class Treatment(Remedy):
             is_worth_keeping = (sample.loss or math.inf) + health.least_rise < (waiting.loss or 0)
         if is_worth_keeping and not health.has_lr_jumped:
             self.keep_state(sample)
-        if self._recovery.update_limit.is_on or not self.can_limit_late():
+        if self._recovery.update_limit.is_on:
+            return self._take_back_raise(sample)
+        if not self.can_limit_late():
             return None
-        if self._recovery.has_large_steps(sample):
+        if self._recovery.has_large_steps(sample, health):
             return self._limit(sample.step, "the steps are large enough to harm a run", since=sample.step)
         if health.blames_training and sample.cause not in DATA_CAUSES:
             return self._limit(sample.step, "an alarm may be near", since=sample.step)
@@ -153,7 +155,7 @@ class Treatment(Remedy):
         total, left = self.context.total_steps, self._steps_left(step, is_last_step=is_last_step)
         if lost is None:
             return "there is no healthy state that it could go back to"
-        if left < _STEPS_LEFT_PER_LOST_STEP * lost:
+        if left < STEPS_PER_LOST_STEP * lost:
             return f"it would undo {lost:,} steps with only {left:,} left"
         if health.is_improving and lost > _CHEAP_SHARE * (total or step):
             return f"it would undo {lost:,} steps of a run that is still improving"
@@ -180,6 +182,16 @@ class Treatment(Remedy):
         if self._trial is not None:
             self._trial.close()
         self._trial = None
+
+    def _take_back_raise(self, sample: Sample) -> Event | None:
+        if (cap := self._recovery.take_back_raise(sample)) is None:
+            return None
+        message = (
+            f"Step {sample.step}: the learning rate has risen to {sample.lr:.3g}, and limit_updates scales "
+            f'its steps by {sample.update_scale:.2g}. So on_collapse="{self.name}" keeps it at or below '
+            f"{cap:.3g}. The weights are as they were. Check the schedule."
+        )
+        return Event(sample.step, "limited", (), message)
 
     def _limit(self, step: int, reason: str, *, since: int) -> Event | None:
         """Switch the limit on, unless it is on already or cannot be. It counts as on from ``since``."""

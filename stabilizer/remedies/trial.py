@@ -5,7 +5,7 @@ from ..records import Event, Sample
 from .remedy import RemedyContext
 from .snapshots import Snapshots
 
-_STEPS_PER_LOST_STEP = 1.5  # that the treated run gets to catch up
+STEPS_PER_LOST_STEP = 1.5  # that a treated run needs to catch up
 _MIN_STEPS = 30  # in which a cut learning rate warms up
 
 
@@ -14,7 +14,7 @@ class Trial:
 
     def __init__(self, context: RemedyContext, step: int, loss: float, *, lost_steps: int) -> None:
         self._context, self._step, self.loss = context, step + 1, loss
-        self.ends = step + max(round(_STEPS_PER_LOST_STEP * lost_steps), _MIN_STEPS)
+        self.ends = step + max(round(STEPS_PER_LOST_STEP * lost_steps), _MIN_STEPS)
         limit = context.recovery.limit
         self._limit = limit.remedy_lr, limit.began, limit.warmup
         self._kept = Snapshots(context.folder)

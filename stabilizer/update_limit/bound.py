@@ -1,7 +1,7 @@
 """How large a step may be: the spectral norm that a square matrix's change may have.
 
 Everything here is a few tensors on the weights' device, so that no step waits for it. The constants were
-chosen on the tuning families of ``stabilizer bench detect``, and on fine-tunes of pythia-14m.
+chosen on the tuning families of ``stabilizer bench detect``, its fine-tunes included.
 """
 
 from collections.abc import Sequence
@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TUNED_BOUND = 0.08  # At any width, this is a few percent of what a layer makes of an input.
-RAMP_STEPS = 200  # A new model's first steps all point one way, and so add up.
-_RAMP_START = 0.25  # of the bound
+from ..records import BOUND_RAMP_START, BOUND_RAMP_STEPS, LR_JUMP
 
-_JUMP = 2.0  # times the highest learning rate so far. No schedule gets there in one step.
+TUNED_BOUND = 0.08  # At any width, this is a few percent of what a layer makes of an input.
+
 _MIN_SHARE_AFTER_JUMP = 0.25  # It may be a new phase of training, after a decay to zero.
 _MAX_FALL = 0.5  # in one step. A deeper cut may correct a learning rate that was too high.
 
 # A pretrained model's good steps are up to 200 times smaller than a new one's, so they are searched for.
 _SEARCH_START = 6e-4
-_TARGET_OVERSHOOT = 0.2  # 0 would be best for the next step alone, and is too timid for a whole run
+_OUTPUT_OVERSHOOT = (
+    0.2  # is allowed, since one layer's votes are noisy, and the other layers' steps add to it
+)
 _SEARCH_GAIN = 0.6  # the logarithm by which the bound moves for each unit of overshoot
 _SEARCH_STEPS = 10  # after which the gain is halved. It falls as 1/steps.
 _FLOOR_STEPS = 100  # A long run bears larger steps, so the bound is at least the start · steps / this.
+_MIN_FOLLOWER_SHARE = 0.01  # so that no weight stops learning
 
 
 class Schedule:
@@ -46,8 +48,8 @@ class Schedule:
         if added := len(rates) - state.shape[1]:
             state = torch.cat([state, state.new_zeros(4, added)], 1)
         share, last, peak, peak_before_jump = state
-        ratio, jumps = rates / last, rates > _JUMP * peak
-        jump_ends = (ratio < _MAX_FALL) & (rates <= _JUMP * peak_before_jump)
+        ratio, jumps = rates / last, rates > LR_JUMP * peak
+        jump_ends = (ratio < _MAX_FALL) & (rates <= LR_JUMP * peak_before_jump)
         followed = (share * ratio.clamp_min(_MAX_FALL)).clamp_max(1).where(~jump_ends, share)
         share = share.clamp_min(_MIN_SHARE_AFTER_JUMP).where(jumps, followed).where(last > 0, 1.0)
         peak_before_jump = peak.where(jumps, peak_before_jump * ~jump_ends)
@@ -56,14 +58,33 @@ class Schedule:
         return share
 
 
+class Search:
+    """A number that grows while the steps that it sizes fall short, and shrinks while they overshoot."""
+
+    def __init__(self, value: float, adjustments: float = 0) -> None:
+        self.value, self.adjustments = _scalar(value), _scalar(adjustments)
+
+    def to(self, device: torch.device) -> None:
+        self.value, self.adjustments = _queued(self.value, device), _queued(self.adjustments, device)
+
+    def adjust(self, overshoot: Tensor, share: Tensor, *, least: Tensor | float, most: float) -> None:
+        """``overshoot`` runs from -1 to 1, and is NaN if the last step says nothing about the number.
+
+        The gain falls with the schedule's ``share``, or the search would undo the decay.
+        """
+        gain = _SEARCH_GAIN * share / (1 + self.adjustments / _SEARCH_STEPS)
+        value = self.value * (-gain * overshoot).nan_to_num().exp()
+        self.value = value.clamp_min(least).clamp_max(most)
+        self.adjustments = self.adjustments + overshoot.isfinite()
+
+
 class Bound:
     """One optimizer's bound at the peak of its schedule. ``given`` is the user's, in place of a tuned one."""
 
     def __init__(self, given: float | None) -> None:
         self.given, self.schedule = given, Schedule()
         self.is_fine_tuning = False
-        self._steps = _scalar(0)  # that moved the weights
-        self._found, self._adjustments = _scalar(_SEARCH_START), _scalar(0)
+        self.set_age(0)
 
     @property
     def is_searching(self) -> bool:
@@ -71,35 +92,31 @@ class Bound:
 
     def set_age(self, steps: int | None) -> None:
         """Start again, for weights that have had so many steps, or with None more than the ramp lasts."""
-        self._steps = _scalar(RAMP_STEPS if steps is None else steps)
-        self._found, self._adjustments = _scalar(_SEARCH_START), _scalar(0)
+        self._steps = _scalar(BOUND_RAMP_STEPS if steps is None else steps)  # that moved the weights
+        self._found = Search(_SEARCH_START)
+        self.follower_share = Search(1)  # of the steps that the weights without a bound would have
 
     def to(self, device: torch.device) -> None:
-        numbers = self._steps, self._found, self._adjustments, self.schedule.state
-        self._steps, self._found, self._adjustments, self.schedule.state = (
-            one.to(device, non_blocking=device.type != "cpu") for one in numbers
-        )
+        self._steps, self.schedule.state = _queued(self._steps, device), _queued(self.schedule.state, device)
+        self._found.to(device)
+        self.follower_share.to(device)
 
     def value(self) -> Tensor | float:
         """Return the bound for the step that is being taken."""
         if self.given is not None:
             return self.given
         if self.is_fine_tuning:
-            return self._found
-        ramp = ((self._steps + 1) / RAMP_STEPS).clamp_max(1)
-        return TUNED_BOUND * (_RAMP_START + (1 - _RAMP_START) * ramp)
+            return self._found.value
+        ramp = ((self._steps + 1) / BOUND_RAMP_STEPS).clamp_max(1)
+        return TUNED_BOUND * (BOUND_RAMP_START + (1 - BOUND_RAMP_START) * ramp)
 
-    def adjust(self, overshoot: Tensor, share: Tensor) -> None:
-        """Raise a fine-tune's bound while its steps fall short, and lower it while they overshoot.
-
-        ``overshoot`` runs from -1 to 1, and is NaN if the last step says nothing about the bound. The gain
-        falls with the schedule's ``share``, or the search would undo the decay.
-        """
-        gain = _SEARCH_GAIN * share / (1 + self._adjustments / _SEARCH_STEPS)
-        found = self._found * (gain * (_TARGET_OVERSHOOT - overshoot)).nan_to_num().exp()
+    def adjust(self, overshoots: Tensor, share: Tensor) -> None:
+        """Go on with a fine-tune's searches. ``overshoots`` [2] are the matrices' and the output layer's."""
         floor = _SEARCH_START * (self._steps + 1) / _FLOOR_STEPS
-        self._found = found.maximum(floor).clamp_max(TUNED_BOUND)
-        self._adjustments = self._adjustments + overshoot.isfinite()
+        self._found.adjust(overshoots[0], share, least=floor, most=TUNED_BOUND)
+        self.follower_share.adjust(
+            overshoots[1] - _OUTPUT_OVERSHOOT, share, least=_MIN_FOLLOWER_SHARE, most=1
+        )
 
     def count_step(self, has_moved: Tensor) -> None:
         self._steps = self._steps + has_moved
@@ -109,15 +126,16 @@ class Bound:
         return {
             "is_fine_tuning": self.is_fine_tuning,
             "steps": float(self._steps),
-            "found": float(self._found),
-            "adjustments": float(self._adjustments),
+            "found": float(self._found.value),
+            "adjustments": float(self._found.adjustments),
+            "follower_share": [float(self.follower_share.value), float(self.follower_share.adjustments)],
             "schedule": self.schedule.state.tolist(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.is_fine_tuning = state["is_fine_tuning"]
-        self._steps, self._found = _scalar(state["steps"]), _scalar(state["found"])
-        self._adjustments = _scalar(state["adjustments"])
+        self._steps, self._found = _scalar(state["steps"]), Search(state["found"], state["adjustments"])
+        self.follower_share = Search(*state.get("follower_share", [1]))
         self.schedule.state = torch.tensor(state["schedule"], dtype=torch.float32, device="cpu")
 
 
@@ -129,6 +147,10 @@ def learning_rates(groups: Sequence[dict[str, Any]], device: torch.device) -> Te
         return torch.tensor(rates, dtype=torch.float32, device="cpu").to(device, non_blocking=queued)
     tensors = (rate.reshape(()) if torch.is_tensor(rate) else _scalar(rate) for rate in rates)
     return torch.stack([rate.to(device, torch.float32, non_blocking=queued) for rate in tensors])
+
+
+def _queued(numbers: Tensor, device: torch.device) -> Tensor:
+    return numbers.to(device, non_blocking=device.type != "cpu")
 
 
 def _scalar(value: float) -> Tensor:

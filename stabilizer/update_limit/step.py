@@ -16,8 +16,9 @@ from .copies import WeightCopies
 from .stacks import MatrixStack, SparseRows, Stack, can_step, stack_weights
 from .weights import BoundedMatrices
 
-# Embeddings, output layers, gains and biases bear higher learning rates than the matrices do. So they are
-# left alone until the matrices' steps are cut by this much, and are cut by that much less.
+# A new model's embeddings, output layer, gains and biases bear higher learning rates than its matrices do. So
+# they are left alone until the matrices' steps are cut by this much, and are cut by that much less. A
+# pretrained model's do not: its large activations make each step of the output layer move the logits far.
 _FOLLOWER_SLACK = 4.0
 
 
@@ -49,6 +50,7 @@ class StepLimit:
         self.rounding_seed = 0  # the same on all replicas, and apart from the user's random numbers
         self._layout: list[Any] = []
         self._matrices: list[MatrixStack] = []
+        self._outputs: list[MatrixStack] = []  # in a fine-tune, the output layer: the first follower
         self._followers: list[Stack] = []
         self._copies = WeightCopies(optimizer)
         self._before: list[Tensor] | None = None  # a copy of each stack, during a step
@@ -68,7 +70,7 @@ class StepLimit:
         self.bound.to(device)
         self._shares = self.bound.schedule.follow(learning_rates(groups, device))
         if self.bound.is_searching:
-            self.bound.adjust(self._overshoot(), self._shares.max())
+            self.bound.adjust(self._overshoots(), self._shares.max())
         self._sparse = list(map(SparseRows, sparse))
         self._copies.before_step([*self._matrices, *self._followers])
         self._before = [stack.copy() for stack in (*self._matrices, *self._followers)]
@@ -83,8 +85,13 @@ class StepLimit:
         for stack, copy in zip(stacks, before, strict=True):
             self._copies.after_step(stack, copy)
             back.append(stack.steps_back(copy))
-        factors = self._matrix_factors(back[: len(self._matrices)])
+        measured = [*self._matrices, *self._outputs]
+        found = rough_singular_vectors([s.as_matrices(b) for s, b in zip(measured, back, strict=False)])
+        factors = self._matrix_factors([right for _, right in found[: len(self._matrices)]])
         follower = self._shared.follower_factor
+        if self.bound.is_searching:
+            follower = follower * self.bound.follower_share.value
+            self._keep_directions(found)
         factors += [follower.to(stack.device) for stack in self._followers]
         for stack, own_back, own_factors in zip(stacks, back, factors, strict=True):
             self.rounding_seed += 1
@@ -104,21 +111,30 @@ class StepLimit:
             [(id(p), p.dtype, p.device, p.shape) for p in group["params"] if can_step(p)]
             for group in self.optimizer.param_groups
         ]
-        if [layout, left_out] == self._layout:
+        layout += [left_out, self.bound.is_searching]
+        if layout == self._layout:
             return
-        self._matrices, self._followers = stack_weights(
-            self.optimizer.param_groups, self._shared.bounded.by_id(), left_out
+        output = self._shared.bounded.output_layer() if self.bound.is_searching else {}
+        self._matrices, others = stack_weights(
+            self.optimizer.param_groups, self._shared.bounded.by_id(), left_out | set(output)
         )
+        only_output = [
+            {"params": [p for p in g["params"] if id(p) in output]} for g in self.optimizer.param_groups
+        ]
+        self._outputs, _ = stack_weights(only_output, output, left_out)
+        self._followers = [*self._outputs, *others]
         by_matrix = [(group, stack.shape_factor) for stack in self._matrices for group in stack.groups]
         table = torch.tensor(by_matrix, dtype=torch.float32, device="cpu").view(-1, 2)
         groups, self._shape_factors = table.to(self.device, non_blocking=True).T
-        self._groups, self._layout = groups.long(), [layout, left_out]
+        self._groups, self._layout = groups.long(), layout
 
-    def _matrix_factors(self, back: list[Tensor]) -> list[Tensor]:
-        """Return the factors on each stack's steps, and note what they mean for the other weights."""
+    def _matrix_factors(self, rights: list[Tensor]) -> list[Tensor]:
+        """Return the factors on each stack's steps, and note what they mean for the other weights.
+
+        ``rights`` are the steps' top right singular vectors, each times its singular value.
+        """
         stacks, device = self._matrices, self.device
-        found = rough_singular_vectors([s.as_matrices(b) for s, b in zip(stacks, back, strict=True)])
-        norms = [vector_norm(right, dim=1).to(device, torch.float32) for _, right in found]
+        norms = [vector_norm(right, dim=1).to(device, torch.float32) for right in rights]
         sigma = torch.cat(norms) if norms else self._shape_factors
         moved = (sigma > 0) & sigma.isfinite()  # not if a GradScaler skips the step, or without a gradient
         allowed = self.bound.value() * self._shares[self._groups] * self._shape_factors
@@ -128,31 +144,41 @@ class StepLimit:
         self.totals = totals = Totals(*sum_over_ranks(sums))
         has_moved = totals.matrices > 0
         self.bound.count_step(has_moved)
-        follower = (_FOLLOWER_SLACK * (totals.log_factors / totals.matrices).exp()).clamp_max(1)
+        slack = 1 if self.bound.is_searching else _FOLLOWER_SLACK
+        follower = (slack * (totals.log_factors / totals.matrices).exp()).clamp_max(1)
         earlier = self._shared.follower_factor.to(device, non_blocking=device.type != "cpu")
         self._shared.follower_factor = follower.where(has_moved, earlier)
-        if self.bound.is_searching:  # A step that the bound left alone says nothing about it.
-            was_limited = 2 * totals.limited >= totals.matrices
-            self.directions = {
-                stack.names[0]: (left * was_limited.to(left.device), right)
-                for stack, (left, right) in zip(stacks, found, strict=True)
-            }
         by_stack = zip(stacks, factors.split(list(map(len, norms))) if norms else (), strict=True)
         return [stack.local_factors(own.to(stack.device)) for stack, own in by_stack]
 
-    def _overshoot(self) -> Tensor:
-        """Return the share of the matrices whose new gradient calls the last step back, less the others'.
+    def _keep_directions(self, found: list[tuple[Tensor, Tensor]]) -> None:
+        """Keep them for the next gradient to judge. A step that the bound left alone says nothing of it."""
+        assert self.totals is not None
+        was_limited = 2 * self.totals.limited >= self.totals.matrices
+        self.directions = {
+            stack.names[0]: (left if stack in self._outputs else left * was_limited.to(left.device), right)
+            for stack, (left, right) in zip([*self._matrices, *self._outputs], found, strict=True)
+        }
 
-        It is NaN if none says either. As it takes only signs, no loss scale or gradient clipping changes it.
+    def _overshoots(self) -> Tensor:
+        """Return how the bounded matrices and the output layer [2] judge the last step.
+
+        That is the share whose new gradient calls it back, less the others', and NaN if none says either. As
+        it takes only signs, no loss scale or gradient clipping changes it.
         """
+        votes = list(map(self._votes, (self._matrices, self._outputs)))
+        totals, counts = sum_over_ranks(
+            torch.stack([torch.stack([v.sum(), v.abs().sum()]) for v in votes], 1)
+        )
+        return totals / counts
+
+    def _votes(self, stacks: list[MatrixStack]) -> Tensor:
         slopes = [self._shape_factors.new_zeros(0)]
-        for stack in self._matrices:
+        for stack in stacks:
             left, right = self.directions.get(stack.names[0], (None, None))
             if left is not None and right is not None and len(left) == len(stack.groups):
                 gradients = stack.gradients()
                 gradients = gradients.to(left.dtype) if isinstance(gradients, Tensor) else gradients
                 along = (left.to(stack.device)[:, None] @ gradients)[:, 0] * right.to(stack.device)
                 slopes.append(along.sum(1).to(self.device, torch.float32))
-        votes = -torch.cat(slopes).nan_to_num(0, 0, 0).sign()
-        total, count = sum_over_ranks(torch.stack([votes.sum(), votes.abs().sum()]))
-        return total / count
+        return -torch.cat(slopes).nan_to_num(0, 0, 0).sign()

@@ -43,6 +43,15 @@ class BoundedMatrices:
         reshard(self._model)
         return {id(weight): info for weight, info in self._matrices() if self._is_bounded(info)}
 
+    def output_layer(self) -> dict[int, MatrixInfo]:
+        """Return, in the same form, the last trainable linear layer that has no bound, if there is one."""
+        bounded, names = self.by_id(), all_names(self._model)[0]
+        for layer in reversed([one for one in self._model.modules() if isinstance(one, nn.Linear)]):
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if weight is not None and weight.requires_grad and weight.ndim == 2 and id(weight) not in bounded:
+                return {id(weight): MatrixInfo(f"{names[id(layer)]}.weight", tuple(weight.shape))}
+        return {}
+
     def _is_bounded(self, matrix: MatrixInfo) -> bool:
         is_vocabulary_sized = max(matrix.shape) == self._vocabulary >= _MIN_VOCABULARY
         if _BLOCK.match(matrix.name):  # where an MLP may be as wide, and a head predicts a later token

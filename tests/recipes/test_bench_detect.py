@@ -144,7 +144,9 @@ def test_the_large_family_trains_side_by_side_and_only_on_request(tmp_path, monk
     )
     with pytest.raises(LookupError):
         run(*options, tmp_path / "all")
-    assert "neox" in asked.call_args.args[0] and not set(asked.call_args.args[0]) & set(families.ON_REQUEST)
+    assert "stablelm" in asked.call_args.args[0] and not set(asked.call_args.args[0]) & set(
+        families.ON_REQUEST
+    )
 
 
 def test_an_unknown_family_is_refused():

@@ -233,3 +233,51 @@ def test_a_report_names_the_learning_rate_whose_steps_were_limited(tmp_path):
     assert (
         verdict.likely_cause.startswith("Too high a learning rate") and "limit_updates" in verdict.next_step
     )
+
+
+def raised(remedy, *, to, at=211, steady=0.003, net=None, **options):
+    net = net or Tiny()
+    loop = Loop(net, torch.optim.AdamW(net.parameters(), steady), on_collapse=remedy, **options).train(at)
+    loop.optimizer.param_groups[0]["lr"] = to
+    return loop.train(20)
+
+
+@REMEDIES
+@pytest.mark.parametrize("limit", [False, True])
+def test_a_raise_that_the_limit_shows_to_be_far_too_high_is_taken_back(remedy, limit):
+    loop = raised(remedy, to=3.0, limit_updates=limit)
+    said = loop.monitor.events[-1].message
+    assert loop.events[-1] == (220, "limited") and "has risen to 3" in said
+    assert 0.003 <= loop.monitor.latest.lr < 0.02 and f"below {loop.monitor.latest.lr:.3g}." in said
+    assert set(kinds(loop.train(60))) == {"limited"} and loop.monitor.latest.update_scale > 0.25
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"to": 0.01, "steady": 1e-5},  # a second phase, at a good learning rate
+        {"to": 3.0, "at": 41},  # while the bound is still low
+        {"to": 3.0, "remedy": "warn"},
+    ],
+)
+def test_other_raises_stay(case):
+    loop = raised(**{"remedy": "rescue"} | case, limit_updates=True)
+    assert loop.monitor.latest.lr == case["to"]
+
+
+def test_a_raise_after_a_tiny_learning_rate_is_not_taken_back_that_far():
+    assert 0.002 < raised("rescue", to=3.0, steady=1e-6).monitor.latest.lr < 0.02
+
+
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_steps_of_half_that_size_are_limited_only_while_attention_changes_fast(is_steady):
+    with mock.patch("stabilizer.detect.rule.is_steady", lambda history: is_steady):
+        loop = Loop(net := Tiny(), SignDescent(net.parameters(), 0.005), on_collapse="rescue").train(41)
+    assert loop.events == [(30, "limited")] * (not is_steady)  # 0.005 times the root of 16 is 0.02
+
+
+class SignDescent(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad = None if weight.grad is None else weight.grad.sign()
+        super().step()

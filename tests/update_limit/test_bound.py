@@ -126,9 +126,9 @@ def sizes_in(valley, steps):
 @pytest.mark.parametrize("loss_scale", [1.0, 65536.0])
 def test_a_fine_tunes_bound_grows_while_steps_fall_short_and_shrinks_once_they_overshoot(loss_scale):
     far, near = sizes_in(Valley(100, loss_scale), 14), sizes_in(Valley(0.005, loss_scale), 14)
-    assert far[1] == close_to(6e-4 * math.exp(0.6 * 1.2)) and far[-1] == close_to(0.08)
+    assert far[1] == close_to(6e-4 * math.exp(0.6)) and far[-1] == close_to(0.08)
     assert sum(near[:3]) < 0.005 < sum(near[:4])  # so the fourth step is the first to overshoot
-    assert near[4] == close_to(near[3] * math.exp(-0.6 / 1.3 * 0.8)) and max(near) < 0.01
+    assert near[4] == close_to(near[3] * math.exp(-0.6 / 1.3)) and max(near) < 0.01
 
 
 def test_a_long_fine_tune_is_never_held_at_a_tiny_bound():
@@ -151,3 +151,55 @@ def test_a_rate_that_ruins_the_plain_run_does_no_harm():
 
     model, data = Tiny(), batches(1, size=16)[0]
     assert final_loss(True, 1.0) < 1.1 * final_loss(False, 0.005) < 0.7 * final_loss(False, 1.0)
+
+
+class OutputValley(nn.Module):
+    """Only the output layer has a gradient: that of its squared distance from a goal of rank one."""
+
+    def __init__(self, *, tied):
+        super().__init__()
+        self.embed, self.blocks, self.head = nn.Embedding(16, 16), pretrained().blocks, nn.Linear(16, 16)
+        if tied:
+            self.head.weight = self.embed.weight
+        self.goal = self.head.weight.detach() + torch.ones(16, 16) / 16
+
+    def forward(self, _):
+        return (self.head.weight - self.goal).square().sum() / 2
+
+
+def output_run(lr, *, tied=False):
+    """At a learning rate of 1, a single step reaches the goal."""
+    return Run(True, model=OutputValley(tied=tied), optimizer=lambda m: torch.optim.SGD(m.parameters(), lr))
+
+
+@pytest.mark.filterwarnings("ignore:.*attention", "ignore:.*does not protect")
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_fine_tunes_output_layer_is_slowed_only_while_it_overshoots(tied):
+    good, high = output_run(0.05, tied=tied), output_run(4.0, tied=tied)
+    for _ in range(20):
+        torch.testing.assert_close(*good.step(), atol=0, rtol=0)
+    sizes = [float(size(high.step()[0]["embed.weight" if tied else "head.weight"])) for _ in range(12)]
+    assert sizes[:2] == close_to([4, 12 * math.exp(-0.6 * 0.8)])
+    assert high.model(None) < 1e-4  # Without the limit, each step would triple the distance.
+
+
+@pytest.mark.filterwarnings("ignore:.*attention", "ignore:.*does not protect")
+def test_that_search_goes_on_exactly_after_a_resume_and_starts_where_the_state_has_none():
+    run = output_run(4.0).train(2)
+    resumed, older = output_run(4.0), output_run(4.0)
+    resumed.model.load_state_dict(run.model.state_dict())
+    resumed.model.goal, resumed.done, state = run.model.goal, 2, copy.deepcopy(run.monitor.state_dict())
+    resumed.monitor.load_state_dict(state)
+    torch.testing.assert_close(
+        resumed.train(2).model.head.weight, run.train(2).model.head.weight, atol=0, rtol=0
+    )
+    del state["update_limit"]["bounds"][0]["follower_share"], state["update_limit"]["directions"]
+    older.monitor.load_state_dict(state)
+    assert float(size(older.step()[0]["head.weight"])) == close_to(4)
+
+
+def test_a_fine_tunes_other_weights_are_cut_as_much_as_its_matrices():
+    limited, own = Run(True, model=pretrained()).step()
+    factors = torch.stack([limited[name].norm() / own[name].norm() for name in MATRICES])
+    for name in ("head.weight", "blocks.0.norm.weight"):
+        assert float(limited[name].norm() / own[name].norm()) == close_to(float(factors.log().mean().exp()))

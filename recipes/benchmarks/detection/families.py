@@ -107,6 +107,10 @@ def _prose() -> Task:
     return NextToken(python_manual(layout=False), 32, 16)
 
 
+def _code() -> Task:
+    return NextToken(library_source(), 32, 16)
+
+
 def _gpt_with_frequencies() -> nn.Module:
     """It knows the bytes' frequencies from the start, so that even a good run never halves its loss."""
     counts = python_manual(layout=False).bincount(minlength=256)
@@ -138,6 +142,9 @@ _text_family = partial(Family, task=_text, seeds=(11, 12))
 _llama = partial(_text_family, model=decoder, needs="transformers")
 _LATE: dict[str, Any] = {"steps": 2000, "raised_from": 0.008, "raised_share": 0.8}
 _LATE["rates"] = 0.008, 0.032, 0.064, 0.128, 0.512
+_RAISED: dict[str, Any] = {"rates": (0.008, 0.016, 0.064, 0.128, 0.256), "raised_from": 0.008}
+_hf = partial(Family, task=_text, seeds=(21, 22), needs="transformers")
+_neox, _phi = partial(decoder, "gpt_neox"), partial(decoder, "phi")
 
 TUNING = {
     "gpt": Family(model=gpt, task=_text),
@@ -202,28 +209,46 @@ TUNING = {
     "llama-12-layers": _llama(model=partial(decoder, layers=12), seeds=(11,)),
     "llama-late": _llama(model=partial(decoder, layers=2), seeds=(11,), **_LATE),
     "distilgpt2": fine_tuning("distilbert/distilgpt2", 11),
+    "neox": _hf(model=_neox),
+    "phi": _hf(model=_phi, task=_prose),
+    "olmo2": _hf(model=partial(decoder, "olmo2"), seeds=(21,)),
+    "gemma3": _hf(model=partial(decoder, "gemma3_text", query_pre_attn_scalar=8, layers=2), seeds=(21,)),
+    "gemma2-prose": _hf(model=partial(soft_capped, "gemma2"), task=_prose, seeds=(21,)),
+    "opt-post": _hf(model=partial(opt, pre_norm=False), rates=_doublings(0.002, 5)),
+    "opt-muon": _hf(model=partial(opt, pre_norm=True), rates=_HIGH[:5], seeds=(21,), muon=True),
+    "neox-reparam": _hf(model=_neox, rates=_HIGH[1:], seeds=(21,), reparam=True),
+    "vit-48": _hf(model=partial(vit, layers=4, width=48, heads=4), task=_digits, steps=300, needs="sklearn"),
+    "neox-raised": _hf(model=_neox, **_RAISED),
+    "phi-creeping": _hf(model=_phi, raised_over=60, **_RAISED),
+    "neox-late": _hf(model=partial(_neox, layers=2), seeds=(21,), raised_over=100, **_LATE),
+    "pythia-31m": replace(fine_tuning("EleutherAI/pythia-31m", 21), seeds=(21, 22)),
+    "distilgpt2-lora": fine_tuning("distilbert/distilgpt2", 21, lora=True),
+    "minilm": fine_tuning("sentence-transformers/all-MiniLM-L6-v2", 21),
 }
 
 # No run of these has led to a change in the rule or in a remedy.
-_new = partial(Family, task=_text, rates=_doublings(0.004), seeds=(21, 22), needs="transformers")
-_neox, _phi = partial(decoder, "gpt_neox"), partial(decoder, "phi")
-_RAISED: dict[str, Any] = {"rates": (0.008, 0.016, 0.064, 0.128, 0.256), "raised_from": 0.008}
+_new = partial(_hf, seeds=(31, 32))
+_stablelm, _olmo = partial(decoder, "stablelm"), partial(decoder, "olmo")
+_starcoder2 = partial(decoder, "starcoder2")
 HELD_OUT = {
-    "neox": _new(model=_neox),
-    "phi": _new(model=_phi, task=_prose),
-    "olmo2": _new(model=partial(decoder, "olmo2"), seeds=(21,)),
-    "gemma3": _new(model=partial(decoder, "gemma3_text", query_pre_attn_scalar=8, layers=2), seeds=(21,)),
-    "gemma2-prose": _new(model=partial(soft_capped, "gemma2"), task=_prose, seeds=(21,)),
-    "opt-post": _new(model=partial(opt, pre_norm=False), rates=_doublings(0.002, 5)),
-    "opt-muon": _new(model=partial(opt, pre_norm=True), rates=_HIGH[:5], seeds=(21,), muon=True),
-    "neox-reparam": _new(model=_neox, rates=_HIGH[1:], seeds=(21,), reparam=True),
-    "phi-reverse": _new(model=partial(_phi, vocab=32, layers=2), task=_reverse, seeds=(21,)),
-    "vit-48": _new(model=partial(vit, layers=4, width=48, heads=4), task=_digits, steps=300, needs="sklearn"),
-    "neox-raised": _new(model=_neox, **_RAISED),
-    "phi-creeping": _new(model=_phi, raised_over=60, **_RAISED),
-    "neox-late": _new(model=partial(_neox, layers=2), seeds=(21,), raised_over=100, **_LATE),
-    "pythia-31m": replace(fine_tuning("EleutherAI/pythia-31m", 21), seeds=(21, 22)),
-    "distilgpt2-lora": fine_tuning("distilbert/distilgpt2", 21, lora=True),
+    "stablelm": _new(model=_stablelm),
+    "gptj": _new(model=partial(decoder, "gptj", rotary_dim=4), task=_prose),
+    "exaone4": _new(model=partial(decoder, "exaone4"), seeds=(31,)),
+    "persimmon": _new(model=partial(decoder, "persimmon", layers=2), seeds=(31,)),
+    "vault-gemma-code": _new(model=partial(soft_capped, "vaultgemma"), task=_code, seeds=(31,)),
+    "electra": _new(model=partial(decoder, "electra", is_decoder=True, embedding_size=32), rates=_LOW[:5]),
+    "starcoder2-muon": _new(model=_starcoder2, rates=_HIGH[:5], seeds=(31,), muon=True),
+    "stablelm-reparam": _new(model=_stablelm, rates=_HIGH[1:], seeds=(31,), reparam=True),
+    "qwen2-copy": _new(model=partial(decoder, "qwen2", vocab=32, layers=2), task=_copy, seeds=(31,)),
+    "vit-64": _new(model=partial(vit, width=64, heads=4), task=_digits, steps=300, needs="sklearn"),
+    "starcoder2-raised": _new(model=_starcoder2, **_RAISED),
+    "olmo-creeping": _new(model=_olmo, raised_over=60, **_RAISED),
+    "nemotron-late": _new(
+        model=partial(decoder, "nemotron", layers=2), seeds=(31,), raised_over=100, **_LATE
+    ),
+    "pythia-70m-deduped": fine_tuning("EleutherAI/pythia-70m-deduped", 31),
+    "e5-small": fine_tuning("intfloat/e5-small-v2", 31),
+    "smollm2-lora": fine_tuning("HuggingFaceTB/SmolLM2-135M", 31, lora=True),
 }
 
 # For a GPU, and so only on request: 25 million parameters, on 8,192 bytes a step.

@@ -107,13 +107,17 @@ def manual_tokens(name: str) -> tuple[Tensor, Tensor]:
 
 
 def pretrained(name: str, *, lora: bool = False) -> nn.Module:
-    """A pretrained model, less the vocabulary that the manual never uses: that is most of a step's cost."""
-    from transformers import AutoModelForCausalLM
+    """A pretrained model, less the vocabulary that the manual never uses: that is most of a step's cost.
 
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    A BERT gets a causal mask and a new head.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(name, use_cache=False)
+    config.is_decoder = True
+    model: Any = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
     used, _ = manual_tokens(name)
-    tables = {id(m.weight): m.weight for m in (model.get_input_embeddings(), model.get_output_embeddings())}
-    for weight in tables.values():  # one, if they are tied
+    for weight in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
         weight.data = weight.data[used]
     if lora:
         from peft import LoraConfig, get_peft_model

@@ -35,8 +35,9 @@ def treated(row: Row, store: Path) -> Row:
     family, found = FAMILIES[row["family"]], {}
     if row["label"] != "between":
         found["rescue"] = _result(row, "rescue", store)
-        # Until an alarm, the two do the same to a new model.
-        is_same = family.held_out is None and not any(kind in ALARMS for _, kind in found["rescue"]["events"])
+        # The two do the same until an alarm, or in a fine-tune until any event.
+        kinds = {kind for _, kind in found["rescue"]["events"]}
+        is_same = not (kinds if family.held_out else kinds & set(ALARMS))
         found["repair"] = found["rescue"] if is_same else _result(row, "repair", store)
     if row["seed"] == family.seeds[0]:
         found["recommended"] = _result(row, "recommended", store)

@@ -25,8 +25,8 @@ HELD_OUT = {
     "mixtral": on_split_text("mixtral", 0.004),
 }
 UNDER_FAULTS = {  # the alarm's held-out families in which the recommended setting meets faults
-    "neox": on_split_text("neox", 0.004),
-    "opt-post": on_split_text("opt-post", 0.002),
+    "stablelm": on_split_text("stablelm", 0.004),
+    "electra": on_split_text("electra", 0.002),
 }
 FAMILIES = TUNING | HELD_OUT | UNDER_FAULTS
 
