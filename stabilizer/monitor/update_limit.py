@@ -61,6 +61,9 @@ class UpdateLimitOption:
             self._limiter.attach()
         return self.is_on
 
+    def tighten(self) -> bool:
+        return self._limiter is not None and self._limiter.tighten()
+
     def attach(self) -> None:
         if self._limiter is not None:
             self._limiter.attach()

@@ -6,7 +6,7 @@ The constants were chosen on the tuning runs of ``stabilizer bench detect``.
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from functools import cached_property
 from statistics import median
 from typing import Protocol
@@ -14,10 +14,12 @@ from typing import Protocol
 from .. import reparam
 from ..distributed import reshard
 from ..optimizers import innermost
-from ..records import BOUND_RAMP_STEPS, LIMITED_FACTOR, LR_JUMP, SUGGESTED_LR_CUT, Health, Sample
+from ..records import LR_JUMP, SUGGESTED_LR_CUT, Health, Sample
 from .averages import WeightAverages
 from .lr_limit import LrLimit, scheduled_lr
 from .optimizer_state import clear_state, has_state
+from .progress import Progress
+from .step_sizes import FIRST_STEPS
 from .training_state import State, TrainingState
 
 MAX_ATTEMPTS = 3  # more would leave too low a learning rate to train at
@@ -26,12 +28,6 @@ REPARAM_LR_CUT = 4  # times lower than the learning rate that failed, for a run 
 REPARAM_STATE_KEY = "sigma_reparam_state"
 _EARLY_STEPS = 100  # a model this young has learned too little to be worth keeping
 _LIMITED_LR_CUT = 4  # times lower than the learning rate that the update limit had let through
-_FIRST_STEPS = 10  # in which a warm-up may rise so fast, and Adam's steps are at their largest
-_LARGE_STEP = 0.03  # the least spectral norm that a step can have. Adam's have several times their least.
-_LARGE_MUON_STEP = 0.08  # Muon's have just that
-_UNSTEADY_SHARE = 0.5  # of those, while attention changes fast. Some well-tuned runs take such steps too.
-_SETTLING_STEPS = 30  # before which it changes fast in any run
-_TAKEN_BACK_SHARE = 0.25  # of the learning rate that the update limit lets through after a raise
 _ADAM_LR_TIMES_WIDTH = 0.5  # about the highest learning rate at which transformers are trained
 
 # The stored key of each field of the `LrLimit`.
@@ -57,29 +53,8 @@ class UpdateLimitSwitch(Protocol):
         learning rate before any jump, as shares of the present one.
         """
 
-
-@dataclass
-class Progress:
-    """What the policy has seen and done. Its fields' names are stored."""
-
-    count: int = 0  # of the remedies so far
-    sampled: bool = False  # whether there has been a sample
-    highest_lr: float = 0.0  # since the last safe sample
-    steady_lr: float = 0.0  # the highest that was safe without still rising
-    last_lr: float = 0.0  # as applied at the latest sample
-    new_at: int | None = None  # the step at which the model was just initialised
-    began_trained: bool = False  # whether it showed signs of training before the first step
-    lazy_state: bool = (
-        False  # whether the optimizers were seen without a state, and so set it up as they step
-    )
-    sigma_reparam: bool = False  # whether a remedy has switched it on
-    first_step: int | None = None  # of a run that began with a new optimizer
-    limited_from: int = 0  # the step from which the updates were limited, if they are
-    has_had_trial: bool = False  # whether an alarm was acted on while the loss showed no harm
-    # As scheduled, from step to step
-    previous_lr: float = 0.0
-    highest_scheduled_lr: float = 0.0
-    scheduled_steps: int = 0
+    def tighten(self) -> bool:
+        """Have it scale the other weights' steps as much as the matrices'. Returns whether that is new."""
 
 
 class RecoveryPolicy:
@@ -99,17 +74,12 @@ class RecoveryPolicy:
         self._optimizers = [innermost(optimizer) for optimizer in training.optimizers]
 
     @property
-    def is_fine_tuning(self) -> bool:
-        """Whether the run began with trained weights and a new optimizer, and so is no resume."""
-        return self.progress.began_trained and self.progress.lazy_state
-
-    @property
     def has_muon(self) -> bool:
         """Whether an optimizer is Muon. Its updates are bounded already, and σReparam does it harm."""
         return any("Muon" in type(optimizer).__name__ for optimizer in self._optimizers)
 
     @cached_property
-    def _width(self) -> float:
+    def width(self) -> float:
         """The shorter side of the median weight matrix, or 0 if none is in sight."""
         return median([min(shape[-2:]) for _, shape in self._training.weights().values() if shape] or [0])
 
@@ -133,46 +103,14 @@ class RecoveryPolicy:
             self._earlier_lrs = progress.previous_lr / lr, highest / lr
         progress.previous_lr, progress.highest_scheduled_lr = lr, max(lr, highest)
         progress.scheduled_steps += lr > 0
-        return lr / highest if progress.scheduled_steps > _FIRST_STEPS and lr > LR_JUMP * highest else None
-
-    def has_large_steps(self, sample: Sample, health: Health) -> bool:
-        """Return whether the sampled step was so large that the update limit would have cut it."""
-        ratios, sizes = (sample.signals.get(name, {}) for name in ("update_ratio", "weight_rms"))
-        changes = [
-            ratios[block] * size for block, size in sizes.items() if block in ratios and block[-1:].isdigit()
-        ]
-        if not changes or self._age(sample.step) < _FIRST_STEPS:
-            return False
-        large = _LARGE_MUON_STEP if self.has_muon else _LARGE_STEP
-        share = 1 if health.is_safe or self._age(sample.step) < _SETTLING_STEPS else _UNSTEADY_SHARE
-        # No matrix has a spectral norm below its entries' root mean square times the root of its width.
-        return median(changes) * math.sqrt(self._width) > share * large
-
-    def take_back_raise(self, sample: Sample) -> float | None:
-        """Cap a learning rate that has left a steady one far behind, and that the limit shows to be too high.
-
-        Under the limit alone, such a run is safe but takes larger steps than suit a model so far trained.
-        Returns the cap. A fine-tune needs none, as its bound is searched for.
-        """
-        steady, lr, scale = self.progress.steady_lr, sample.lr or 0, sample.update_scale or 1
-        if self.is_fine_tuning or self._age(sample.step) < BOUND_RAMP_STEPS:
-            return None
-        if not 0 < LR_JUMP * steady < lr or LIMITED_FACTOR * scale > 1:
-            return None
-        cap = max(steady, _TAKEN_BACK_SHARE * lr * scale)
-        self.limit.remedy_lr, self.limit.began, self.limit.warmup = cap, sample.step, 1
-        return cap
-
-    def _age(self, step: int) -> float:
-        """Return the optimizer's steps so far. One that had stepped before the monitor began is old."""
-        return math.inf if self.progress.first_step is None else step - self.progress.first_step
+        return lr / highest if progress.scheduled_steps > FIRST_STEPS and lr > LR_JUMP * highest else None
 
     def step_to_keep(self, kept: Collection[int], step: int) -> int | None:
         """Return which of the ``kept`` states stays beside a new one: the latest, or at first the start.
 
         The first steps can do more harm than a run with so little history shows, and cost little to lose.
         """
-        first, has_little = self.progress.first_step, self.is_fine_tuning or self._has_learned_little
+        first, has_little = self.progress.first_step, self.progress.is_fine_tuning or self._has_learned_little
         is_early = first in kept and step - (first or 0) < _EARLY_STEPS
         return first if is_early and has_little else max(kept, default=None)
 
@@ -198,9 +136,7 @@ class RecoveryPolicy:
     def highest_usual_lr(self) -> float:
         """Return a bound on the learning rate that needs no knowledge of the run. Only Adam has one."""
         is_adam = all("betas" in group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return (
-            _ADAM_LR_TIMES_WIDTH / self._width if is_adam and self._width and not self.has_muon else math.inf
-        )
+        return _ADAM_LR_TIMES_WIDTH / self.width if is_adam and self.width and not self.has_muon else math.inf
 
     def limit_updates(self, step: int, *, since: int) -> bool:
         """Switch the update limit on unless it is, and return whether it is. It counts as on ``since``."""
@@ -239,7 +175,7 @@ class RecoveryPolicy:
         first = self.progress.first_step
         return self.update_limit.switch_on(
             age=None if first is None else max(weights_step - first, 0),
-            is_fine_tuning=self.is_fine_tuning,
+            is_fine_tuning=self.progress.is_fine_tuning,
             earlier_lrs=self._earlier_lrs,
         )
 

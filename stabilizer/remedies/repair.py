@@ -67,11 +67,11 @@ class Repair(Treatment):
 
     def can_limit_late(self) -> bool:
         """An overwritten model has to learn again what it knew, and does so faster with large steps."""
-        return not self._recovery.is_fine_tuning or self._trains_adapters
+        return not self._recovery.progress.is_fine_tuning or self._trains_adapters
 
     def can_start_afresh(self) -> bool:
         """A fine-tune is never reset: its attention may be sharp by design."""
-        return not self._recovery.is_fine_tuning and self._recovery.select_for_reparam() is not None
+        return not self._recovery.progress.is_fine_tuning and self._recovery.select_for_reparam() is not None
 
     def discard_start(self) -> None:
         self._bounds.clear()
@@ -92,7 +92,7 @@ class Repair(Treatment):
                 alarm, "warning", f"no repair, as {reason}{', and training goes on' * (not is_last_step)}."
             )
         if (
-            self._recovery.is_fine_tuning
+            self._recovery.progress.is_fine_tuning
             and not (self._trains_adapters and self._bounds)
             and not sample.non_finite_weights
         ):
@@ -193,7 +193,7 @@ class Repair(Treatment):
             skips_start = self.skips_start(self._bounds, alarm, health, is_last_step=False)
             safe_step = max(self._bounds) if skips_start else min(self._bounds)
             changes = [self._enforce_bounds(safe_step), *recovery.restart_optimizers()]
-            if self._trial or recovery.is_fine_tuning or recovery.try_update_limit(safe_step):
+            if self._trial or recovery.progress.is_fine_tuning or recovery.try_update_limit(safe_step):
                 changes += recovery.take_smaller_steps(sample, safe_step, warmup=FRESH_OPTIMIZER_WARMUP)
             else:
                 selection = None if recovery.has_muon else recovery.select_for_reparam()

@@ -2,8 +2,7 @@
 
 1. A warning, large steps or a jump of the learning rate switch ``limit_updates`` on. That loses no training.
 2. An alarm puts the weights back. Unless the loss shows harm, that must be cheap, and it is on trial.
-3. The learning rate is cut only if the run has failed under the limit or cannot have one, or if the limit
-   shows that a raise of it has gone much too far.
+3. The learning rate is cut only if the run has failed under the limit, or cannot have one.
 """
 
 import math
@@ -11,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from ..records import DATA_CAUSES, Event, Health, Sample
+from . import step_sizes
 from .remedy import Remedy, RemedyContext, answer_to, one_line
 from .trial import STEPS_PER_LOST_STEP, Trial
 
@@ -86,17 +86,7 @@ class Treatment(Remedy):
             is_worth_keeping = (sample.loss or math.inf) + health.least_rise < (waiting.loss or 0)
         if is_worth_keeping and not health.has_lr_jumped:
             self.keep_state(sample)
-        if self._recovery.update_limit.is_on:
-            return self._take_back_raise(sample)
-        if not self.can_limit_late():
-            return None
-        if self._recovery.has_large_steps(sample, health):
-            return self._limit(sample.step, "the steps are large enough to harm a run", since=sample.step)
-        if health.blames_training and sample.cause not in DATA_CAUSES:
-            return self._limit(sample.step, "an alarm may be near", since=sample.step)
-        if health.has_lr_jumped:
-            return self._limit(sample.step, "the learning rate has jumped", since=sample.step)
-        return None
+        return self._restrain(sample, health)
 
     def on_alarm(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event | None:
         self.learn_from(sample, health)
@@ -183,13 +173,31 @@ class Treatment(Remedy):
             self._trial.close()
         self._trial = None
 
-    def _take_back_raise(self, sample: Sample) -> Event | None:
-        if (cap := self._recovery.take_back_raise(sample)) is None:
+    def _restrain(self, sample: Sample, health: Health) -> Event | None:
+        """Make the steps smaller at a sign of trouble, and leave the weights alone."""
+        recovery = self._recovery
+        if recovery.update_limit.is_on:
+            return self._tighten_limit(sample)
+        if not self.can_limit_late():
+            return None
+        age = recovery.progress.age(sample.step)
+        if step_sizes.are_large(sample, health, age=age, width=recovery.width, has_muon=recovery.has_muon):
+            return self._limit(sample.step, "the steps are large enough to harm a run", since=sample.step)
+        if health.blames_training and sample.cause not in DATA_CAUSES:
+            return self._limit(sample.step, "an alarm may be near", since=sample.step)
+        if health.has_lr_jumped:
+            return self._limit(sample.step, "the learning rate has jumped", since=sample.step)
+        return None
+
+    def _tighten_limit(self, sample: Sample) -> Event | None:
+        """A partly trained model's other weights do not bear the larger steps that a new one's get."""
+        recovery = self._recovery
+        if not step_sizes.follow_high_raise(sample, recovery.progress) or not recovery.update_limit.tighten():
             return None
         message = (
             f"Step {sample.step}: the learning rate has risen to {sample.lr:.3g}, and limit_updates scales "
-            f'its steps by {sample.update_scale:.2g}. So on_collapse="{self.name}" keeps it at or below '
-            f"{cap:.3g}. The weights are as they were. Check the schedule."
+            f'the matrices\' steps by {sample.update_scale:.2g}. So on_collapse="{self.name}" has it scale '
+            "those of all other weights as much. Check the schedule."
         )
         return Event(sample.step, "limited", (), message)
 

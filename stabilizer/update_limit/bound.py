@@ -8,13 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..records import BOUND_RAMP_START, BOUND_RAMP_STEPS, LR_JUMP
 
 TUNED_BOUND = 0.08  # At any width, this is a few percent of what a layer makes of an input.
 
-_MIN_SHARE_AFTER_JUMP = 0.25  # It may be a new phase of training, after a decay to zero.
+_DECAYED_SHARE = 0.15  # Below it a schedule has ended, and a jump begins a new phase of training.
+_MIN_SHARE_AFTER_JUMP = 0.25  # of any other jump, which may be one too
+# A jump that is over within so many steps, plus this share of the run so far, is no peak to decay from.
+_SPIKE_STEPS, _SPIKE_SHARE = 10, 0.1
 _MAX_FALL = 0.5  # in one step. A deeper cut may correct a learning rate that was too high.
 
 # A pretrained model's good steps are up to 200 times smaller than a new one's, so they are searched for.
@@ -35,26 +39,36 @@ class Schedule:
     """
 
     def __init__(self) -> None:
-        # [4, groups]: the share, and the learning rates: the last, the highest, and the highest before a jump
-        self.state = torch.zeros(4, 0, dtype=torch.float32, device="cpu")
+        # [6, groups]: the share; the learning rates: the last, the highest, and the highest before a jump;
+        # and of a jump, its share and the step until which it may prove a spike. What is missing counts as 0.
+        self.state = torch.zeros(6, 0, dtype=torch.float32, device="cpu")
 
     def join(self, last: Tensor, peak: Tensor) -> None:
         """Start in the middle of a schedule, from its last and its highest learning rates [groups]."""
-        self.state = torch.stack([(last / peak).nan_to_num(1), last, peak, 0 * peak])
+        self.state = torch.stack([(last / peak).nan_to_num(1), last, peak])
 
-    def follow(self, rates: Tensor) -> Tensor:
+    def follow(self, rates: Tensor, step: Tensor) -> Tensor:
         """Take this step's learning rates [groups], and return the shares [groups]."""
         state = self.state.to(rates.device)[:, : len(rates)]
-        if added := len(rates) - state.shape[1]:
-            state = torch.cat([state, state.new_zeros(4, added)], 1)
-        share, last, peak, peak_before_jump = state
+        if state.shape != (6, len(rates)):
+            state = F.pad(state, (0, len(rates) - state.shape[1], 0, 6 - len(state)))
+        share, last, peak, peak_before_jump, jump_share, spike_ends_by = state
         ratio, jumps = rates / last, rates > LR_JUMP * peak
-        jump_ends = (ratio < _MAX_FALL) & (rates <= LR_JUMP * peak_before_jump)
+        is_back = rates <= LR_JUMP * peak_before_jump
+        spike_ends = is_back & (step < spike_ends_by)
+        jump_ends = spike_ends | (is_back & (ratio < _MAX_FALL))
         followed = (share * ratio.clamp_min(_MAX_FALL)).clamp_max(1).where(~jump_ends, share)
-        share = share.clamp_min(_MIN_SHARE_AFTER_JUMP).where(jumps, followed).where(last > 0, 1.0)
-        peak_before_jump = peak.where(jumps, peak_before_jump * ~jump_ends)
-        new = torch.stack([share, rates, peak.maximum(rates), peak_before_jump])
-        self.state = new.where(rates > 0, state)
+        after_jump = share.clamp_min(_MIN_SHARE_AFTER_JUMP).where(share >= _DECAYED_SHARE, 1.0)
+        share = after_jump.where(jumps, jump_share.where(spike_ends, followed)).where(last > 0, 1.0)
+        new = [
+            share,
+            rates,
+            peak_before_jump.where(spike_ends, peak).maximum(rates),
+            peak.where(jumps, peak_before_jump * ~jump_ends),
+            share.where(jumps, jump_share),
+            (step * (1 + _SPIKE_SHARE) + _SPIKE_STEPS).where(jumps, spike_ends_by),
+        ]
+        self.state = torch.stack(new).where(rates > 0, state)
         return share
 
 
@@ -100,6 +114,10 @@ class Bound:
         self._steps, self.schedule.state = _queued(self._steps, device), _queued(self.schedule.state, device)
         self._found.to(device)
         self.follower_share.to(device)
+
+    def shares(self, rates: Tensor) -> Tensor:
+        """Take this step's learning rates [groups], and return each group's share of the bound."""
+        return self.schedule.follow(rates, self._steps)
 
     def value(self) -> Tensor | float:
         """Return the bound for the step that is being taken."""

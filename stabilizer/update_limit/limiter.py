@@ -104,6 +104,11 @@ class UpdateLimiter:
             limit.bound.set_age(steps)
             limit.directions = {}
 
+    def tighten(self) -> bool:
+        """Scale the other weights' steps as much as the matrices'. Returns whether that is new."""
+        was_tight, self._shared.is_tight = self._shared.is_tight, True
+        return not was_tight
+
     def attach(self) -> None:
         """Put the hooks on, or back inside any that were added since. Call it before each step."""
         for hooks in self._hooks:
@@ -125,6 +130,7 @@ class UpdateLimiter:
         state: dict[str, Any] = {"setting": self.setting, "stays_on": self.stays_on}
         if not self._is_new:
             state["follower_factor"] = float(self._shared.follower_factor)
+            state["is_tight"] = self._shared.is_tight
             state["rounding_seeds"] = [limit.rounding_seed for limit in self._limits]
             state["bounds"] = [limit.bound.state_dict() for limit in self._limits]
         if tensors and self.is_fine_tuning:
@@ -140,6 +146,7 @@ class UpdateLimiter:
         if len(state.get("bounds", ())) != len(self._limits):
             return
         self._is_new, self._shared.follower_factor = False, torch.tensor(state["follower_factor"])
+        self._shared.is_tight = state.get("is_tight", False)
         for i, limit in enumerate(self._limits):
             limit.bound.load_state_dict(state["bounds"][i])
             limit.rounding_seed = state["rounding_seeds"][i]

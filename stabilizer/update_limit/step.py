@@ -18,7 +18,7 @@ from .weights import BoundedMatrices
 
 # A new model's embeddings, output layer, gains and biases bear higher learning rates than its matrices do. So
 # they are left alone until the matrices' steps are cut by this much, and are cut by that much less. A
-# pretrained model's do not: its large activations make each step of the output layer move the logits far.
+# pretrained language model's do not: large activations let its output layer's steps move the logits far.
 _FOLLOWER_SLACK = 4.0
 
 
@@ -37,6 +37,7 @@ class Shared:
 
     bounded: BoundedMatrices
     follower_factor: Tensor  # the latest, for an optimizer without matrices, such as AdamW beside Muon
+    is_tight: bool = False  # whether a remedy has taken the followers' slack away
 
 
 class StepLimit:
@@ -68,7 +69,7 @@ class StepLimit:
         sparse = [p for group in groups for p in group["params"] if SparseRows.suffice_for(p, group)]
         self._arrange(set(map(id, sparse)))
         self.bound.to(device)
-        self._shares = self.bound.schedule.follow(learning_rates(groups, device))
+        self._shares = self.bound.shares(learning_rates(groups, device))
         if self.bound.is_searching:
             self.bound.adjust(self._overshoots(), self._shares.max())
         self._sparse = list(map(SparseRows, sparse))
@@ -144,7 +145,8 @@ class StepLimit:
         self.totals = totals = Totals(*sum_over_ranks(sums))
         has_moved = totals.matrices > 0
         self.bound.count_step(has_moved)
-        slack = 1 if self.bound.is_searching else _FOLLOWER_SLACK
+        is_tight = self._shared.is_tight or (self.bound.is_searching and self._shared.bounded.predicts_tokens)
+        slack = 1 if is_tight else _FOLLOWER_SLACK
         follower = (slack * (totals.log_factors / totals.matrices).exp()).clamp_max(1)
         earlier = self._shared.follower_factor.to(device, non_blocking=device.type != "cpu")
         self._shared.follower_factor = follower.where(has_moved, earlier)

@@ -36,7 +36,10 @@ class BoundedMatrices:
         reshard(model)
         tables = [len(layer.weight) for layer in model.modules() if isinstance(layer, _EMBEDDINGS)]
         in_blocks = any(_BLOCK.match(info.name) for _, info in self._matrices())
-        self._vocabulary, self._has_blocks = all_reduce_max([max(tables, default=0), in_blocks])
+        classes = [layer.out_features for _, layer in self._linear_layers_outside_blocks()]
+        found = all_reduce_max([max(tables, default=0), max(classes, default=0), in_blocks])
+        self._vocabulary, most_classes, self._has_blocks = found
+        self.predicts_tokens = 0 < self._vocabulary == most_classes
 
     def by_id(self) -> dict[int, MatrixInfo]:
         """Return them by the weight's id, as the model is now."""
@@ -44,13 +47,20 @@ class BoundedMatrices:
         return {id(weight): info for weight, info in self._matrices() if self._is_bounded(info)}
 
     def output_layer(self) -> dict[int, MatrixInfo]:
-        """Return, in the same form, the last trainable linear layer that has no bound, if there is one."""
-        bounded, names = self.by_id(), all_names(self._model)[0]
-        for layer in reversed([one for one in self._model.modules() if isinstance(one, nn.Linear)]):
+        """Return, in the same form, a language model's output layer if it trains. It may be tied."""
+        for name, layer in self._linear_layers_outside_blocks():
             weight = dict(layer.named_parameters(recurse=False)).get("weight")
-            if weight is not None and weight.requires_grad and weight.ndim == 2 and id(weight) not in bounded:
-                return {id(weight): MatrixInfo(f"{names[id(layer)]}.weight", tuple(weight.shape))}
+            if weight is None or not weight.requires_grad or layer.out_features != self._vocabulary:
+                continue
+            if weight.ndim == 2 and id(weight) not in self.by_id():
+                return {id(weight): MatrixInfo(name, tuple(weight.shape))}
         return {}
+
+    def _linear_layers_outside_blocks(self) -> list[tuple[str, nn.Linear]]:
+        """Return them with their weights' names, the last first."""
+        names, layers = all_names(self._model)[0], self._model.modules()
+        named = [(f"{names[id(one)]}.weight", one) for one in layers if isinstance(one, nn.Linear)]
+        return [(name, layer) for name, layer in reversed(named) if not _BLOCK.match(name)]
 
     def _is_bounded(self, matrix: MatrixInfo) -> bool:
         is_vocabulary_sized = max(matrix.shape) == self._vocabulary >= _MIN_VOCABULARY

@@ -235,21 +235,33 @@ def test_a_report_names_the_learning_rate_whose_steps_were_limited(tmp_path):
     )
 
 
-def raised(remedy, *, to, at=211, steady=0.003, net=None, **options):
-    net = net or Tiny()
+def raised(remedy, *, to, at=211, steady=0.003, **options):
+    net = Tiny()
     loop = Loop(net, torch.optim.AdamW(net.parameters(), steady), on_collapse=remedy, **options).train(at)
     loop.optimizer.param_groups[0]["lr"] = to
     return loop.train(20)
 
 
+def next_step_of_a_gain(loop):
+    before = loop.net.blocks[0].norm.weight.detach().clone()
+    return (loop.train(1).net.blocks[0].norm.weight.detach() - before).norm().item()
+
+
 @REMEDIES
 @pytest.mark.parametrize("limit", [False, True])
-def test_a_raise_that_the_limit_shows_to_be_far_too_high_is_taken_back(remedy, limit):
+def test_after_a_far_too_high_raise_the_other_weights_are_cut_as_much_as_the_matrices(remedy, limit):
     loop = raised(remedy, to=3.0, limit_updates=limit)
-    said = loop.monitor.events[-1].message
-    assert loop.events[-1] == (220, "limited") and "has risen to 3" in said
-    assert 0.003 <= loop.monitor.latest.lr < 0.02 and f"below {loop.monitor.latest.lr:.3g}." in said
-    assert set(kinds(loop.train(60))) == {"limited"} and loop.monitor.latest.update_scale > 0.25
+    assert [step for step, _ in loop.events if step > 211] == [220] and loop.monitor.latest.lr == 3
+    assert "has risen to 3," in loop.monitor.events[-1].message
+    steps = []
+    for is_stored in (True, False):  # An earlier release's state does not have it.
+        state = json.loads(json.dumps(loop.monitor.state_dict(snapshot=False)))
+        assert is_stored or state["update_limit"].pop("is_tight")
+        resumed = Loop(*copy.deepcopy((loop.net, loop.optimizer)))
+        resumed.monitor.load_state_dict(state)
+        resumed.step = loop.step
+        steps.append(next_step_of_a_gain(resumed))
+    assert next_step_of_a_gain(loop) == steps[0] == pytest.approx(steps[1] / 4, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -260,13 +272,9 @@ def test_a_raise_that_the_limit_shows_to_be_far_too_high_is_taken_back(remedy, l
         {"to": 3.0, "remedy": "warn"},
     ],
 )
-def test_other_raises_stay(case):
+def test_other_raises_leave_the_limit_as_it_is(case):
     loop = raised(**{"remedy": "rescue"} | case, limit_updates=True)
-    assert loop.monitor.latest.lr == case["to"]
-
-
-def test_a_raise_after_a_tiny_learning_rate_is_not_taken_back_that_far():
-    assert 0.002 < raised("rescue", to=3.0, steady=1e-6).monitor.latest.lr < 0.02
+    assert not loop.monitor.state_dict()["update_limit"]["is_tight"]
 
 
 @pytest.mark.parametrize("is_steady", [False, True])

@@ -35,7 +35,10 @@ SCHEDULES = {  # the learning rates, and the shares of the bound that they must 
     "a jump that ends": ([1, 0.6, 60, 60, 0.6, 0.3], [1, 0.6, 0.6, 0.6, 0.6, 0.3]),
     "a steep warm-up, and a step down": ([0.01, 0.5, 1, 0.1], [1, 1, 1, 0.5]),
     "a cut by hand": ([16, 16, 1, 0.8], [1, 1, 0.5, 0.4]),
-    "a higher second phase": ([1, 0.5, 0.25, 0.125, 0.0625, 5], [1, 0.5, 0.25, 0.125, 0.0625, 0.25]),
+    "a higher second phase": ([1, 0.5, 0.25, 0.125, 0.0625, 5], [1, 0.5, 0.25, 0.125, 0.0625, 1]),
+    "a jump late in the decay": ([1, 0.5, 0.3, 0.2, 5], [1, 0.5, 0.3, 0.2, 0.25]),
+    "two spikes that fade": ([1, 8, 5, 3, 1.5, 8, 4, 2, 2], [1, 1, 0.625, 0.375, 1, 1, 0.5, 1, 1]),
+    "a jump that decays after a while": ([1, *[8] * 12, 4, 2, 1], [1] * 13 + [0.5, 0.25, 0.125]),
 }
 
 
@@ -198,8 +201,21 @@ def test_that_search_goes_on_exactly_after_a_resume_and_starts_where_the_state_h
     assert float(size(older.step()[0]["head.weight"])) == close_to(4)
 
 
-def test_a_fine_tunes_other_weights_are_cut_as_much_as_its_matrices():
-    limited, own = Run(True, model=pretrained()).step()
+@pytest.mark.parametrize(("classes", "slack"), [(11, 1), (12, 4)])
+def test_a_fine_tunes_other_weights_are_cut_as_much_as_its_matrices_unless_it_is_a_classifier(classes, slack):
+    model = pretrained()
+    model.head = nn.Linear(16, classes)  # There are 11 tokens.
+    limited, own = Run(True, model=model).step()
     factors = torch.stack([limited[name].norm() / own[name].norm() for name in MATRICES])
     for name in ("head.weight", "blocks.0.norm.weight"):
-        assert float(limited[name].norm() / own[name].norm()) == close_to(float(factors.log().mean().exp()))
+        factor = float(limited[name].norm() / own[name].norm())
+        assert factor == close_to(slack * float(factors.log().mean().exp()))
+
+
+def test_a_state_that_knows_nothing_of_spikes_keeps_its_place_in_the_schedule():
+    run = Run(0.001)
+    assert [1000 * run.bound(lr) for lr in (0.1, 0.06)] == close_to([1, 0.6])
+    state = run.monitor.state_dict()
+    del state["update_limit"]["bounds"][0]["schedule"][4:]
+    run.monitor.load_state_dict(state)
+    assert 1000 * run.bound(0.04) == close_to(0.4)

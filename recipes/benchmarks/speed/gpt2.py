@@ -17,14 +17,14 @@ def next_token_loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor
     return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
 
 
-def step_cases(plan: Plan) -> Iterator[Case]:
+def step_cases(plan: Plan) -> Iterator[tuple[str, nn.Module, NextToken]]:
     """Yield a model of each width."""
     sequences, length = plan.limit_batch
     task = NextToken(python_manual(), length=length, batch_size=sequences)
     for width in plan.reparam_widths:
         torch.manual_seed(0)
         model = GPT(plan.architecture(layers=plan.layers, width=width), length=length).to(plan.device)
-        yield f"width {width:,}, {sequences * length:,} tokens", model, task, next_token_loss
+        yield f"width {width:,}, {sequences * length:,} tokens", model, task
 
 
 def compiled_gpt2(plan: Plan) -> Case:

@@ -19,7 +19,7 @@ from stabilizer.remedies.host_memory import QueuedCopy
 
 from ...console import quiet_libraries
 from .exact import peak_bytes
-from .gpt2 import Case, compiled_gpt2, step_cases
+from .gpt2 import Case, compiled_gpt2, next_token_loss, step_cases
 from .plan import Plan
 from .timing import Measurement, interleave, now, percent_more, summarise
 
@@ -51,7 +51,7 @@ _SETTINGS = {
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
     is_large = plan.device == "cuda" and plan.seconds
-    case = compiled_gpt2(plan) if is_large else next(step_cases(plan))
+    case = compiled_gpt2(plan) if is_large else (*next(step_cases(plan)), next_token_loss)
     name = f"{case[0]}, {_BATCHES} batches"
     with quiet_libraries(show_warnings=True):
         arms = {arm: _Arm(setting, case, plan) for arm, setting in _SETTINGS.items()}

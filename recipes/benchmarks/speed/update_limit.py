@@ -1,18 +1,18 @@
 """What ``limit_updates`` adds to a training step in which it scales every weight's step."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stabilizer._torch import tree_leaves
 from stabilizer.update_limit import UpdateLimiter
 
 from ...data.tokens import NextToken
 from .exact import peak_bytes
-from .gpt2 import step_cases
+from .gpt2 import next_token_loss, step_cases
 from .plan import Plan
 from .timing import Measurement, interleave, now, percent_more, summarise
 
@@ -20,15 +20,15 @@ _TOO_HIGH_LR = 0.05
 
 
 def measurements(plan: Plan) -> Iterator[Measurement]:
-    for case, model, task, loss in step_cases(plan):
-        yield from _compare(case, model, task, loss, plan)
+    for case, model, task in step_cases(plan):
+        yield from _compare(case, model, task, plan)
 
 
 class _Arm:
     """A copy of the model that takes training steps, and notes how long each spends in the optimizer."""
 
-    def __init__(self, model: nn.Module, task: NextToken, loss: Callable[..., Tensor], plan: Plan) -> None:
-        self.model, self._loss, self._plan = copy.deepcopy(model), loss, plan
+    def __init__(self, model: nn.Module, task: NextToken, plan: Plan) -> None:
+        self.model, self._plan = copy.deepcopy(model), plan
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=True)
         self._batches = task.batches(torch.Generator(plan.device).manual_seed(0))
         self.optimizer_seconds: list[float] = []
@@ -41,7 +41,7 @@ class _Arm:
         return self
 
     def __call__(self) -> None:
-        self._loss(self.model, *next(self._batches)).backward()
+        next_token_loss(self.model, *next(self._batches)).backward()
         start = now(self._plan)
         self.optimizer.step()
         self.optimizer_seconds.append(now(self._plan) - start)
@@ -52,11 +52,9 @@ class _Arm:
         return sum(tensor.nbytes for tensor in lasting) + peak_bytes(self, self._plan.device)
 
 
-def _compare(
-    case: str, model: nn.Module, task: NextToken, loss: Callable[..., Tensor], plan: Plan
-) -> Iterator[Measurement]:
+def _compare(case: str, model: nn.Module, task: NextToken, plan: Plan) -> Iterator[Measurement]:
     """Whole steps vary by more than the limit costs, so its time is also taken from the optimizer's alone."""
-    plain, new, pretrained = (_Arm(model, task, loss, plan) for _ in range(3))
+    plain, new, pretrained = (_Arm(model, task, plan) for _ in range(3))
     arms = {"new model": new.limit(is_fine_tuning=False), "fine-tune": pretrained.limit(is_fine_tuning=True)}
     times = interleave({"plain": plain, **arms}, plan)
     step, plain_seconds = median(times["plain"]), plain.optimizer_seconds[1:]
