@@ -36,7 +36,7 @@ class BoundedMatrices:
         reshard(model)
         tables = [len(layer.weight) for layer in model.modules() if isinstance(layer, _EMBEDDINGS)]
         in_blocks = any(_BLOCK.match(info.name) for _, info in self._matrices())
-        classes = [layer.out_features for _, layer in self._linear_layers_outside_blocks()]
+        classes = [len(weight) for _, weight in self._linear_weights_outside_blocks()]
         found = all_reduce_max([max(tables, default=0), max(classes, default=0), in_blocks])
         self._vocabulary, most_classes, self._has_blocks = found
         self.predicts_tokens = 0 < self._vocabulary == most_classes
@@ -48,19 +48,20 @@ class BoundedMatrices:
 
     def output_layer(self) -> dict[int, MatrixInfo]:
         """Return, in the same form, a language model's output layer if it trains. It may be tied."""
-        for name, layer in self._linear_layers_outside_blocks():
-            weight = dict(layer.named_parameters(recurse=False)).get("weight")
-            if weight is None or not weight.requires_grad or layer.out_features != self._vocabulary:
-                continue
-            if weight.ndim == 2 and id(weight) not in self.by_id():
+        bounded = self.by_id()
+        for name, weight in self._linear_weights_outside_blocks():
+            if weight.requires_grad and len(weight) == self._vocabulary and id(weight) not in bounded:
                 return {id(weight): MatrixInfo(name, tuple(weight.shape))}
         return {}
 
-    def _linear_layers_outside_blocks(self) -> list[tuple[str, nn.Linear]]:
-        """Return them with their weights' names, the last first."""
-        names, layers = all_names(self._model)[0], self._model.modules()
-        named = [(f"{names[id(one)]}.weight", one) for one in layers if isinstance(one, nn.Linear)]
-        return [(name, layer) for name, layer in reversed(named) if not _BLOCK.match(name)]
+    def _linear_weights_outside_blocks(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield them with their names, the last first."""
+        names = all_names(self._model)[0]
+        for layer in reversed([one for one in self._model.modules() if isinstance(one, nn.Linear)]):
+            for own_name, weight in layer.named_parameters(recurse=False):
+                name = f"{names[id(layer)]}.{own_name}"
+                if not nn.parameter.is_lazy(weight) and weight.ndim == 2 and not _BLOCK.match(name):
+                    yield name, weight
 
     def _is_bounded(self, matrix: MatrixInfo) -> bool:
         is_vocabulary_sized = max(matrix.shape) == self._vocabulary >= _MIN_VOCABULARY

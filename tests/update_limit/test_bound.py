@@ -205,6 +205,7 @@ def test_that_search_goes_on_exactly_after_a_resume_and_starts_where_the_state_h
 def test_a_fine_tunes_other_weights_are_cut_as_much_as_its_matrices_unless_it_is_a_classifier(classes, slack):
     model = pretrained()
     model.head = nn.Linear(16, classes)  # There are 11 tokens.
+    model.head.out_features = 99  # as after a resize by hand
     limited, own = Run(True, model=model).step()
     factors = torch.stack([limited[name].norm() / own[name].norm() for name in MATRICES])
     for name in ("head.weight", "blocks.0.norm.weight"):
