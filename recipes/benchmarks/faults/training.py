@@ -1,6 +1,5 @@
 """Train one run in a plain loop: a family, with one fault, under one method."""
 
-import logging
 import math
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 import stabilizer
 
+from ...console import quiet_libraries
 from ...hardware import cpu_settings
 from ...setups import build_model
 from .scenarios import (
@@ -64,9 +64,9 @@ class SixSigmaRule:
 
 
 @cpu_settings()
+@quiet_libraries(show_warnings=False)
 def train_run(run: Run) -> dict[str, Any]:
     """Return the held-out loss, the number of skipped steps, and the monitor's events with their causes."""
-    logging.getLogger("stabilizer").setLevel(logging.ERROR)
     family, (kind, _, length) = FAMILIES[run.family], run.scenario
     faulty, (lr,) = set(run.scenario.steps(family)), family.rates
     family = family if kind else replace(family, steps=family.steps - length)
