@@ -203,6 +203,7 @@ class Health:
 
     is_safe: bool  # there is no sign of an onset, so this is a state to roll back to
     is_learning_fast: bool  # it has no symptom, and is much better than at its last safe sample
+    has_outlived_alarm: bool  # an alarm stands, and the loss has gone on falling since
     is_collapsed: bool  # attention is saturated, even if that has raised no alarm yet
     is_in_trouble: bool  # it is collapsed, or a warning or an alarm stands
     blames_training: bool  # a warning or an alarm stands, for a symptom that harder data would not cause

@@ -21,6 +21,7 @@ class _Incident:
     said: list[str] = field(default_factory=list)  # the causes warned of, and the kinds of alarm
     clear_samples: int = 0
     last_seen: int = 0
+    loss: float | None = None  # at its first alarm
 
     @property
     def alarm(self) -> str | None:
@@ -37,7 +38,7 @@ class Detector:
         self._seen_since: dict[str, int] = {}  # cause -> the run's age when its symptom appeared
         self._severe_causes: list[str] = []  # at the latest sample
         self._incident: _Incident | None = None
-        self._is_safe = True
+        self._is_safe, self._has_outlived_alarm = True, False
         self._owes_alarm = False  # one that stood in a loaded state, and has not been said again
 
     @property
@@ -49,6 +50,7 @@ class Detector:
         return Health(
             is_safe=self._is_safe,
             is_learning_fast=not (self._incident or self._seen_since) and loss.is_far_below_baseline(history),
+            has_outlived_alarm=self._has_outlived_alarm,
             is_collapsed=is_collapsed,
             is_in_trouble=is_collapsed or self._incident is not None,
             blames_training=self._incident is not None
@@ -85,8 +87,12 @@ class Detector:
                 event = event or self._repeat_alarm(self._incident, sample)
             event = self._track_recovery(self._incident, sample, is_clear=is_clear) or event
         self._is_safe = self._incident is None and not symptoms and rule.is_steady(history)
-        if self._is_safe:
+        incident = self._incident
+        self._has_outlived_alarm = incident is not None and rule.has_outlived_alarm(history, incident.loss)
+        if self._is_safe or self._has_outlived_alarm:
             history.mark_safe()
+        if incident is not None and incident.alarm and incident.loss is None:
+            incident.loss = history.now.loss
         return _with_cause(event, sample)
 
     def condition(self, check: Sample) -> Condition:
@@ -167,8 +173,12 @@ class Detector:
     def _report_symptoms(self, symptoms: list[Symptom], sample: Sample) -> Event | None:
         """Return the alarm or else the warning that the symptoms earn, unless the incident has had it."""
         history, since = self._history, self._seen_since
+        alarms = [one for one in symptoms if rule.is_alarm(one, history, since, self._severe_causes)]
+        baseline_step = (history.first_step or 0) + (history.safe_age or 0)
+        if self._incident and baseline_step > self._incident.step and any(a.cause == "loss" for a in alarms):
+            self._incident = None  # The run has outlived its alarm, and this is new trouble.
         standing_alarm = self._incident and self._incident.alarm
-        if alarms := [one for one in symptoms if rule.is_alarm(one, history, since, self._severe_causes)]:
+        if alarms:
             # Saturating queries grow alike too, and make the loss rise. That is a collapse.
             symptom = symptoms[0] if symptoms[0].is_severe else alarms[0]
             topic = kind = ALARM_KINDS[symptom.cause]

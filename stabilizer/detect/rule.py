@@ -89,6 +89,16 @@ def has_recovered(clear_samples: int, *, clear_steps: int, troubled_steps: int) 
     return is_long_enough and clear_samples >= thresholds.RECOVERY_SAMPLES
 
 
+def has_outlived_alarm(history: History, loss_at_alarm: float | None) -> bool:
+    """Return whether the run has gone on improving since an alarm that still stands, and may be false.
+
+    The baseline then follows the loss down. Otherwise a real failure, weeks later, would be no rise.
+    """
+    recent = history.recent.loss
+    has_progressed = recent is not None and recent < thresholds.FALL_SHARE * (loss_at_alarm or -math.inf)
+    return has_progressed and not history.rises and loss.rise(history) < 0
+
+
 def is_steady(history: History) -> bool:
     """Return whether the sample is close to the recent past."""
     now, recent = history.now, history.recent

@@ -105,6 +105,9 @@ class RecoveryPolicy:
         progress.scheduled_steps += lr > 0
         return lr / highest if progress.scheduled_steps > FIRST_STEPS and lr > LR_JUMP * highest else None
 
+    def is_young_fine_tune(self, step: int) -> bool:
+        return self.progress.is_fine_tuning and self.progress.age(step) < _EARLY_STEPS
+
     def step_to_keep(self, kept: Collection[int], step: int) -> int | None:
         """Return which of the ``kept`` states stays beside a new one: the latest, or at first the start.
 

@@ -23,7 +23,6 @@ class _Waiting:
     """An alarm that is acted on once the loss shows harm."""
 
     alarm: Event
-    loss: float | None  # at the alarm
     harmed_samples: int = 0
 
 
@@ -37,6 +36,7 @@ class Treatment(Remedy):
         self._training, self._recovery = context.training, context.recovery
         self._trial: Trial | None = None
         self._waiting: _Waiting | None = None
+        self._last_loss = math.inf
 
     def treat(self, alarm: Event, sample: Sample, health: Health, *, is_last_step: bool) -> Event:
         """Edit the weights, and say what was done. `_trial` is set if the loss shows no harm."""
@@ -71,6 +71,9 @@ class Treatment(Remedy):
 
     def on_sample(self, sample: Sample, health: Health) -> Event | None:
         self.learn_from(sample, health)
+        # A young fine-tune has too little history for the detector to tell an onset from noise.
+        may_be_onset = self._recovery.is_young_fine_tune(sample.step) and (sample.loss or 0) > self._last_loss
+        self._last_loss = sample.loss or math.inf
         if self._trial is not None:
             return self._judge_trial(self._trial, sample, health)
         is_worth_keeping = health.is_safe or health.is_learning_fast
@@ -83,8 +86,8 @@ class Treatment(Remedy):
                     replace(waiting.alarm, step=sample.step), sample, health, is_last_step=False
                 )
             # A false alarm may stand for weeks, and a later rollback must not lose all of those.
-            is_worth_keeping = (sample.loss or math.inf) + health.least_rise < (waiting.loss or 0)
-        if is_worth_keeping and not health.has_lr_jumped:
+            is_worth_keeping = health.has_outlived_alarm
+        if is_worth_keeping and not health.has_lr_jumped and not may_be_onset:
             self.keep_state(sample)
         return self._restrain(sample, health)
 
@@ -155,7 +158,7 @@ class Treatment(Remedy):
         return 0 if is_last_step else max((self.context.total_steps or math.inf) - step, 0)
 
     def _wait(self, alarm: Event, sample: Sample, reason: str, *, is_last_step: bool) -> Event:
-        self._waiting = _Waiting(alarm, sample.loss)
+        self._waiting = _Waiting(alarm)
         evidence = "no loss was given to show harm" if sample.loss is None else "the loss shows no harm"
         answer = self.decline(alarm, f"{evidence}, and {reason}", is_last_step=is_last_step)
         return replace(answer, message=f"{answer.message} Compare the final loss with what you expected.")

@@ -1,13 +1,14 @@
 """Harm that attention does not show."""
 
 import random
+from functools import partial
 from statistics import fmean
 
 import pytest
 
 from stabilizer.detect import Detector
 from stabilizer.records import loss_noise
-from tests.detect.streams import healthy, kinds, play, ramp
+from tests.detect.streams import collapsing, healthy, kinds, play, ramp
 
 
 def raised(step, *, updates):
@@ -163,3 +164,25 @@ def test_logits_that_grow_while_a_new_model_learns_nothing(changes, expected):
 
     events = play(run, range(0, 400, 10), **changes)
     assert kinds(events) == expected and all("logits keep growing" in event.message for event in events)
+
+
+def outlived(step, *, updates):
+    """Attention saturates early, and the loss falls on to half. At step 6,000 it rises again."""
+    if step < 1000:
+        return healthy(step) | {"update_ratio": 0.002}
+    loss = ramp(step, 1400, 4000, 2.5, 1.25) if step < 6000 else 2.0
+    return collapsing(step) | {"loss": loss, "update_ratio": 0.002 if step < 6000 else updates}
+
+
+@pytest.mark.parametrize(("updates", "later"), [(0.02, [(6020, "collapse")]), (0.002, [])])
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_an_alarm_that_the_run_has_outlived_does_not_hide_a_later_failure(updates, later, is_resumed):
+    run, detector = partial(outlived, updates=updates), Detector()
+    assert kinds(play(run, range(0, 2000, 10), detector)) == ["warning", "collapse"]
+    if is_resumed:  # from a state that does not have the loss at the alarm
+        state = detector.state_dict()
+        del state["incident"]["loss"]
+        detector.load_state_dict(state)
+    events = [event for event in play(run, range(2000, 8000, 10), detector) if event.step > 2000]
+    assert [(event.step, event.kind) for event in events] == later
+    assert all("5990" in event.message for event in events)  # the step to go back to

@@ -289,3 +289,16 @@ class SignDescent(torch.optim.SGD):
         for weight in self.param_groups[0]["params"]:
             weight.grad = None if weight.grad is None else weight.grad.sign()
         super().step()
+
+
+@pytest.mark.parametrize(("loss", "back_to"), [(1.9, 21), (2.1, 11)])
+def test_a_young_fine_tune_keeps_no_snapshot_at_which_its_loss_had_turned_up(loss, back_to):
+    with harness.scripted(25, 40):
+        loop = Loop(Loop().train(20).net, on_collapse="rescue", total_steps=60)
+    loop.train(11, level(2.0)).train(10, level(loss)).train(20, level(4.0))
+    assert f"back at step {back_to}." in loop.monitor.events[-1].message
+
+
+def test_a_waiting_rescue_sees_harm_below_the_loss_that_the_run_had_before_its_alarm():
+    loop = collapsed("rescue", total_steps=220).train(20, level(2.0)).train(400, level(1.0))
+    assert "rescued" not in kinds(loop) and "rescued" in kinds(loop.train(30, level(1.6)))

@@ -64,9 +64,9 @@ def totals(rows: Sequence[Row], faults: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def first_alarm(row: Row) -> int | None:
+def first_alarm(row: Row, *, since: int = 0) -> int | None:
     """Return the step of a run's first alarm, if it had one."""
-    return next((step for step, kind in row["events"] if kind in ALARMS), None)
+    return next((step for step, kind in row["events"] if kind in ALARMS and step >= since), None)
 
 
 def loss_recovered(row: Row, remedy: str = "rescue") -> float | None:
@@ -77,7 +77,8 @@ def loss_recovered(row: Row, remedy: str = "rescue") -> float | None:
 
 def _timing(caught: Sequence[Row]) -> dict[str, Any]:
     shares = [first_alarm(row) / row["steps"] for row in caught if row["raised_at"] is None]
-    delays = [first_alarm(row) - row["raised_at"] for row in caught if row["raised_at"] is not None]
+    raised = [(row["raised_at"], row) for row in caught if row["raised_at"] is not None]
+    delays = [step - at for at, row in raised if (step := first_alarm(row, since=at)) is not None]
     leads = [first_alarm(row) - row["events"][0][0] for row in caught if row["events"][0][1] == "warning"]
     return {
         "in_first_quarter": sum(share <= 0.25 for share in shares),
