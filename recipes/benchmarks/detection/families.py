@@ -226,7 +226,7 @@ TUNING = {
     "minilm": fine_tuning("sentence-transformers/all-MiniLM-L6-v2", 21),
 }
 
-# No run of these has led to a change in the rule or in a remedy.
+# No threshold of the rule or of a remedy was chosen on these.
 _new = partial(_hf, seeds=(31, 32))
 _stablelm, _olmo = partial(decoder, "stablelm"), partial(decoder, "olmo")
 _starcoder2 = partial(decoder, "starcoder2")
