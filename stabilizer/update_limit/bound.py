@@ -23,9 +23,7 @@ _MAX_FALL = 0.5  # in one step. A deeper cut may correct a learning rate that wa
 
 # A pretrained model's good steps are up to 200 times smaller than a new one's, so they are searched for.
 _SEARCH_START = 6e-4
-_OUTPUT_OVERSHOOT = (
-    0.2  # is allowed, since one layer's votes are noisy, and the other layers' steps add to it
-)
+_OUTPUT_OVERSHOOT = 0.2  # is allowed, as one layer's votes are noisy, and other layers' steps add to it
 _SEARCH_GAIN = 0.6  # the logarithm by which the bound moves for each unit of overshoot
 _SEARCH_STEPS = 10  # after which the gain is halved. It falls as 1/steps.
 _FLOOR_STEPS = 100  # A long run bears larger steps, so the bound is at least the start · steps / this.

@@ -98,30 +98,37 @@ def can_step(weight: Tensor) -> bool:
 
 
 def stack_weights(
-    groups: Sequence[Mapping[str, Any]], bounded: Mapping[int, MatrixInfo], left_out: set[int]
-) -> tuple[list[MatrixStack], list[Stack]]:
-    """Sort the trainable weights of an optimizer's groups into stacks: the bounded, and all the others."""
+    groups: Sequence[Mapping[str, Any]],
+    bounded: Mapping[int, MatrixInfo],
+    output: Mapping[int, MatrixInfo],
+    left_out: set[int],
+) -> tuple[list[MatrixStack], list[MatrixStack], list[Stack]]:
+    """Sort the trainable weights of an optimizer's groups into stacks: bounded, ``output``, and others."""
+    weights = [(weight, number) for number, group in enumerate(groups) for weight in group["params"]]
     alike: dict[tuple[Any, ...], list[tuple[Tensor, int]]] = defaultdict(list)
-    seen: set[object] = set()
-    for number, group in enumerate(groups):
-        for weight in group["params"]:
-            if can_step(weight) and id(weight) not in left_out and _memory_of(weight) not in seen:
-                seen.add(_memory_of(weight))
-                info = bounded.get(id(weight))
-                sharding = (weight.device_mesh, weight.placements) if is_dtensor(weight) else None
-                key = info and info.shape, weight.shape, weight.dtype, local_shard(weight).device, sharding
-                alike[key].append((weight, number))
+    outputs, seen = [], set()
+    for weight, number in sorted(weights, key=lambda pair: id(pair[0]) not in output):
+        if not can_step(weight) or id(weight) in left_out or _memory_of(weight) in seen:
+            continue
+        seen.add(_memory_of(weight))
+        if id(weight) in output:
+            outputs.append(MatrixStack([weight], [output[id(weight)]], [number]))
+            continue
+        info = bounded.get(id(weight))
+        sharding = (weight.device_mesh, weight.placements) if is_dtensor(weight) else None
+        key = info and info.shape, weight.shape, weight.dtype, local_shard(weight).device, sharding
+        alike[key].append((weight, number))
     matrices, others = [], []
     for (shape, *_), members in alike.items():
         # Each stack of sharded matrices takes its own collectives, so those are not split up.
         size = stack_size(members[0][0]) if shape and not is_dtensor(members[0][0]) else len(members)
         for first in range(0, len(members), size):
-            weights, numbers = map(list, zip(*members[first : first + size], strict=True))
+            own, numbers = map(list, zip(*members[first : first + size], strict=True))
             if shape:
-                matrices.append(MatrixStack(weights, [bounded[id(weight)] for weight in weights], numbers))
+                matrices.append(MatrixStack(own, [bounded[id(weight)] for weight in own], numbers))
             else:
-                others.append(Stack(weights))
-    return matrices, others
+                others.append(Stack(own))
+    return matrices, outputs, others
 
 
 def _memory_of(weight: Tensor) -> object:

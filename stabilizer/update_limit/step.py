@@ -116,13 +116,9 @@ class StepLimit:
         if layout == self._layout:
             return
         output = self._shared.bounded.output_layer() if self.bound.is_searching else {}
-        self._matrices, others = stack_weights(
-            self.optimizer.param_groups, self._shared.bounded.by_id(), left_out | set(output)
+        self._matrices, self._outputs, others = stack_weights(
+            self.optimizer.param_groups, self._shared.bounded.by_id(), output, left_out
         )
-        only_output = [
-            {"params": [p for p in g["params"] if id(p) in output]} for g in self.optimizer.param_groups
-        ]
-        self._outputs, _ = stack_weights(only_output, output, left_out)
         self._followers = [*self._outputs, *others]
         by_matrix = [(group, stack.shape_factor) for stack in self._matrices for group in stack.groups]
         table = torch.tensor(by_matrix, dtype=torch.float32, device="cpu").view(-1, 2)

@@ -220,3 +220,18 @@ def test_a_state_that_knows_nothing_of_spikes_keeps_its_place_in_the_schedule():
     del state["update_limit"]["bounds"][0]["schedule"][4:]
     run.monitor.load_state_dict(state)
     assert 1000 * run.bound(0.04) == close_to(0.4)
+
+
+def test_an_output_layer_that_shares_only_the_embeddings_memory_is_scaled_once():
+    model = pretrained()
+    model.head.weight.data = model.embed.weight.data
+    run = Run(True, model=model, optimizer=lambda m: torch.optim.SGD(m.parameters(), 10))
+    run.backward(model)
+    before, gradients = weights(model), {name: weight.grad for name, weight in model.named_parameters()}
+    gradients["head.weight"] = gradients["head.weight"] + gradients["embed.weight"]
+    model.zero_grad()
+    after = weights(run.train(1).model)
+    head, bias = (
+        float((after[n] - before[n]).norm() / gradients[n].norm()) for n in ("head.weight", "head.bias")
+    )
+    assert head == close_to(bias) and bias < 1
