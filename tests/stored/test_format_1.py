@@ -52,8 +52,9 @@ def assert_migrated(state, stored):
     assert state["events"] == [event | {"cause": None} for event in stored["events"]]
     assert state["loss"] == stored["loss"]
     new, old = state["detector"], stored["detector"]
-    for key in ("seen_since", "grave", "incident", "safe"):
+    for key in ("seen_since", "grave", "safe"):
         assert new[key] == old[key]
+    assert new["incident"] == (old["incident"] and old["incident"] | {"loss": None})
     for key in ("first_step", "age", "weight", "rises", "non_finite_losses", "lowest_similarities"):
         assert new["history"][key] == old["history"][key]
     for level in ("now", "usual", "before"):
