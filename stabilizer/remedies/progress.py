@@ -15,9 +15,7 @@ class Progress:
     last_lr: float = 0.0  # as applied at the latest sample
     new_at: int | None = None  # the step at which the model was just initialised
     began_trained: bool = False  # whether it showed signs of training before the first step
-    lazy_state: bool = (
-        False  # whether the optimizers were seen without a state, and so set it up as they step
-    )
+    lazy_state: bool = False  # whether the optimizers were seen without a state, which a step then sets up
     sigma_reparam: bool = False  # whether a remedy has switched it on
     first_step: int | None = None  # of a run that began with a new optimizer
     limited_from: int = 0  # the step from which the updates were limited, if they are

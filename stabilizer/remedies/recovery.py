@@ -114,7 +114,7 @@ class RecoveryPolicy:
         The first steps can do more harm than a run with so little history shows, and cost little to lose.
         """
         first, has_little = self.progress.first_step, self.progress.is_fine_tuning or self._has_learned_little
-        is_early = first in kept and step - (first or 0) < _EARLY_STEPS
+        is_early = first in kept and self.progress.age(step) < _EARLY_STEPS
         return first if is_early and has_little else max(kept, default=None)
 
     def learn_from(self, sample: Sample, health: Health) -> None:
